@@ -1,0 +1,26 @@
+# yaml-language-server: $schema=schemas/image.json
+task: image
+seed: 0
+data:
+  name: digits # or mnist, fashion-mnist, cifar10, cifar100; or folder, with path: photos/
+  augment: {flip: false, rotate: 0, shift: 0} # degrees; share of the side
+model:
+  name: cnn # or a torchvision model, such as resnet18, with pretrained: true
+  hidden: 32
+  layers: 2
+  dropout: 0.1
+loader:
+  batch_size: 64 # over all devices together
+optim:
+  name: adam # adam, adamw, radam or sgd
+  lr: 3e-3
+  l2: 0 # the explicit penalty l2 * sum(w^2); see docs/l2.md
+schedule:
+  name: cosine # constant, cosine, step or plateau
+  warmup_epochs: 1
+train:
+  epochs: 10
+hardware:
+  device: auto # the GPU with the most free memory, or else the CPU
+  devices: 1 # or more, or all
+  channels_last: true

@@ -1,0 +1,1 @@
+"""Arguments, exit codes and terminal output. Each command loads torch as late as it can."""

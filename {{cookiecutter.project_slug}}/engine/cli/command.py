@@ -1,0 +1,66 @@
+"""What every command does before and after its own work."""
+
+import argparse
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from engine.errors import exit_status
+from engine.process import stop
+from engine.run.logs import log_to_stderr
+
+
+def run(main: Callable[[list[str]], None]) -> NoReturn:
+    log_to_stderr()
+    stop.listen()
+    atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
+    sys.exit(exit_status(lambda: _quiet_on_closed_pipe(main)))
+
+
+def _quiet_on_closed_pipe(main: Callable[[list[str]], None]) -> None:
+    try:
+        main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        if not _stdout_is_closed():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`
+
+
+def _stdout_is_closed() -> bool:
+    try:
+        os.write(1, b"\n")
+    except BrokenPipeError:
+        return True
+    return False
+
+
+def parser_for(program: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))
+
+
+def add_source(parser: argparse.ArgumentParser, kind: str) -> None:
+    """The arguments that train.py and sweep.py share."""
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "-c", "--config", "--train_cfg", type=path, metavar="CFG", help="a YAML file"
+    )
+    source.add_argument("--resume", type=path, metavar="DIR", help=f"continue this {kind}")
+    parser.add_argument(
+        f"--{kind}-dir",
+        dest="dir",
+        type=path,
+        metavar="DIR",
+        help=f"use this folder; the same command again continues the {kind}",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="validate, print, and write nothing")

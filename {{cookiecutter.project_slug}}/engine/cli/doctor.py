@@ -1,0 +1,68 @@
+"""Show who holds the GPUs, what this machine leaves us, and what dead runs left behind."""
+
+import shutil
+
+from engine.cli import command
+from engine.config.layers import read_layers
+from engine.config.load import check_engine_keys
+from engine.hardware import budget, claims, gpus
+from engine.process import orphans
+
+
+def main(argv: list[str]) -> None:
+    parser = command.parser_for("doctor.py", __doc__)
+    parser.add_argument(
+        "-c",
+        "--config",
+        type=command.path,
+        metavar="CFG",
+        help="also check its data and try a step",
+    )
+    parser.add_argument(
+        "--kill-orphans", action="store_true", help="end what this project's dead runs left running"
+    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
+    args = parser.parse_intermixed_args(argv)
+    if args.overrides and not args.config:
+        parser.error("KEY=VALUE needs -c")
+    layers = read_layers(args.config, args.overrides)[0] if args.config else []
+    disk = check_engine_keys(layers).output_dir if layers else command.path(".").absolute()
+    disk = next(folder for folder in (disk, *disk.parents) if folder.exists())
+
+    print(f"CPU       {budget.cpu_cores()} cores for us")
+    print(f"RAM       {budget.free_memory_mb():,} MiB free for us")
+    print(f"/dev/shm  {budget.free_shm_mb():,} MiB free")
+    print(f"Disk      {shutil.disk_usage(disk).free // budget.MB:,} MiB free in {disk}")
+    _show_orphans(args.kill_orphans)
+    _show_gpus()
+    if layers:
+        from engine.training.preflight import try_step
+
+        print(f"\n{args.config}", flush=True)
+        for name, finding in try_step(layers).items():
+            print(f"  {name}: {finding}")
+
+
+def _show_orphans(kill: bool) -> None:
+    found = orphans.find()
+    print(f"Orphans   {len(found) or 'no'} process(es) left by this project's dead runs")
+    for orphan in found:
+        print(
+            f"  {orphan}"
+            + (f": {'ended' if orphan.end() else 'could not be ended'}" if kill else "")
+        )
+    if found and not kill:
+        print("  End them with: python doctor.py --kill-orphans")
+
+
+def _show_gpus() -> None:
+    import torch
+
+    from engine.training.placement import torch_build
+
+    found, build = gpus.survey(), torch_build()
+    print(f"torch     {torch.__version__}, " + (f"CUDA {build.cuda}" if build.cuda else "no CUDA"))
+    mps = "; Apple's MPS is available" * torch.mps.is_available()
+    print(f"GPUs      {len(found.cards) or f'none: {found.absence}'}{mps}")
+    for card in found.cards:
+        print(f"  {claims.describe(card, found, build)}")

@@ -1,0 +1,33 @@
+"""Score a run's best model, and print the metrics as one JSON object."""
+
+import contextlib
+import sys
+
+from engine.cli import command
+from engine.config.layers import Layer
+from engine.config.load import check_engine_keys
+from engine.run.files import to_json
+from engine.run.folder import RunFolder
+
+
+def main(argv: list[str]) -> None:
+    parser = command.parser_for("evaluate.py", __doc__)
+    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run folder")
+    parser.add_argument("--split", choices=["val", "test"], default="test")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="KEY=VALUE",
+        help="loader, hardware or data.path",
+    )
+    args = parser.parse_intermixed_args(argv)
+    folder = RunFolder(args.dir.absolute())
+    check_engine_keys(folder.saved_layers() + list(map(Layer, args.overrides)))
+
+    from engine.training import loaded, session
+
+    with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
+        metrics = loaded.evaluate_run(folder, args.split, args.overrides)
+    if not session.is_other_rank():
+        print(to_json(dict(metrics)))

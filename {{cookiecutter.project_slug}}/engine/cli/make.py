@@ -1,0 +1,89 @@
+"""The Make targets. CONFIG, RUN and ARGS arrive in the environment, so no shell reads them."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from engine.cli import command
+from engine.config.declared import PROJECT, task_names
+from engine.config.schema import json_schema
+from engine.errors import InputError
+from engine.run import files
+
+
+def main(argv: list[str]) -> None:
+    (target,) = argv
+    config, run = os.environ.get("CONFIG"), os.environ.get("RUN")
+    try:
+        args = shlex.split(os.environ.get("ARGS", ""))
+    except ValueError as error:
+        raise InputError(f"ARGS: {error}.") from None
+    match target:
+        case "train":
+            folder = [f"--run-dir={run}"] if run else []
+            _become("train.py", f"--config={config or _default('configs')}", *folder, *args)
+        case "sweep":
+            folder = [f"--sweep-dir={run}"] if run else []
+            default = _default("configs" if _has_space(args) else "configs/sweeps")
+            _become("sweep.py", f"--config={config or default}", *folder, *args)
+        case "resume":
+            run = run or _newest("run", "sweep")
+            is_sweep = (command.path(run) / "sweep.json").exists()
+            _become("sweep.py" if is_sweep else "train.py", f"--resume={run}", *args)
+        case "evaluate" | "predict":
+            _become(f"{target}.py", run or _newest("run"), *args)
+        case "doctor":
+            _become("doctor.py", *([f"--config={config}"] if config else []), *args)
+        case "tensorboard":
+            _become(
+                "-m", "tensorboard.main", "--host=127.0.0.1", f"--logdir={run or 'runs'}", *args
+            )
+        case "report":
+            from engine.sweep.report import write_report
+
+            print(write_report(command.path(run or _newest("run", "sweep"))))
+        case "schema":
+            _write_schemas()
+
+
+def _become(*arguments: str) -> NoReturn:
+    print(shlex.join(["python", *arguments]), file=sys.stderr, flush=True)
+    os.execv(sys.executable, [sys.executable, *arguments])
+
+
+def _default(folder: str) -> str:
+    return f"{folder}/{os.environ['TASK']}.yaml"
+
+
+def _has_space(args: list[str]) -> bool:
+    """A space in ARGS is the whole sweep; it is not multiplied by the example's."""
+    from engine.sweep.space import parse_space
+
+    try:
+        return any(parse_space(word.partition("=")[2]) for word in args)
+    except ValueError:
+        return True  # sweep.py says what is wrong with it
+
+
+def _newest(*kinds: str) -> str:
+    records = [record for kind in kinds for record in Path("runs").glob(f"*/{kind}.json")]
+    if not records:
+        raise InputError("There is no run in runs/. Name a folder with RUN=.")
+    return str(max(records, key=os.path.getmtime).parent)
+
+
+def _write_schemas() -> None:
+    from engine.training.task import config_type, find_task
+
+    (folder := PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
+    for name in task_names():
+        schema = json_schema(config_type(find_task(name)))
+        files.write_text(folder / f"{name}.json", json.dumps(schema, indent=1) + "\n")
+        print(folder / f"{name}.json")
+
+
+if __name__ == "__main__":
+    command.run(main)

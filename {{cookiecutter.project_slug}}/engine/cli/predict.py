@@ -1,0 +1,51 @@
+"""Predict with a run's best model, and write CSV."""
+
+import contextlib
+import io
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from engine.cli import command
+from engine.errors import InputError
+from engine.run import files
+from engine.run.folder import RunFolder
+from engine.run.tables import write_csv
+
+
+def main(argv: list[str]) -> None:
+    parser = command.parser_for("predict.py", __doc__)
+    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run folder")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="whatever the task reads")
+    parser.add_argument(
+        "-o", "--output", type=command.path, metavar="FILE", help="instead of stdout"
+    )
+    args = parser.parse_intermixed_args(argv)
+    folder = RunFolder(args.dir.absolute())
+    folder.saved_layers()
+    if args.output:
+        _check_output(args.output, args.inputs)
+
+    from engine.training.loaded import predict_rows
+
+    with contextlib.ExitStack() as stack:
+        out = sys.stdout
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # for what the task prints
+        rows = predict_rows(folder, args.inputs)
+        if (first := next(rows, None)) is None:
+            raise InputError(f"There is nothing to predict in {', '.join(args.inputs)}.")
+        if args.output:
+            file = stack.enter_context(files.replacing(args.output))
+            out = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+            stack.callback(out.detach)  # flushes, and leaves the closing to `replacing`
+        write_csv(out, list(first), itertools.chain([first], rows))
+
+
+def _check_output(output: Path, inputs: list[str]) -> None:
+    if not output.parent.is_dir():
+        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+    if output.exists() and not output.is_file():
+        raise InputError(f"-o {output} is not a regular file. Leave out -o to write to stdout.")
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise InputError(f"-o {output} would overwrite an input.")

@@ -1,0 +1,54 @@
+"""Train one model from a YAML config, or continue a run."""
+
+import os
+import sys
+from pathlib import Path
+
+from engine.cli import command
+from engine.config.layers import Layer, read_layers
+from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
+from engine.run.files import to_json
+from engine.run.folder import RunFolder
+from engine.run.job import Job
+from engine.run.provenance import provenance
+
+
+def main(argv: list[str]) -> None:
+    if sweeping := [word for word in argv if word in ("-m", "--multirun")]:
+        from engine.cli import sweep
+
+        rest = [word for word in argv if word not in sweeping]
+        return sweep.main([w.replace("--run-dir", "--sweep-dir", w.startswith("--")) for w in rest])
+    parser = command.parser_for("train.py", __doc__)
+    command.add_source(parser, "run")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as sweep.py does")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
+    args = parser.parse_intermixed_args(argv)
+    if args.resume and args.dir:
+        parser.error("--resume names the folder already; leave out --run-dir")
+
+    run_dir = args.resume or args.dir
+    originals: dict[Path, bytes] = {}
+    if args.resume:
+        layers = RunFolder(run_dir).saved_layers() + list(map(Layer, args.overrides))
+    else:
+        layers, originals = read_layers(args.config, args.overrides)
+    check_engine_keys(layers)
+    if run_dir and not args.dry_run:
+        RunFolder(run_dir).refuse_foreign()
+        RunFolder(run_dir).refuse_live()
+
+    from engine.training.task import load_task
+
+    task = load_task(layers)  # imports torch, so the quick checks are above
+
+    from engine.training import session
+
+    if args.dry_run:
+        config, _ = session.config_for(RunFolder(run_dir) if run_dir else None, task.config)
+        warn_of_surprises(config)
+        sys.stdout.buffer.write(to_yaml(config).encode())
+        return
+    folder = session.train(Job(layers, originals, provenance(), run_dir))
+    if not session.is_other_rank():
+        print(to_json({"run": os.fspath(folder.path), "metrics": folder.record()["metrics"]}))

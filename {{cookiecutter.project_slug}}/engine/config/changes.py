@@ -1,0 +1,57 @@
+"""What may differ between a saved config and the one that continues it."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from engine.config.sections import Config, TimedSchedule
+from engine.errors import InputError
+
+MOVABLE = ("hardware.*", "loader.num_workers", "data.path")
+Changes = dict[str, tuple[Any, Any]]
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def diff(old: Config | Mapping[str, Any], new: Config | Mapping[str, Any]) -> Changes:
+    before, after = (
+        flatten(each.model_dump(mode="json") if isinstance(each, Config) else each)
+        for each in (old, new)
+    )
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def refuse_changes(changes: Changes, allowed: Iterable[str], place: object, advice: str) -> None:
+    refused = [key for key in changes if not any(fnmatchcase(key, each) for each in allowed)]
+    if refused:
+        lines = [f"  {key}: {changes[key][0]} -> {changes[key][1]}" for key in refused]
+        raise InputError("\n".join([f"{place} was made with another config:", *lines, advice]))
+
+
+def continued(saved: Config, wanted: Config, place: object) -> Config:
+    """The config with which a run goes on. A change that would alter its course is refused."""
+    kept: dict[str, Any] = {"output_dir": saved.output_dir, "sweep": saved.sweep}
+    raised = wanted.train.epochs > saved.train.epochs
+    old, new = saved.schedule, wanted.schedule
+    pinned = False
+    if isinstance(old, TimedSchedule) and isinstance(new, TimedSchedule) and new.epochs is None:
+        # Writing the first horizon into the config keeps config.yaml a recipe for this very run.
+        horizon = old.epochs or (saved.train.epochs if raised else None)
+        kept["schedule"], pinned = new.model_copy(update={"epochs": horizon}), True
+    config = wanted.model_copy(update=kept)
+    refuse_changes(
+        diff(saved, config),
+        [*MOVABLE, *["train.epochs"] * raised, *["schedule.epochs"] * pinned],
+        place,
+        f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. "
+        "For anything else, start a new run.",
+    )
+    return config

@@ -1,0 +1,59 @@
+"""The tasks that exist, and the keys that one declares, both found without importing it.
+
+Importing a task takes seconds, because it imports torch. With its declarations alone, one quick
+message can list the mistakes in the engine's sections and in the task's together.
+"""
+
+import ast
+import contextlib
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from engine.config.sections import Config, Section, Select
+
+PROJECT = Path(__file__).resolve().parents[2]
+
+
+def task_names() -> list[str]:
+    folder = PROJECT / "tasks"
+    modules = [path.stem for path in folder.glob("*.py")]
+    packages = [path.parent.name for path in folder.glob("*/__init__.py")]
+    return sorted(name for name in modules + packages if not name.startswith(("_", ".")))
+
+
+@functools.cache
+def declared_config(task: str) -> type[Config] | None:
+    """A copy of the task's config class without its methods, if that needs no other library."""
+    folder = PROJECT / "tasks"
+    files = [folder / f"{task}.py", folder / task / "config.py", folder / task / "__init__.py"]
+    scope: dict[str, Any] = {"Config": Config, "Section": Section, "Select": Select}
+    scope["__name__"] = "declared"
+    try:
+        module = ast.parse(next(file for file in files if file.exists()).read_bytes())
+    except SyntaxError:
+        return None
+    for statement in module.body:
+        if _is_declaration(statement):
+            # Whatever needs torch, such as the task class itself, fails here and is left out.
+            with contextlib.suppress(Exception):
+                exec(compile(ast.Module([statement], []), task, "exec"), scope)
+    found = [v for v in scope.values() if isinstance(v, type) and issubclass(v, Config)]
+    return found[1] if len(found) == 2 and found[1].__pydantic_complete__ else None
+
+
+def _is_declaration(statement: ast.stmt) -> bool:
+    light = {*sys.stdlib_module_names, "pydantic"}
+    match statement:
+        case ast.Import(names=names):
+            return all(alias.name.partition(".")[0] in light for alias in names)
+        case ast.ImportFrom(module=str(module), level=0):
+            return module.partition(".")[0] in light
+        case ast.ClassDef():
+            statement.body = [s for s in statement.body if isinstance(s, ast.AnnAssign)]
+            statement.body = statement.body or [ast.copy_location(ast.Pass(), statement)]
+            return True
+        case ast.Assign(targets=[ast.Name()], value=ast.Constant() | ast.Subscript() | ast.BinOp()):
+            return True  # constants and type aliases
+    return False

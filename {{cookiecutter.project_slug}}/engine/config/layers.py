@@ -1,0 +1,123 @@
+"""A config is a stack of layers: the bases, the file, then each KEY=VALUE. Later ones win."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
+from engine.errors import InputError, did_you_mean
+
+MAX_BYTES = 256 * 1024
+MAX_BASES = 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The text of a YAML file, or one KEY=VALUE."""
+
+    text: str
+    place: str = COMMAND_LINE  # the file's name, or where the KEY=VALUE came from
+    is_file: bool = False
+    cwd: str = field(default_factory=os.getcwd)
+
+
+def read_layers(path: Path, overrides: Iterable[str] = ()) -> tuple[list[Layer], dict[Path, bytes]]:
+    """The layers of a file and its bases, and the bytes that each file had when it was read."""
+    layers: list[Layer] = []
+    originals: dict[Path, bytes] = {}
+    path, asked_at = Path(os.path.expanduser(path)), ""
+    while True:
+        if os.path.realpath(path) in map(os.path.realpath, originals):
+            chain = " -> ".join([*(layer.place for layer in reversed(layers)), str(path)])
+            raise InputError(f"{asked_at}the bases form a cycle: {chain}")
+        if len(layers) > MAX_BASES:
+            raise InputError(f"{asked_at}more than the limit of {MAX_BASES} bases.")
+        raw = originals[path.absolute()] = _read_bytes(path, asked_at)
+        layers.insert(0, Layer(_decode(raw, path), str(path), is_file=True))
+        base = parse_file(layers[0].text, str(path), "", []).children.get("base")
+        if base is None or base.data() is None:
+            return layers + [Layer(text) for text in overrides], originals
+        if not isinstance(base.value, str) or "\0" in base.value:
+            raise InputError(f"{base.place}: base must be the path of one YAML file.")
+        path, asked_at = path.parent / os.path.expanduser(base.value), f"{base.place}: base: "
+
+
+def _read_bytes(path: Path, asked_at: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        hint = did_you_mean(str(path), map(str, path.parent.glob("*.y*ml")))
+        raise InputError(f"{asked_at}cannot read {path}: {error.strerror}.{hint}") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB for a config.")
+    return raw
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    try:
+        return raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a BOM
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{path}:{line}: this is not UTF-8 text; it may be in a legacy encoding such as "
+            "Shift-JIS or Windows-1252. Save the file as UTF-8."
+        ) from None
+
+
+def split_override(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(rf"[^.\s]+(\.[^.\s]+){{0,{MAX_DEPTH}}}", key):
+        raise InputError(f"{COMMAND_LINE}: {text!r} is not KEY=VALUE, such as optim.lr=0.01.")
+    if key == "base":
+        raise InputError(f"{COMMAND_LINE}: base can only be set in a YAML file.")
+    return key, value
+
+
+def merge(layers: Sequence[Layer], problems: list[str], onto: Node | None = None) -> Node:
+    tree = onto or Node({}, COMMAND_LINE)
+    for layer in layers:
+        if layer.is_file:
+            tree = replace(_overlay(tree, _file_tree(layer, problems), ""), place=layer.place)
+            continue
+        try:
+            tree = _overlay(tree, _override_tree(layer), "")
+        except InputError as error:
+            problems.append(str(error))
+    return tree
+
+
+def _file_tree(layer: Layer, problems: list[str]) -> Node:
+    root = parse_file(layer.text, layer.place, layer.cwd, problems)
+    if not isinstance(root.value, dict):
+        wide = " A full-width colon is not YAML syntax." if "\uff1a" in root.text() else ""
+        raise InputError(f"{root.place}: a config holds `key: value` lines.{wide}")
+    # Keys that start with x- are there to hold anchors.
+    keys = {k: v for k, v in root.value.items() if k != "base" and not k.startswith("x-")}
+    return replace(root, value=keys)
+
+
+def _override_tree(layer: Layer) -> Node:
+    key, text = split_override(layer.text)
+    node = parse_value(text, layer.cwd, layer.place)
+    for part in reversed(key.split(".", 2 if key.startswith("sweep.space.") else -1)):
+        node = Node({part: node}, layer.place, layer.cwd)
+    return node
+
+
+def _overlay(old: Node, new: Node, key: str) -> Node:
+    if isinstance(old.value, dict) and new.value == "" and not new.quoted:
+        return old  # a heading whose keys are all commented out
+    if not (isinstance(old.value, dict) and isinstance(new.value, dict)) or key == "sweep.space":
+        return new
+    children = dict(old.value)
+    old_name, new_name = children.get("name"), new.value.get("name")
+    if new_name and (old_name is None or old_name.value != new_name.value):
+        children = {name: replace(child, renamed=True) for name, child in children.items()}
+    for name, child in new.value.items():
+        dotted = f"{key}.{name}" if key else name
+        children[name] = _overlay(children[name], child, dotted) if name in children else child
+    return Node(children, new.place if key else old.place, new.cwd)

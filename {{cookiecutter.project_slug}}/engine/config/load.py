@@ -1,0 +1,73 @@
+"""Layers -> a config, and a config -> the YAML that is saved."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from engine.config import syntax
+from engine.config.declared import declared_config, task_names
+from engine.config.layers import Layer, merge
+from engine.config.sections import FORMAT_VERSION, Config, natural_mode
+from engine.config.validate import Validator
+from engine.errors import InputError, did_you_mean, refuse_newer
+
+log = logging.getLogger(__name__)
+C = TypeVar("C", bound=Config)
+
+
+def check_engine_keys(layers: Sequence[Layer]) -> Config:
+    """The quick check, without the task's code. The result holds the engine's sections only."""
+    problems: list[str] = []
+    tree = merge(layers, problems)
+    if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
+        refuse_newer(version.data(), FORMAT_VERSION, version.place)
+    task, declared = tree.children.get("task"), None
+    if task and task.value in task_names():
+        declared = declared_config(str(task.value))
+    elif task:
+        known = task_names()
+        problems.append(
+            f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
+            + did_you_mean(task.text(), known)
+        )
+    engine_keys = {key: node for key, node in tree.children.items() if key in Config.model_fields}
+    engine = Validator(Config)
+    config: Config = engine.validate(replace(tree, value=engine_keys))
+    found = engine.problems
+    if declared:
+        whole = Validator(declared)
+        whole.validate(tree)
+        # Alone, mistakes in the task's sections wait for the real class: it has the validators.
+        misspelt_section = tree.children.keys() - declared.model_fields.keys()
+        found = whole.problems if found or problems or misspelt_section else []
+    _raise_if_any(problems + [message for _, message in found])
+    return config
+
+
+def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:
+    problems: list[str] = []
+    validator = Validator(config_type)
+    config: C = validator.validate(merge(layers, problems, onto))
+    _raise_if_any(problems + [message for _, message in validator.problems])
+    return config
+
+
+def _raise_if_any(problems: list[str]) -> None:
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def warn_of_surprises(config: Config) -> None:
+    if config.optim.l2 and config.optim.weight_decay:
+        log.warning("optim.l2 and optim.weight_decay are both set, so weights are penalised twice.")
+    select = config.select
+    if natural_mode(select.metric) not in (None, select.mode):
+        log.warning(f"select.mode is {select.mode}, which prefers a worse {select.metric}.")
+
+
+def to_yaml(config: Config) -> str:
+    data = config.model_dump(mode="json")
+    first = [key for key in ("format_version", "task", "seed", "output_dir") if key in data]
+    own = [key for key in data if key not in Config.model_fields]
+    return syntax.dump({key: data[key] for key in [*first, *own, *data]})

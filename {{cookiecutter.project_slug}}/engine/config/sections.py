@@ -1,0 +1,288 @@
+"""The engine's config keys. A task adds its own in a subclass of `Config`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+FORMAT_VERSION = 1
+
+Auto = Literal["auto"]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Factor = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Section(BaseModel):
+    """A group of config keys: typed, frozen and strict. A key's docstring is its editor help."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        strict=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+
+class Loader(Section):
+    batch_size: PositiveInt = 64
+    """Samples in a batch, over all devices together."""
+    eval_batch_size: PositiveInt | None = None
+    """For evaluation and prediction; null means batch_size."""
+    num_workers: NonNegativeInt | Auto = "auto"
+    """Loader processes for each rank. auto measures. It never changes a result."""
+
+
+class Optim(Section):
+    name: str
+    lr: PositiveFloat = 1e-3
+    """The learning rate, before the schedule."""
+    l2: NonNegativeFloat = 0.0
+    """The explicit penalty l2 * sum(w^2), with any optimizer."""
+    weight_decay: NonNegativeFloat = 0.0
+    """The optimizer's own weight_decay: decoupled for adamw, added to the gradient otherwise."""
+    exempt_bias_and_norm: bool = False
+    """Leave biases and norm layers out of l2 and weight_decay."""
+
+
+class Adam(Optim):
+    name: Literal["adam", "adamw", "radam"] = "adam"
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """Decay rates of the two moment estimates."""
+    eps: PositiveFloat = 1e-8
+    """Added to the denominator."""
+
+
+class Sgd(Optim):
+    name: Literal["sgd"] = "sgd"
+    momentum: BelowOne = 0.0
+    """0.9 is usual."""
+    nesterov: bool = False
+    """Nesterov momentum."""
+
+    @model_validator(mode="after")
+    def _nesterov_needs_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs optim.momentum above 0")
+        return self
+
+
+class Schedule(Section):
+    name: str
+    warmup_epochs: NonNegativeFloat = 0.0
+    """The rate rises in a straight line over this many epochs; fractions count."""
+
+
+class Constant(Schedule):
+    name: Literal["constant"] = "constant"
+
+
+class TimedSchedule(Schedule):
+    epochs: PositiveInt | None = None
+    """The schedule's length, after which it holds its last rate; null means train.epochs."""
+
+
+class Cosine(TimedSchedule):
+    name: Literal["cosine"] = "cosine"
+    final_factor: BelowOne = 0.0
+    """The rate falls towards lr * final_factor."""
+
+
+class Step(TimedSchedule):
+    name: Literal["step"] = "step"
+    every_epochs: PositiveInt = 10
+    """Epochs between reductions."""
+    factor: Factor = 0.1
+    """Each reduction multiplies the rate by this."""
+
+
+class Plateau(Schedule):
+    name: Literal["plateau"] = "plateau"
+    patience: PositiveInt = 3
+    """Reduce the rate after this many validations in a row without a new best."""
+    factor: Factor = 0.1
+    """Each reduction multiplies the rate by this."""
+
+
+class Train(Section):
+    epochs: PositiveInt = 10
+    """Passes over the training data. A resume may raise it."""
+    accumulate: PositiveInt = 1
+    """Batches in each optimizer step."""
+    clip_norm: PositiveFloat | None = None
+    """Clip the gradient, with the l2 term in it, to this total norm."""
+    patience: PositiveInt | None = None
+    """Stop early after this many validations in a row without a new best."""
+    eval_every_epochs: PositiveInt = 1
+    """Validate this often, and after the last epoch."""
+    log_every_steps: PositiveInt = 100
+    """Log the loss this often within an epoch."""
+    checkpoint_every_steps: PositiveInt | None = None
+    """Write last.pt this often, besides each epoch."""
+    checkpoint_every_seconds: PositiveFloat | None = 600.0
+    """Write last.pt when it is this old."""
+    init_from: Path | None = None
+    """Start from the weights in this file, or from this run folder's best.pt."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels. An exact resume on a GPU needs it."""
+
+
+def natural_mode(metric: str) -> str | None:
+    """The direction that a metric's name implies, if it implies one."""
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    if words & {"loss", "error", "mse", "rmse", "mae", "perplexity"}:
+        return "min"
+    if words & {"accuracy", "acc", "auc", "rocauc", "f1", "r2", "precision", "recall", "win"}:
+        return "max"
+    return None
+
+
+class Select(Section):
+    """The metric that decides best.pt, early stopping, plateaus and a sweep's winner."""
+
+    metric: str = "val/loss"
+    """A validation metric. The task gives the default."""
+    mode: Literal["min", "max"] = "min"
+    """Which way is better. It follows from common names, such as loss and accuracy."""
+
+    @field_validator("metric")
+    @classmethod
+    def _is_validation(cls, metric: str) -> str:
+        if not metric.startswith("val/"):
+            name = metric.rpartition("/")[2]
+            raise ValueError(f"selection uses validation data only. Did you mean val/{name}?")
+        return metric
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mode_follows_name(cls, given: Any) -> Any:
+        metric = given.get("metric") if isinstance(given, dict) else None
+        if not isinstance(metric, str) or "mode" in given or not metric.startswith("val/"):
+            return given
+        if not (mode := natural_mode(metric)):
+            raise ValueError(f"set select.mode to min or max for {metric}")
+        return {**given, "mode": mode}
+
+    def improves(self, score: float, best: float | None) -> bool:
+        """NaN and infinity are never an improvement."""
+        if not abs(score) < float("inf"):
+            return False
+        return best is None or (score < best if self.mode == "min" else score > best)
+
+
+class Hardware(Section):
+    device: str = Field(default="auto", examples=["auto", "cpu", "cuda", "cuda:0", "mps"])
+    """auto, cpu, cuda, cuda:N or mps. auto and cuda take the GPUs with the most free memory."""
+    devices: PositiveInt | Literal["all"] = 1
+    """How many GPUs; with device cpu, how many ranks."""
+    strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
+    """auto is ddp for several devices; dp is DataParallel."""
+    threads: PositiveInt | Auto = "auto"
+    """CPU threads of each training process."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """bf16 and fp16 train in mixed precision, fp16 with a loss scaler."""
+    micro_batch: PositiveInt | Auto = "auto"
+    """The most samples in one forward pass of a rank. Either way, out-of-memory halves it."""
+    tf32: bool = True
+    """Allow TF32 in float32 training steps on GPUs that have it."""
+    channels_last: bool = False
+    """A faster memory layout for 2D convolutions. The model must use reshape, not view."""
+    compile: bool = False
+    """Train through torch.compile."""
+    min_free_mb: NonNegativeInt = 1024
+    """A GPU with less free memory counts as full."""
+    wait_seconds: NonNegativeFloat = 0.0
+    """How long to wait for a GPU when all are full."""
+
+    @field_validator("device")
+    @classmethod
+    def _is_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device):
+            raise ValueError(f"must be auto, cpu, cuda, cuda:N or mps, got {device}")
+        return device
+
+    @model_validator(mode="after")
+    def _count_fits(self) -> Self:
+        if self.devices != 1 and self.strategy == "single":
+            raise ValueError("strategy single needs hardware.devices: 1")
+        if self.devices != 1 and self.device not in ("auto", "cpu", "cuda"):
+            raise ValueError(f"{self.device} is one device, so hardware.devices must be 1")
+        return self
+
+
+class Sweep(Section):
+    """Read by sweeps only."""
+
+    sampler: Literal["grid", "random", "tpe"] = "grid"
+    """How points are chosen."""
+    space: dict[str, Any] = {}
+    """For each dotted key a list, or choice(...), range(...) or interval(...)."""
+    trials: PositiveInt | None = None
+    """How many points; each runs once for each seed. null means the whole grid."""
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None
+    """Repeat each point with these seeds, and rank it by the mean."""
+    pruner: Literal["median"] | None = None
+    """End trials whose validation curve falls behind the median of the completed ones."""
+    parallel: PositiveInt | Auto = "auto"
+    """Trials at a time. auto follows the cores, memory and GPUs."""
+    trials_per_gpu: PositiveInt = 1
+    """How many trials parallel: auto puts on one card."""
+    timeout: PositiveFloat | None = None
+    """Seconds for each attempt at a trial."""
+    grace_seconds: NonNegativeFloat = 10.0
+    """Time for a trial to save after it is told to stop, before it is killed."""
+    memory_limit_mb: PositiveInt | None = None
+    """RAM for a trial and its children."""
+    output_limit_mb: PositiveInt = 100
+    """How much a trial may print."""
+    retries: NonNegativeInt = 0
+    """Further attempts at a trial that fails."""
+    give_up_after: PositiveInt = 5
+    """Stop when this many trials have failed and none has completed."""
+    start: Literal["fork", "fresh"] = "fork"
+    """fork from a warm process where that is safe, or always start a fresh interpreter."""
+    for_each: None = None
+    """Only null is supported."""
+    backend: Literal["local"] = "local"
+    """Where trials run."""
+
+    @model_validator(mode="after")
+    def _seeds_fit(self) -> Self:
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("sweep.seeds repeats a seed")
+        if self.seeds and self.pruner:
+            raise ValueError("a pruned seed would bias the mean: set sweep.seeds or sweep.pruner")
+        return self
+
+
+class Config(Section):
+    """Everything that decides a run."""
+
+    format_version: PositiveInt = FORMAT_VERSION
+    """Written into saved configs."""
+    task: str
+    """A module or package in tasks/."""
+    seed: Seed = 0
+    """All randomness derives from it."""
+    output_dir: Path = Path("runs")
+    """Where new run and sweep folders go."""
+    loader: Loader = Loader()
+    optim: Adam | Sgd = Adam()
+    schedule: Constant | Cosine | Step | Plateau = Constant()
+    train: Train = Train()
+    select: Select = Select()
+    hardware: Hardware = Hardware()
+    sweep: Sweep = Sweep()

@@ -1,0 +1,66 @@
+"""The ways a command can end early, and the exit status of each."""
+
+import difflib
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+
+
+class InputError(Exception):
+    """A mistake in a config, an argument or the data. Shown without a traceback; exit status 2."""
+
+
+class RunError(Exception):
+    """A failure whose message says all there is to say. Exit status 1."""
+
+
+class OutOfMemory(RunError):
+    """Not even the smallest batch fits."""
+
+
+class Interrupted(BaseException):
+    """A signal asked us to stop. Like KeyboardInterrupt, it passes `except Exception`."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+    def __str__(self) -> str:
+        return f"interrupted by {signal.Signals(self.signum).name}"
+
+
+def exit_status(main: Callable[[], object]) -> int:
+    """Call `main`, show what went wrong on stderr, and return the exit status."""
+    try:
+        main()
+    except (InputError, RunError) as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except Interrupted as stop:
+        return 128 + stop.signum
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def describe(error: BaseException) -> str:
+    """An error as a run's record shows it."""
+    if isinstance(error, InputError | RunError | Interrupted):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def refuse_newer(version: object, supported: int, place: object) -> None:
+    if not isinstance(version, int) or version > supported:
+        raise InputError(
+            f"{place}: format_version is {version}, and this engine reads up to {supported}. "
+            "Open it with the newer engine that wrote it."
+        )

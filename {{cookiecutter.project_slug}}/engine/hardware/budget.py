@@ -1,0 +1,107 @@
+"""How much of this machine is ours. `os.cpu_count()` and free RAM describe the whole host."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+MB = 2**20
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def cpu_cores(root: Path = Path("/")) -> int:
+    """The least of the affinity mask, the cgroup quota and the Slurm allocation."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            limits.append(quota[0] // quota[1])
+    if slurm := _variable("SLURM_CPUS_PER_TASK") or _variable("SLURM_CPUS_ON_NODE"):
+        limits.append(slurm)
+    return max(1, min(limits))
+
+
+def free_memory_mb(root: Path = Path("/")) -> int:
+    """The least of the host's available RAM, the room in our cgroups and the Slurm allocation."""
+    limits = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            words = _read(group / "memory.stat").split()
+            used = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # File cache is left out: the kernel gives it back when we need the room.
+            kinds = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")
+            limits.append(limit[0] - sum(used.get(kind, 0) for kind in kinds))
+    per_cpu = _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE")
+    if slurm := _variable("SLURM_MEM_PER_NODE") or per_cpu:
+        limits.append(slurm * MB)
+    return max(0, int(min(limits)) // MB)
+
+
+def used_memory_mb() -> int:
+    host = psutil.virtual_memory()
+    return int(host.total - host.available) // MB
+
+
+def free_shm_mb() -> int:
+    """Loader workers hand their batches over through /dev/shm."""
+    return (
+        shutil.disk_usage("/dev/shm").free // MB if os.path.isdir("/dev/shm") else free_memory_mb()
+    )
+
+
+def peak_memory_mb() -> float:
+    """The most RAM that this process has held."""
+    # getrusage would also count the process that started us, up to our exec.
+    for line in _read(Path("/proc/self/status")).splitlines():
+        if line.startswith("VmHWM:"):
+            return round(int(line.split()[1]) / 1024, 1)
+    memory = psutil.Process().memory_info()
+    return round(float(getattr(memory, "peak_wset", memory.rss)) / MB, 1)
+
+
+def default_threads(cores: int) -> int:
+    """What a library would take by itself, within `cores`."""
+    return min(cores, _variable("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or cores)
+
+
+def set_threads(count: int) -> None:
+    """For the libraries that are loaded already, and those that load later."""
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup and its ancestors, for cgroup v2 and v1. Each can set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for each in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """Nothing when the file says "max" or -1, which both mean no limit."""
+    words = _read(path).split()
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _variable(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdigit() else 0

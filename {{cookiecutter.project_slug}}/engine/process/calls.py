@@ -1,0 +1,96 @@
+"""A function call in a child process, whose result or exception comes back through a file.
+
+A file has no size at which the child blocks, and a child that dies simply leaves none.
+"""
+
+import contextlib
+import pickle
+import pkgutil
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from engine.process.launcher import Launcher
+
+
+class ChildTraceback(Exception):
+    """Stands as the cause of a child's exception, so that Python prints both tracebacks."""
+
+
+class Call:
+    def __init__(
+        self,
+        launcher: Launcher,
+        folder: Path,
+        function: Callable[[], Any],
+        output: tuple[Path, Path] | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """`folder` is an empty one for this call's files."""
+        self.launcher, self.folder = launcher, folder
+        with (folder / "call").open("wb") as file:
+            cloudpickle.dump(function, file)
+        target = f"{__name__}:{_answer.__name__}"
+        self.child = launcher.start(target, folder, output=output, environment=environment)
+
+    def wait(self, timeout: float | None, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        started = time.monotonic()
+        try:
+            while self.child.exit_status is None:
+                if timeout is not None and time.monotonic() - started > timeout:
+                    raise TimeoutError(f"The child process was ended after {timeout:g} s.")
+                self.launcher.wait(0.05)
+                meanwhile()
+        finally:  # also on Ctrl-C
+            while self.child.exit_status is None:
+                self.launcher.kill(self.child)
+                self.launcher.wait(1)
+        return self.result()
+
+    def ended_at(self) -> int:
+        """When the function returned or raised; 0 if the child died before it could."""
+        with contextlib.suppress(FileNotFoundError):
+            return int((self.folder / "ended").read_text() or 0)
+        return 0
+
+    def result(self) -> Any:
+        if not self.ended_at():
+            raise ChildProcessError(f"The child process {self.child.ending()} without a result.")
+        with (self.folder / "answer").open("rb") as file:
+            value, trace = pickle.load(file)
+        if trace:
+            raise value from ChildTraceback(f"\n{trace}")
+        return value
+
+
+def call(launcher: Launcher, target: str, *arguments: Any, timeout: float | None = None) -> Any:
+    """The result of "module:function", for a caller that must not import that module itself."""
+    with tempfile.TemporaryDirectory(prefix="call-") as folder:
+        return Call(launcher, Path(folder), partial(_by_name, target, arguments)).wait(timeout)
+
+
+def _by_name(target: str, arguments: tuple[Any, ...]) -> Any:
+    return pkgutil.resolve_name(target)(*arguments)
+
+
+def _answer(folder: Path) -> None:
+    try:
+        with (folder / "call").open("rb") as file:
+            value = pickle.load(file)()
+        with (folder / "answer").open("wb") as out:
+            cloudpickle.dump((value, ""), out)
+    except BaseException as error:
+        trace = traceback.format_exc().rstrip()
+        try:
+            answer = cloudpickle.dumps((error, trace))
+            pickle.loads(answer)
+        except Exception:  # such as an exception whose __init__ takes other arguments
+            answer = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+        (folder / "answer").write_bytes(answer)
+    (folder / "ended").write_text(str(time.time_ns()))

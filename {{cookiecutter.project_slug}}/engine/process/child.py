@@ -1,0 +1,61 @@
+"""The first and last code of every child, forked or fresh."""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import pickle
+import pkgutil
+import signal
+import sys
+from dataclasses import dataclass
+from typing import NoReturn
+
+from engine.errors import exit_status
+from engine.process import stop, trees
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str  # "module:function"
+    arguments: bytes  # pickled, since the supervisor must not import what they are made of
+    output: tuple[str, str] | None  # files for stdout and stderr; None inherits them
+    environment: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+
+
+def run(request: Request, supervisor_pid: int) -> NoReturn:
+    status = 1
+    try:
+        status = exit_status(lambda: _call(request, supervisor_pid))
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    finally:
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)  # tearing down an interpreter that holds torch takes most of a second
+
+
+def _call(request: Request, supervisor_pid: int) -> None:
+    trees.die_with(supervisor_pid)
+    trees.adopt_orphans()
+    for descriptor, path in enumerate(request.output or (), 1):
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()  # a segfault leaves its Python stack in the log
+    os.chdir(request.cwd)
+    os.environ.clear()
+    os.environ.update(request.environment)
+    sys.path[:] = request.sys_path
+    stop.listen(for_second=False)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+    pkgutil.resolve_name(request.target)(*pickle.loads(request.arguments))
+
+
+if __name__ == "__main__":
+    run(pickle.load(sys.stdin.buffer), int(sys.argv[1]))

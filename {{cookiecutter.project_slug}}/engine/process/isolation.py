@@ -1,0 +1,55 @@
+"""`isolated()`: any function in a process of its own."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from engine.hardware import budget
+from engine.process.calls import Call
+from engine.process.launcher import TORCH, Launcher
+
+T = TypeVar("T")
+
+# Launchers stay warm between calls. Each call takes one out, so threads never share it.
+_idle: dict[tuple[int, bool], list[Launcher]] = {}
+
+
+def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) -> T:
+    """Run `fn(*args)` in a new process and return its result. Its whole tree is gone afterwards.
+
+    An exception comes back with the child's traceback as its cause. Raises `ChildProcessError` if
+    the child dies, and `TimeoutError` after `timeout` seconds, counted from the child's start.
+    """
+    uses_torch = "torch" in sys.modules
+    idle = _idle.setdefault((os.getpid(), uses_torch), [])
+    try:
+        launcher = idle.pop()
+    except IndexError:
+        launcher = Launcher(["engine.process.calls", *(TORCH if uses_torch else ())])
+    with tempfile.TemporaryDirectory(prefix="isolated-") as name:
+        out, err = Path(name) / "stdout", Path(name) / "stderr"
+        with (
+            out.open("w+", errors="replace") as printed,
+            err.open("w+", errors="replace") as logged,
+        ):
+
+            def relay() -> None:
+                """Through our sys.stdout, so that what the child prints shows in a notebook."""
+                print(printed.read(), end="")
+                print(logged.read(), end="", file=sys.stderr)
+
+            call = Call(launcher, Path(name), partial(_with_threads, fn, args), (out, err))
+            try:
+                result: T = call.wait(timeout, relay)
+            finally:
+                idle.append(launcher)
+    return result
+
+
+def _with_threads(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    budget.set_threads(budget.default_threads(budget.cpu_cores()))  # the warm process has one
+    return fn(*args)

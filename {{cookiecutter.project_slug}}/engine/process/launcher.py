@@ -1,0 +1,162 @@
+"""The one way to start a child: as a new process in its own group, under a supervisor."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from engine.config.declared import PROJECT
+from engine.errors import RunError
+from engine.hardware.budget import THREAD_VARIABLES
+from engine.process import trees
+from engine.process.child import Request
+
+log = logging.getLogger(__name__)
+
+# The first optimizer imports torch._dynamo, which takes as long as torch itself.
+TORCH = ("torch", "torch._dynamo")
+
+
+@dataclass
+class Child:
+    pid: int
+    exit_status: int | None = None  # -N after signal N
+
+    def ending(self) -> str:
+        assert self.exit_status is not None
+        if self.exit_status >= 0:
+            return f"exited with status {self.exit_status}"
+        number = -self.exit_status
+        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+        hint = ", as the kernel does when RAM runs out" if name == "SIGKILL" else ""
+        return f"was killed by {name}{hint}"
+
+
+class Launcher:
+    """With modules to preload, children are forked from a process that has imported them.
+
+    Without, or where that is unsafe, each is a fresh interpreter. The caller is never forked.
+    """
+
+    def __init__(self, preload: Sequence[str] = ()) -> None:
+        self.preload = tuple(preload) if sys.platform == "linux" else ()
+        self._children: dict[int, Child] = {}
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._pipe: Any = None
+        self._sending = threading.Lock()  # a second signal kills from another thread
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(
+        self,
+        target: str,
+        *arguments: Any,
+        output: tuple[Path, Path] | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> Child:
+        """Call the function "module:function" in a new process."""
+        request = Request(
+            target,
+            pickle.dumps(arguments),
+            output and (str(output[0]), str(output[1])),
+            {**os.environ, **(environment or {})},
+            os.getcwd(),
+            sys.path,
+        )
+        for _ in range(2):  # the supervisor itself may have been killed since its last child
+            if not self._supervisor:
+                self._boot()
+            self._send("start", request)
+            while (message := self._receive()) and message[0] != "started":
+                pass
+            if message:
+                return self._children.setdefault(message[1], Child(message[1]))
+        raise RunError("Cannot start a process: its supervisor keeps dying.")
+
+    def wait(self, seconds: float) -> None:
+        """Wait until a child has ended with all its descendants, but no longer than this."""
+        while self._supervisor and self._pipe.poll(seconds):
+            self._receive()
+            seconds = 0
+
+    def signal(self, child: Child, signum: int) -> None:
+        self._send("signal", child.pid, signum)
+
+    def kill(self, child: Child) -> None:
+        self._send("kill", child.pid)
+
+    def kill_all(self) -> None:
+        for child in list(self._children.values()):
+            self.kill(child)
+
+    def close(self) -> None:
+        """End every child's tree, and the supervisor."""
+        if not self._supervisor:
+            return
+        self._send("close")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._supervisor.wait(10 if self._children else 0.1)
+        self._supervisor.kill()
+        self._supervisor.wait()
+        self._pipe.close()
+        self._supervisor = None
+        while self._children:
+            _, child = self._children.popitem()
+            trees.kill_group(child.pid)
+            child.exit_status = -9
+
+    def _boot(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        handle = theirs.fileno()
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+        inherit: Any = {"close_fds": False} if sys.platform == "win32" else {"pass_fds": [handle]}
+        module = "engine.process.supervisor"
+        with theirs:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-m", module, str(handle), str(os.getpid()), *self.preload],
+                stdin=subprocess.DEVNULL,
+                cwd=PROJECT,
+                env=os.environ | _STAY_FIT_TO_FORK,
+                start_new_session=True,
+                **inherit,
+            )
+        message = self._receive() or ("unsafe", "the process that imported the libraries died")
+        if message[0] == "unsafe":
+            self.close()
+            if not self.preload:
+                raise RunError("Cannot start the supervisor process.")
+            log.warning(f"Starting fresh interpreters, which is slower, because {message[1]}.")
+            self.preload = ()
+            self._boot()
+
+    def _send(self, *message: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `_receive` notices a dead supervisor
+            self._pipe.send(message)
+
+    def _receive(self) -> tuple[Any, ...] | None:
+        try:
+            message: tuple[Any, ...] = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            return None
+        if message[0] == "exited":
+            self._children.pop(message[1]).exit_status = message[2]
+        return message
+
+
+# No thread pools at import, and `torch.cuda.is_available()` asks NVML rather than starting CUDA.
+_STAY_FIT_TO_FORK = dict.fromkeys([*THREAD_VARIABLES, "PYTORCH_NVML_BASED_CUDA_CHECK"], "1")

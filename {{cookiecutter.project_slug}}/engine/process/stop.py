@@ -1,0 +1,101 @@
+"""SIGINT, SIGTERM and SIGUSR1: the first asks us to stop, and a second does not ask.
+
+The first raises `Interrupted` on the spot, except inside `deferred()`, where the code looks at
+`requested()` at the points where it can stop cleanly.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from engine.errors import Interrupted
+
+SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+ECHO_SECONDS = 0.05  # `timeout` and make pass on a signal that their group has had already
+
+_first = 0
+_deferring = False
+_on_second: list[Callable[[int], None]] = [lambda signum: os._exit(128 + signum)]
+
+
+def listen(for_second: bool = True) -> None:
+    """Children of a launcher pass False: whoever started them answers a second signal."""
+    for signum in SIGNALS:
+        signal.signal(signum, _handle)
+    if for_second:
+        # A Python handler waits while the main thread is inside a long C call. A thread need not.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
+        threading.Thread(target=_await_second, args=(reader,), daemon=True).start()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_forget_thread)
+
+
+def _forget_thread() -> None:
+    """Signals sent to a forked child must not count as ours."""
+    signal.set_wakeup_fd(-1)
+
+
+def _handle(signum: int, frame: object) -> None:
+    global _first
+    if not _first:
+        _first = signum
+        if not _deferring:
+            raise Interrupted(signum)
+
+
+def _await_second(reader: socket.socket) -> None:
+    first_at = None
+    while signum := reader.recv(1)[0]:
+        if signum in SIGNALS:
+            first_at = first_at or time.monotonic()
+            if time.monotonic() - first_at > ECHO_SECONDS:
+                _on_second[-1](signum)
+
+
+def requested() -> int:
+    """The number of the signal that asked us to stop, or 0."""
+    return _first
+
+
+def check() -> None:
+    if _first:
+        raise Interrupted(_first)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    global _deferring
+    before, _deferring = _deferring, True
+    try:
+        yield
+    finally:
+        _deferring = before
+
+
+@contextlib.contextmanager
+def on_second(action: Callable[[int], None]) -> Iterator[None]:
+    """What a second signal does instead of exiting. It runs in another thread."""
+    _on_second.append(action)
+    try:
+        yield
+    finally:
+        _on_second.pop()
+
+
+@contextlib.contextmanager
+def shielding_children() -> Iterator[None]:
+    """Processes started in this block never see these signals, even those sent to the group."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,131 @@
+"""The warm process. It imports libraries once, forks a child for each request, and cleans up.
+
+It must stay fit to fork: no threads, no CUDA, no data. It lives in its own session, so that it
+outlives a killed launcher just long enough to end every descendant.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing import connection
+from typing import Any
+
+import psutil
+
+from engine.process import child, stop, trees
+
+
+def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
+    pipe = getattr(connection, "PipeConnection", connection.Connection)(handle)
+    trees.die_with(launcher_pid)  # an import can hang, and there are no children to end yet
+    if preload and (reason := _warm_up(preload)):
+        pipe.send(("unsafe", reason))
+        return
+    trees.die_with(None)
+    trees.adopt_orphans()
+    pipe.send(("ready",))
+    children: dict[int, subprocess.Popen[bytes] | None] = {}
+    try:
+        # The pipe closes when the launcher dies, unless a fork of the launcher still holds it.
+        while os.getppid() == launcher_pid:
+            if pipe.poll(0.005 if children else 0.5):
+                match pipe.recv():
+                    case ("start", request):
+                        process = None if preload else _spawn(request)
+                        pid = process.pid if process else _fork(request, pipe)
+                        children[pid] = process
+                        pipe.send(("started", pid))
+                    case ("signal", pid, signum) if pid in children:
+                        os.kill(pid, signum)
+                    case ("kill", pid) if pid in children:
+                        trees.kill_tree(pid)
+                    case ("close",):
+                        break
+            for pid, process in list(children.items()):
+                if (status := process.poll() if process else _poll(pid)) is not None:
+                    del children[pid]
+                    trees.kill_group(pid)
+                    _end_strays(keep=set(children))
+                    pipe.send(("exited", pid, status))
+    finally:
+        for pid in children:
+            trees.kill_tree(pid)
+        _end_strays(keep=set())
+
+
+def _warm_up(modules: Sequence[str]) -> str:
+    """Import the modules. Returns why forking is unsafe afterwards, if it is."""
+    gc.disable()  # collections find nothing during imports, and take a fifth of their time
+    for module in modules:
+        with contextlib.suppress(Exception):  # the child meets it again, and has a log to show it
+            importlib.import_module(module)
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            return f"importing {module} starts CUDA"
+        if psutil.Process().num_threads() > 1:
+            return f"importing {module} starts threads"
+    gc.freeze()  # otherwise each child's first collection copies every page that holds an object
+    gc.enable()
+    return ""
+
+
+def _fork(request: child.Request, pipe: Any) -> int:
+    supervisor_pid = os.getpid()
+    sys.stdout.flush()
+    if pid := os.fork():
+        return pid
+    pipe.close()
+    os.setsid()
+    atexit._clear()
+    # Python reseeds `random` in a fork; these two would give every child the same numbers.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    child.run(request, supervisor_pid)
+
+
+def _spawn(request: child.Request) -> subprocess.Popen[bytes]:
+    process = subprocess.Popen(
+        [sys.executable, "-m", child.__name__, str(os.getpid())],
+        stdin=subprocess.PIPE,
+        env=request.environment,
+        start_new_session=True,
+    )
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        pickle.dump(request, process.stdin)
+    return process
+
+
+def _poll(pid: int) -> int | None:
+    done, status = os.waitpid(pid, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if done else None
+
+
+def _end_strays(keep: set[int]) -> None:
+    """A live child adopts its own orphans, so any that reach us belong to one that has ended."""
+    for _ in range(100):  # each round brings us the children of those just killed
+        strays = [each for each in psutil.Process().children() if each.pid not in keep]
+        if not strays:
+            return
+        for stray in strays:
+            with contextlib.suppress(psutil.Error):
+                stray.kill()
+        if psutil.wait_procs(strays, timeout=2)[1]:
+            return  # stuck in the kernel; the kill takes effect when it comes out
+
+
+if __name__ == "__main__":
+    if hasattr(signal, "pthread_sigmask"):  # a scheduler signals every process of a job
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop.SIGNALS)
+    with contextlib.suppress(EOFError, ConnectionError):
+        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    os._exit(0)

@@ -1,0 +1,47 @@
+"""Log lines of the engine and the tasks: on stderr, and in a run's train.log."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks")]
+
+
+class _Lines(logging.Handler):
+    """Looks up sys.stderr for each line, because a progress bar replaces it while it shows."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        super().__init__()
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
+        with contextlib.suppress(OSError):  # a full disk or a closed terminal must not end a run
+            if self.path:
+                with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    print(text, file=file)
+            elif record.levelno < logging.CRITICAL:
+                print(text, file=sys.stderr, flush=True)
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    for logger in _LOGGERS:
+        logger.handlers, logger.propagate = [_Lines()], False
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """CRITICAL lines go to the file alone: they are errors that stderr gets on the way out."""
+    handler = _Lines(path)
+    is_stderr = path.exists() and os.path.samestat(path.stat(), os.fstat(2))  # as in a trial
+    for logger in [] if is_stderr else _LOGGERS:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in _LOGGERS:
+            logger.removeHandler(handler)

@@ -1,0 +1,81 @@
+"""A run's curves: metrics.jsonl is the record, and tensorboard/ is a view of it."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from engine.run import files
+
+Row = dict[str, Any]
+_SUFFIX = ".engine"
+
+
+def read_rows(run_dir: Path) -> list[Row]:
+    rows = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (run_dir / "metrics.jsonl").read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # a kill can cut the last line short
+                rows.append(json.loads(line))
+    return rows
+
+
+class MetricsLog:
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self.path = run_dir / "metrics.jsonl"
+        self.events: Path | None = None
+
+    def rewind(self, count: int) -> None:
+        """Keep the first rows, as many as a checkpoint knew of. A resume logs the rest again."""
+        rows = read_rows(self.run_dir)[:count]
+        files.write_text(self.path, "".join(files.to_json(row) + "\n" for row in rows))
+        folder = self.run_dir / "tensorboard"
+        with files.writing(folder):
+            folder.mkdir(exist_ok=True)
+            for old in folder.glob(f"*{_SUFFIX}"):
+                old.unlink()
+        self.events = folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}{_SUFFIX}"
+        _append(self.events, _tensorboard_records(rows, first=True))
+
+    def append(self, row: Row) -> None:
+        if self.events is None:
+            self.rewind(0)
+        assert self.events
+        _append(self.path, (files.to_json(row) + "\n").encode())
+        _append(self.events, _tensorboard_records([row]))
+
+
+def _append(path: Path, data: bytes) -> None:
+    with files.writing(path), path.open("ab") as file:
+        file.write(data)
+
+
+def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
+    """SummaryWriter would add a thread, which hangs on a full disk and loses events on a kill."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events = []
+    if first:  # START at step 0 makes an open TensorBoard drop what it has shown
+        events.append(Event(file_version="brain.Event:2"))
+        events.append(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+    for row in rows:
+        events.append(Event(step=row["step"]))
+        for name, value in scalars(row).items():
+            events[-1].summary.value.add(tag=name, simple_value=value)
+    records = io.BytesIO()
+    for event in events:
+        event.wall_time = time.time()
+        RecordWriter(records).write(event.SerializeToString())
+    return records.getvalue()
+
+
+def scalars(row: Mapping[str, Any]) -> dict[str, float]:
+    """A row's `split/name` values. The null that JSON has for NaN becomes NaN again."""
+    return {k: math.nan if value is None else value for k, value in row.items() if "/" in k}

@@ -1,0 +1,1 @@
+"""Sweeps: the search space, samplers, the driver, results and the report. No torch."""

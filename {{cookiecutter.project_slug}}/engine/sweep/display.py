@@ -1,0 +1,98 @@
+"""A sweep's progress: a live table on a terminal, and a plain line for each trial that ends."""
+
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from engine.config.sections import Select
+from engine.run import files
+from engine.sweep.folder import Trial, brief, described
+from engine.sweep.results import Standing
+from engine.sweep.watch import Watch
+
+log = logging.getLogger(__name__)
+ROWS = 8
+
+
+class Display:
+    def __init__(self, total: int, done: int, select: Select) -> None:
+        self.total, self.done, self.done_before, self.select = total, done, done, select
+        self.started = self.last_end = time.monotonic()
+        self.shown = 0.0
+        self.live: Any = None
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            console = Console(stderr=True, soft_wrap=True)
+            self.live = Live(console=console, auto_refresh=False, transient=True)
+
+    def __enter__(self) -> Self:
+        if self.live:
+            self.live.start()
+            self.live.console.show_cursor(True)  # a kill would leave it hidden
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.live:
+            self.live.stop()
+
+    def progress(self) -> str:
+        text = f"{self.done}/{self.total} done"
+        if self.done_before < self.done < self.total:
+            pace = (self.last_end - self.started) / (self.done - self.done_before)
+            left = max(0, pace * (self.total - self.done) - (time.monotonic() - self.last_end))
+            text += f", ETA {datetime.timedelta(seconds=round(left))}"
+        return text
+
+    def ended(self, trial: Trial, retrying: bool) -> None:
+        if not retrying and trial.status != "interrupted":
+            self.done, self.last_end = self.done + 1, time.monotonic()
+        metric = self.select.metric
+        outcome = trial.error.partition("\n")[0] or f"{metric} {brief(trial.metrics.get(metric))}"
+        status = trial.status + ", to be retried" * retrying
+        point = described(trial.point)
+        log.info(f"trial {trial.number} {status}: {outcome}  {point}  [{self.progress()}]")
+
+    def show(self, running: Sequence[Watch], standings: Callable[[], list[Standing]]) -> None:
+        if not self.live or time.monotonic() - self.shown < 0.25:
+            return
+        self.shown = time.monotonic()
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table("trial", "state", Text(self.select.metric), "point", box=None)  # type: ignore[arg-type]
+        for place, standing in enumerate(standings()[:3], 1):
+            trial = standing.trials[0]
+            cells = [str(trial.number), f"rank {place}", str(standing), described(trial.point)]
+            table.add_row(*map(Text, cells), style="green")
+        for watch in running[:ROWS]:
+            trial = watch.trial
+            epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
+            state = f"running {self.shown - watch.started:.0f} s" + f", at {epoch}" * bool(epoch)
+            table.add_row(
+                *map(Text, [str(trial.number), state, brief(score), described(trial.point)])
+            )
+        footer = Table.grid(padding=(0, 1))
+        footer.add_row(ProgressBar(self.total, self.done, width=30), self.progress())
+        self.live.update(Group(table, footer), refresh=True)
+
+
+def log_leaderboard(standings: Sequence[Standing], select: Select) -> None:
+    if standings:
+        log.info(f"\nBest by {select.metric} ({select.mode}):")
+    for standing in standings[:ROWS]:
+        trial = standing.trials[0]
+        log.info(f"  trial {trial.number:<4} {standing!s:<8} {described(trial.point)}")
+
+
+def first_error(trial: Trial) -> str:
+    log_file = trial.folder.log_file
+    return (
+        f"Trial {trial.number}: {trial.error}\nThe end of {log_file}:\n{files.tail(log_file, 25)}"
+    )

@@ -1,0 +1,179 @@
+"""What a sweep was asked to do: a config's layers, and a space of values to put on top."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from engine.config import changes
+from engine.config.layers import Layer, merge, split_override
+from engine.config.load import check_engine_keys
+from engine.config.syntax import Node
+from engine.errors import InputError
+from engine.sweep.space import Choice, Dimension, Interval, parse_space
+
+MAX_GRID = 10_000
+FIXED = ("task", "output_dir", "select", "sweep", "format_version")
+CHANGEABLE = (
+    *changes.MOVABLE,
+    *(f"sweep.{key}" for key in ("trials", "parallel", "trials_per_gpu", "timeout", "retries")),
+    *(f"sweep.{key}" for key in ("grace_seconds", "*_limit_mb", "give_up_after", "start")),
+)
+
+Point = dict[str, str]  # for each swept key, a value as it would be typed
+
+
+class Plan:
+    def __init__(self, layers: list[Layer], space: list[Layer]) -> None:
+        """Each layer of `space` is a KEY=SPACE. Makes the checks that need no task code."""
+        self.layers, self.space = layers, space
+        self.dimensions: dict[str, Dimension] = {}
+        problems = []
+        for layer in space:
+            try:
+                key, text = split_override(layer.text)
+                self.dimensions[key] = _parse(layer) or Choice((text,))
+                if key.partition(".")[0] in FIXED:
+                    problems.append(f"{layer.place}: {key} cannot be swept.")
+            except InputError as error:
+                problems.append(str(error))
+        for point in [] if problems else list(self.corners())[:100]:
+            try:
+                self.config = check_engine_keys([*layers, *self.overrides(point)])
+            except InputError as error:
+                problems += str(error).splitlines()
+        if problems:
+            raise InputError("\n".join(dict.fromkeys(problems)))
+        self.settings = self.config.sweep
+        self.seeds: Sequence[int | None] = self.settings.seeds or [None]
+        counts = [dimension.count for dimension in self.dimensions.values()]
+        self.size = None if None in counts else math.prod(filter(None, counts))
+        self.points = self._count_points()
+
+    @classmethod
+    def from_arguments(cls, layers: list[Layer], arguments: Sequence[str]) -> "Plan":
+        """An argument adds a key to the file's space, replaces one there, or fixes its value."""
+        typed = [Layer(text) for text in arguments]
+        layers = layers + [layer for layer in typed if _parse(layer) is None]
+        written = merge(layers, []).children.get("sweep", Node({}, "")).children.get("space")
+        space = dict(_space_in(written)) if written else {}
+        for layer in typed:
+            key, _ = split_override(layer.text)
+            if _parse(layer):
+                space[key] = layer
+            else:
+                space.pop(key, None)
+        return cls(layers, list(space.values()))
+
+    def _count_points(self) -> int:
+        settings = self.settings
+        if not self.dimensions and not settings.seeds:
+            raise InputError(
+                "There is nothing to sweep. Give a space such as optim.lr=0.01,0.001, "
+                "or set sweep.space or sweep.seeds."
+            )
+        if settings.seeds and "seed" in self.dimensions:
+            raise InputError("Sweep over seed, or set sweep.seeds, but not both.")
+        if settings.sampler != "grid" and not settings.trials:
+            raise InputError(f"sweep.sampler is {settings.sampler}, so set sweep.trials.")
+        if settings.sampler == "grid" and self.size is None:
+            key = next(k for k, each in self.dimensions.items() if isinstance(each, Interval))
+            raise InputError(
+                f"A grid cannot cover the interval of {key}. "
+                "Use range(...), or set sweep.sampler to random or tpe."
+            )
+        points = min(filter(None, [settings.trials, self.size]))
+        if settings.sampler == "grid" and points * len(self.seeds) > MAX_GRID:
+            raise InputError(
+                f"This grid has {points * len(self.seeds):,} trials, past the limit of "
+                f"{MAX_GRID:,}. Narrow it, or set sweep.sampler to random or tpe."
+            )
+        return points
+
+    def grid_point(self, index: int) -> Point:
+        """The last key changes fastest."""
+        point = {}
+        for key, dimension in reversed(self.dimensions.items()):
+            assert not isinstance(dimension, Interval)
+            index, position = divmod(index, dimension.count)
+            point[key] = dimension.at(position)
+        return {key: point[key] for key in self.dimensions}
+
+    def corners(self) -> Iterator[Point]:
+        """Each choice and each bound once, with the other keys at their first."""
+        first = {key: dimension.bounds()[0] for key, dimension in self.dimensions.items()}
+        yield first
+        for key, dimension in self.dimensions.items():
+            yield from (first | {key: value} for value in dimension.bounds()[1:])
+
+    def points_to_check(self) -> list[Point]:
+        if self.settings.sampler == "grid":
+            return [self.grid_point(index) for index in range(self.points)]
+        return list(self.corners())
+
+    def overrides(self, point: Point, seed: int | None = None) -> list[Layer]:
+        layers = [
+            replace(layer, text=f"{key}={point[key]}")
+            for key, layer in zip(self.dimensions, self.space, strict=True)
+        ]
+        # Names go first: a later change of name would quietly drop a swept key that it lacks.
+        layers.sort(key=lambda layer: not layer.text.partition("=")[0].endswith(".name"))
+        return layers + [Layer(f"seed={seed}")] * (seed is not None)
+
+    def refuse_unless_continuing(self, saved: "Plan", trials_so_far: int, place: object) -> None:
+        advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
+        changes.refuse_changes(
+            changes.diff(saved.outline(), self.outline()), CHANGEABLE, place, advice
+        )
+        if self.points * len(self.seeds) < trials_so_far:
+            raise InputError(
+                f"{place} has {trials_so_far} trials already; sweep.trials is too low."
+            )
+
+    def outline(self) -> dict[str, Any]:
+        """The keys as written, over the engine's defaults: enough to tell two plans apart."""
+        written = changes.flatten(merge(self.layers, []).data())
+        outline = written | changes.flatten(self.config.model_dump(mode="json", include={"sweep"}))
+        ignored = ("sweep.space", "output_dir")
+        outline = {key: value for key, value in outline.items() if not key.startswith(ignored)}
+        spaces = {
+            key: layer.text.partition("=")[2]
+            for key, layer in zip(self.dimensions, self.space, strict=True)
+        }
+        return (
+            outline
+            | {key: text.replace(" ", "") for key, text in spaces.items()}
+            | {"swept keys": list(spaces)}
+        )
+
+    def to_record(self) -> dict[str, Any]:
+        return {"layers": list(map(asdict, self.layers)), "space": list(map(asdict, self.space))}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], overrides: Sequence[str] = ()) -> "Plan":
+        layers, space = ([Layer(**each) for each in record[part]] for part in ("layers", "space"))
+        swept = {split_override(layer.text)[0] for layer in space}
+        if clash := [t for t in overrides if split_override(t)[0] in swept or _parse(Layer(t))]:
+            raise InputError(f"{clash[0]}: a sweep's space cannot change. Start a new sweep.")
+        return cls(layers + list(map(Layer, overrides)), space)
+
+
+def _parse(layer: Layer) -> Dimension | None:
+    key, text = split_override(layer.text)
+    try:
+        return parse_space(text)
+    except ValueError as error:
+        reason = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise InputError(f"{layer.place}: {key}={text}: {reason}") from None
+
+
+def _space_in(node: Node, prefix: str = "") -> Iterator[tuple[str, Layer]]:
+    """Under `sweep.space` a list is a choice, and keys may be dotted or nested."""
+    for name, child in node.children.items():
+        key = prefix + name
+        if isinstance(child.value, dict):
+            yield from _space_in(child, f"{key}.")
+        else:
+            is_list = isinstance(child.value, list)
+            text = f"choice({child.text()[1:-1]})" if is_list else child.value
+            yield key, Layer(f"{key}={text}", child.place, cwd=child.cwd)

@@ -1,0 +1,150 @@
+"""report.html, for a sweep or a single run: one file that needs no network."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import matplotlib
+
+from engine.config.sections import Select
+from engine.config.syntax import scalar
+from engine.run import files
+from engine.run.folder import RunFolder
+from engine.run.metrics import read_rows, scalars
+from engine.sweep import plots, results
+from engine.sweep.folder import FAILURES, SweepFolder, Trial, brief, described, shown
+
+MAX_CURVES = 50
+MAX_LOGS = 100
+
+
+def write_report(path: Path) -> Path:
+    is_sweep = SweepFolder(path).record_file.exists()
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Glyph"
+        )  # the browser has the fonts that matplotlib lacks
+        parts = _sweep(SweepFolder(path)) if is_sweep else _run(RunFolder(path))
+    page = Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    html = page.substitute(title=escape(path.absolute().name), body="\n".join(parts))
+    files.write_text(path / "report.html", html)
+    return path / "report.html"
+
+
+def _sweep(folder: SweepFolder) -> list[str]:
+    record, trials = folder.record(), list(folder.trials().values())
+    select = Select(**record["select"])
+    keys = list(trials[0].point) if trials else []
+    standings = results.rank(trials, select, record["seeds"])
+    ranked = [trial for standing in standings for trial in standing.trials]
+    places = {trial.number: place for place, s in enumerate(standings, 1) for trial in s.trials}
+    ranked += [trial for trial in trials if trial.number not in places]
+    counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
+    parts = [
+        _text("p", f"{len(trials)} trials: {counts}. Ranked by {select.metric} ({select.mode}).")
+    ]
+    if standings:
+        best = standings[0].trials[0]
+        summary = (
+            f"Best: trial {best.number}, {select.metric} {standings[0]}, {described(best.point)}"
+        )
+        parts.append(_text("p", summary, "best"))
+    parts += [
+        _text("h2", "Leaderboard"),
+        _leaderboard(trials, keys, standings, select, record["seeds"]),
+    ]
+    lines = {
+        metric: {
+            f"trial {t.number}": line for t in ranked[:MAX_CURVES] if (line := t.curve(metric))
+        }
+        for metric in (select.metric, "train/loss")
+    }
+    unit = (
+        "epoch"
+        if any("epoch" in row for t in ranked[:1] for row in read_rows(t.folder.path))
+        else "step"
+    )
+    title = "Learning curves" + f" of the best {MAX_CURVES}" * (len(trials) > MAX_CURVES)
+    parts += _figures(
+        title, [plots.curves(each, unit, name) for name, each in lines.items() if each]
+    )
+    means = [standing.mean for standing in standings]
+    figures = [
+        plots.against(key, [shown(s.trials[0].point[key]) for s in standings], select.metric, means)
+        for key in (keys if standings else [])
+    ]
+    parts += _figures(f"{select.metric} against each parameter", figures)
+    if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
+        parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
+    if failed := [trial for trial in trials if trial.status in FAILURES]:
+        parts.append(_text("h2", "Failures" + f", the first {MAX_LOGS}" * (len(failed) > MAX_LOGS)))
+        for trial in failed[:MAX_LOGS]:
+            parts.append(
+                _text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}")
+            )
+            parts += _failure(trial.error, trial.folder)
+    return parts
+
+
+def _leaderboard(
+    trials: list[Trial],
+    keys: list[str],
+    standings: list[results.Standing],
+    select: Select,
+    seeds: int,
+) -> str:
+    columns, rows = results.table(trials, keys)
+    mean, spread = f"mean {select.metric}", "spread"
+    of_point = {
+        trial.number: {"rank": place, mean: standing.mean, spread: standing.spread}
+        for place, standing in enumerate(standings, 1)
+        for trial in standing.trials
+    }
+    rows = [row | of_point.get(row["trial"], {}) for row in rows]
+    rows.sort(key=lambda row: row.get("rank", len(rows) + 1))
+    return _table(["rank", *[mean, spread] * (seeds > 1), *columns[:-1]], rows)
+
+
+def _run(folder: RunFolder) -> list[str]:
+    config = folder.saved_layers()[-1].text
+    record, rows = folder.record(), read_rows(folder.path)
+    facts = {"status": folder.status(), **scalars(record.get("metrics", {}))}
+    facts |= {name: record.get(name) for name in ("seconds", "peak_memory_mb")}
+    figures = []
+    for name in dict.fromkeys(name for row in rows for name in scalars(row)):
+        line = {row["step"]: scalars(row)[name] for row in rows if name in row}
+        figures.append(plots.curves({name: line}, "step", name))
+    parts = [_table(list(facts), [facts]), *_figures("Learning curves", figures)]
+    if record.get("status") in FAILURES:
+        parts += [_text("h2", "Failure"), *_failure(record["error"], folder)]
+    return [*parts, _text("h2", "Config"), _text("pre", config)]
+
+
+def _failure(error: str, folder: RunFolder) -> list[str]:
+    return [_text("p", error[:2000], "error"), _text("pre", files.tail(folder.log_file, 20))]
+
+
+def _text(tag: str, text: str, style: str = "") -> str:
+    """Every piece of text enters the page through here or `_table`."""
+    return f'<{tag} class="{style}">{escape(text)}</{tag}>'
+
+
+def _figures(title: str, figures: Sequence[str]) -> list[str]:
+    return [_text("h2", title), f'<div class="figures">{"".join(figures)}</div>'] if figures else []
+
+
+def _table(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    head = "".join(f"<th>{_text('button', column)}</th>" for column in columns)
+    body = "\n".join(f"<tr>{''.join(_cell(row.get(c)) for c in columns)}</tr>" for row in rows)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div class="scroll">{table}</div>'
+
+
+def _cell(value: Any) -> str:
+    number = scalar(value) if isinstance(value, str) else value
+    order = f' data-number="{number}"' if type(number) in (int, float) and number == number else ""
+    return f"<td{order}>{escape(brief(value))}</td>"

@@ -1,0 +1,32 @@
+"""The next point to try. It follows from the seed and the trials so far, and nothing else."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from engine.sweep.plan import Plan, Point
+
+if TYPE_CHECKING:
+    from engine.sweep.study import Study
+
+
+class Sampler:
+    def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None" = None) -> None:
+        self.plan, self.study = plan, study
+        self.taken = {tuple(point.values()) for point in taken}
+
+    def point(self, index: int) -> Point:
+        plan = self.plan
+        if plan.settings.sampler == "grid":
+            return plan.grid_point(index)
+        rng = random.Random(f"{plan.config.seed}/{index}")
+        study = self.study if plan.settings.sampler == "tpe" else None
+        candidates = itertools.chain(
+            (study.suggest(rng.getrandbits(32)) for _ in range(5)) if study else (),
+            ({key: each.draw(rng) for key, each in plan.dimensions.items()} for _ in range(1000)),
+            map(plan.grid_point, range(plan.size or 0)),  # the last few of a finite space
+        )
+        point = next(each for each in candidates if tuple(each.values()) not in self.taken)
+        self.taken.add(tuple(point.values()))
+        return point

@@ -1,0 +1,163 @@
+"""The SPACE forms: `a,b`, `choice()`, `range()`, `interval()`, `tag(log, ...)` and `int(...)`.
+
+A value stays text, as if typed after `KEY=`, so the config decides what it means.
+"""
+
+import math
+import random
+import re
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+from engine.config.syntax import scalar
+from engine.errors import did_you_mean
+
+FORMS = ("choice", "range", "interval", "tag", "int")
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[str, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    def at(self, index: int) -> str:
+        return self.values[index]
+
+    def draw(self, rng: random.Random) -> str:
+        return rng.choice(self.values)
+
+    def bounds(self) -> tuple[str, ...]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Range:
+    """Decimals, so that range(0.1, 0.4, 0.1) is 0.1, 0.2, 0.3 exactly."""
+
+    start: Decimal
+    step: Decimal
+    count: int
+    log: bool = False  # only for int(interval(...)), which is the range of its whole numbers
+    is_interval: bool = False
+
+    def at(self, index: int) -> str:
+        return f"{self.start + index * self.step:f}"
+
+    def draw(self, rng: random.Random) -> str:
+        if not self.log:
+            return self.at(rng.randrange(self.count))
+        low = int(self.start)
+        drawn = int(float(Interval(low, low + self.count, log=True).draw(rng)))
+        return self.at(min(drawn - low, self.count - 1))
+
+    def bounds(self) -> tuple[str, ...]:
+        return self.at(0), self.at(self.count - 1)
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+    log: bool = False
+    count = None
+
+    def draw(self, rng: random.Random) -> str:
+        if not self.log:
+            return repr(rng.uniform(self.low, self.high))
+        value = math.exp(rng.uniform(math.log(self.low), math.log(self.high)))
+        return repr(min(max(value, self.low), self.high))
+
+    def bounds(self) -> tuple[str, ...]:
+        return repr(self.low), repr(self.high)
+
+
+Dimension = Choice | Range | Interval
+
+
+def parse_space(text: str) -> Dimension | None:
+    """None if the text is one plain value. Raises ValueError, with the reason, for a bad form."""
+    items = _split(text)
+    if len(items) > 1:
+        return _choice(items)
+    call = re.fullmatch(r"(\w+)\s*\((.*)\)", items[0], re.DOTALL)
+    if not call:
+        return None
+    name, arguments = call[1], _split(call[2])
+    if name == "choice":
+        return _choice(arguments)
+    if name == "range":
+        return _range(_numbers(arguments))
+    if name == "interval":
+        bounds = [float(number) for number in _numbers(arguments)]
+        if len(bounds) != 2 or bounds[0] >= bounds[1]:
+            raise ValueError("interval takes a low and then a higher number")
+        return Interval(bounds[0], bounds[1])
+    if name in FORMS:
+        return _modified(name, arguments[:-1], parse_space(arguments[-1]))
+    raise ValueError(
+        f"{name}() is not one of {', '.join(FORMS)}; quote it if it is a value."
+        + did_you_mean(name, FORMS)
+    )
+
+
+def _modified(name: str, tags: list[str], inner: Dimension | None) -> Dimension:
+    if name == "int" and not tags and isinstance(inner, Interval):
+        low, high = math.ceil(inner.low), math.floor(inner.high)
+        if low > high:
+            raise ValueError("there is no whole number in it")
+        return Range(Decimal(low), Decimal(1), high - low + 1, inner.log, is_interval=True)
+    is_interval = isinstance(inner, Interval) or (isinstance(inner, Range) and inner.is_interval)
+    if name == "tag" and tags == ["log"] and is_interval and isinstance(inner, Interval | Range):
+        if float(inner.bounds()[0]) <= 0:
+            raise ValueError("a log interval must lie above 0")
+        return replace(inner, log=True)
+    raise ValueError("write int(interval(low, high)) or tag(log, interval(low, high))")
+
+
+def _choice(values: list[str]) -> Choice:
+    if not all(values):
+        raise ValueError("a value is empty")
+    if len(set(values)) < len(values):
+        raise ValueError("a value is repeated")
+    return Choice(tuple(values))
+
+
+def _range(numbers: list[Decimal]) -> Range:
+    if len(numbers) > 3:
+        raise ValueError("range takes a start, an end and a step")
+    start, end, step = (
+        [Decimal(0)] * (len(numbers) == 1) + numbers + [Decimal(1)] * (len(numbers) < 3)
+    )
+    if not step or (count := math.ceil((end - start) / step)) < 1:
+        raise ValueError("the range is empty; its end is excluded")
+    return Range(start, step, count)
+
+
+def _numbers(arguments: list[str]) -> list[Decimal]:
+    texts = [*arguments[:2], *(re.sub(r"^step\s*=\s*", "", each) for each in arguments[2:])]
+    for text in texts:
+        value = scalar(text)
+        if type(value) not in (int, float) or not math.isfinite(value):  # type: ignore[arg-type]
+            raise ValueError(f"{text!r} is not a finite number")
+    return [Decimal(text) for text in texts]
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are outside all brackets and quotes."""
+    items, depth = [""], 0
+    # A quote counts only at the start of a value, so `it's` is a plain word.
+    quoted = r"""(?<![^,(\[{:\s])(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")"""
+    for token in re.findall(f"{quoted}|.", text, re.DOTALL):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if not 0 <= depth <= 32:
+            break
+        if token == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += token
+    if depth:
+        raise ValueError("its brackets do not match")
+    return [item.strip() for item in items]

@@ -1,0 +1,1 @@
+"""Running a task: the loop, the optimizer step, loaders, checkpoints and ranks."""

@@ -1,0 +1,206 @@
+"""What run.json says of one attempt at a run: how it began, and how it ended."""
+
+import contextlib
+import datetime
+import logging
+import os
+import platform
+import shlex
+import shutil
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from engine.config import changes
+from engine.config.load import to_yaml
+from engine.config.sections import Config
+from engine.errors import InputError, Interrupted, OutOfMemory, RunError, describe
+from engine.hardware import budget
+from engine.process import stop
+from engine.run import files
+from engine.run.folder import RunFolder
+from engine.run.job import Job
+from engine.run.metrics import read_rows
+from engine.training import memory, ranks
+from engine.training.placement import Placement
+
+log = logging.getLogger(__name__)
+
+_BEFORE_TRAINING = {"config.yaml", "original", "run.json", "train.log", "summary.txt"}
+_BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", ".run.lock"}
+
+
+class Attempt:
+    """Enter it with the folder's lock held."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        config: Config,
+        saved: Config | None,
+        placement: Placement,
+    ) -> None:
+        self.job, self.folder, self.config, self.saved = job, folder, config, saved
+        self.placement = placement
+        self.before = folder.record() if saved and "resolved" in folder.record() else {}
+        self.last_saved = self.last_checkpoint_time()
+        self.started = time.monotonic()
+        self.exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        folder = self.folder
+        if self.saved is None and folder.config_file.exists():
+            raise InputError(f"Another run has just taken {folder.path}.")
+        log.info(f"Training in {folder.path} on {self.placement}.")
+        now = {
+            "status": "running",
+            "host": platform.node(),
+            "pid": os.getpid(),
+            "metrics": {},
+            "error": None,
+            "resolved": self.resolved(),
+        }
+        with stop.deferred():
+            if self.saved and self.before:
+                # The status first: a kill in between must not leave a raised run "completed".
+                folder.update(**now, **self.resumed(self.saved))
+                files.write_text(folder.config_file, to_yaml(self.config))
+            else:
+                folder.save_originals(self.job.originals)
+                files.write_text(folder.config_file, to_yaml(self.config))
+                first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
+                folder.update(**now, exact=True, resumes=[], **first, **self.job.provenance)
+        self.exits.enter_context(stop.on_second(self.leave_now))
+        return self
+
+    def resolved(self) -> dict[str, Any]:
+        """With the config, all that decides the weights."""
+        placement = self.placement
+        return {
+            "device": placement.device,
+            "devices": placement.devices,
+            "strategy": placement.strategy,
+            "gpus": list(placement.gpus),
+            "threads": placement.threads,
+            "precision": self.config.hardware.precision,
+            "torch": str(torch.__version__),
+        }
+
+    def resumed(self, saved: Config) -> dict[str, Any]:
+        resolved = self.resolved()
+        moved = changes.diff({key: self.before["resolved"].get(key) for key in resolved}, resolved)
+        changed = changes.diff(saved, self.config) | {f"resolved.{k}": v for k, v in moved.items()}
+        on_cpu = self.placement.device == "cpu"
+        inexact = [
+            f"{key} {old} -> {new}"
+            for key, (old, new) in changed.items()
+            if (key.startswith("resolved.") and (on_cpu or key != "resolved.threads"))
+            or key in ("hardware.channels_last", "hardware.compile")
+            or (key == "hardware.tf32" and not on_cpu)
+        ]
+        if not on_cpu and not self.config.train.deterministic:
+            inexact.append("a GPU without train.deterministic")
+        restarts = self.last_saved is None
+        if inexact and not restarts:
+            log.warning(f"This resume is not exact: {', '.join(inexact)}.")
+        provenance = self.job.provenance
+        entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
+        entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
+        return {
+            "exact": restarts or (self.before["exact"] and not inexact),
+            "resumes": [*self.before["resumes"], entry],
+        }
+
+    def usage(self) -> dict[str, float]:
+        usage = {
+            "seconds": round(self.before.get("seconds", 0) + time.monotonic() - self.started, 3),
+            "peak_memory_mb": max(self.before.get("peak_memory_mb", 0), budget.peak_memory_mb()),
+        }
+        if torch.cuda.is_initialized():
+            usage["peak_gpu_memory_mb"] = torch.cuda.max_memory_reserved() // budget.MB
+        return usage
+
+    def complete(self, metrics: dict[str, float]) -> None:
+        log.info("  ".join(["Completed:", *(f"{k} {v:.4g}" for k, v in metrics.items())]))
+        self.folder.update(status="completed", metrics=metrics, **self.usage())
+
+    def leave_now(self, signum: int) -> None:
+        try:
+            self.folder.record_ending("interrupted", describe(Interrupted(signum)), **self.usage())
+        finally:
+            os._exit(128 + signum)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.exits.close()
+        if error is None:
+            return
+        if isinstance(error, InputError) and self.undo():
+            return
+        shown = memory.explain(error) if memory.is_oom(error) else error
+        with stop.deferred():
+            self.folder.record_ending(_status(shown), describe(shown), **self.usage())
+        if isinstance(error, Interrupted):
+            command = shlex.join(["python", "train.py", "--resume", str(self.folder.path)])
+            log.info(
+                f"Stopped: {error}." + f" Continue with:\n  {command}" * (not self.job.sweep_dir)
+            )
+        elif isinstance(shown, InputError | RunError):
+            log.critical(shown)
+        else:
+            log.critical("".join(traceback.format_exception(error)).rstrip())
+        if shown is not error:
+            raise shown from None
+
+    def last_checkpoint_time(self) -> int | None:
+        last = self.folder.path / "last.pt"
+        return last.stat().st_mtime_ns if last.exists() else None
+
+    def undo(self) -> bool:
+        """A mistake found before any training leaves the folder as it was, or no folder at all."""
+        folder = self.folder
+        if self.job.sweep_dir:
+            return False
+        if self.saved and self.before:
+            if self.last_saved != self.last_checkpoint_time():
+                return False
+            files.write_text(folder.config_file, to_yaml(self.saved))
+            files.write_record(folder.record_file, self.before)
+            return True
+        if (
+            read_rows(folder.path)
+            or not {p.name for p in folder.path.iterdir()} <= _BEFORE_TRAINING
+        ):
+            return False
+        for path in folder.path.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with contextlib.suppress(OSError):
+            folder.path.rmdir()
+        return True
+
+
+@contextlib.contextmanager
+def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]:
+    """Rank 0 may have been killed, or have seen only the echo of another rank's failure."""
+    pid_before = folder.record().get("pid")
+    try:
+        yield
+    except BaseException as error:
+        launched = placement.ranks > 1 and not ranks.under_torchrun()
+        shown = memory.explain(error) if memory.is_oom(error) else error
+        if launched and folder.record().get("pid") != pid_before and not folder.is_live():
+            folder.record_ending(_status(shown), describe(shown))
+        if shown is not error:
+            raise shown from None
+        raise
+
+
+def _status(error: BaseException) -> str:
+    return {Interrupted: "interrupted", OutOfMemory: "oom"}.get(type(error), "failed")
+
+
+def _timestamp() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")

@@ -1,0 +1,141 @@
+"""Which samples make up each batch, and reading one. Both depend on the seed and position alone."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.training import nested, ranks
+from engine.training.seeding import derive, reseed
+
+if TYPE_CHECKING:
+    from engine.training.supervised import SupervisedTask
+
+
+class Ticket(NamedTuple):
+    """An order for one rank's part of a batch. It is all that a loader worker needs to know."""
+
+    split: str
+    epoch: int
+    indices: NDArray[np.int64]
+    total: int = 0  # samples in the whole batch, over all ranks
+    filler: bool = False  # a rank without samples still has to take part in the step
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    targets: Any
+    size: int
+    total: int = 0
+    filler: bool = False
+
+    def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
+        """Near-equal pieces of at most `limit` samples, as far as the batch can be cut."""
+        count = min(-(-self.size // limit), self.size // smallest)
+        if count <= 1 or not nested.has_rows(self[:2], self.size):
+            return [self]
+        edges = [self.size * index // count for index in range(count + 1)]
+        return [
+            Batch._make([*nested.take(self[:2], slice(a, b)), b - a, self.total, self.filler])
+            for a, b in itertools.pairwise(edges)
+        ]
+
+
+def batch_starts(samples: int, batch_size: int) -> range:
+    """A last batch of one sample joins the batch before it: BatchNorm cannot train on one."""
+    lone = batch_size > 1 and samples > 1 and samples % batch_size == 1
+    return range(0, samples - lone, batch_size)
+
+
+def training_tickets(config: Config, samples: int, epoch: int) -> list[Ticket]:
+    generator = torch.Generator().manual_seed(derive(config.seed, "order", epoch))
+    order = torch.randperm(samples, generator=generator).numpy()
+    rank, count, batch_size = ranks.rank(), ranks.count(), config.loader.batch_size
+    smallest = 2 if batch_size >= 2 * count else 1
+    tickets = []
+    for start, end in itertools.pairwise([*batch_starts(samples, batch_size), samples]):
+        size = end - start
+        parts = max(1, min(count, size // smallest))
+        part = rank if rank < parts else 0
+        indices = order[start + size * part // parts : start + size * (part + 1) // parts]
+        tickets.append(Ticket("train", epoch, indices, size, filler=rank >= parts))
+    return tickets
+
+
+def evaluation_tickets(config: Config, samples: int, split: str) -> list[list[Ticket]]:
+    """For each rank, its share of the split. No sample is repeated to even the shares out."""
+    size = max(1, (config.loader.eval_batch_size or config.loader.batch_size) // ranks.count())
+    return [
+        [Ticket(split, 0, share[start : start + size]) for start in range(0, len(share), size)]
+        for share in np.array_split(np.arange(samples), ranks.count())
+    ]
+
+
+class Reader:
+    """The task's data: ticket -> batch, the same in any process."""
+
+    def __init__(self, task: "SupervisedTask") -> None:
+        reseed(task.config.seed, "data")
+        self.task = task
+        self.splits: Mapping[str, Any] = task.load_data()
+        _check_splits(self.splits, task.config.task)
+        own_collate = type(task).collate.__qualname__ != "SupervisedTask.collate"
+        self.in_memory = {
+            split: found
+            for split, dataset in self.splits.items()
+            if not own_collate and (found := _as_tensors(dataset))
+        }
+
+    def size(self, split: str) -> int:
+        return len(self.splits[split])
+
+    def __getitem__(self, ticket: Ticket) -> Batch:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
+        try:
+            inputs, targets = self.read(ticket)
+            if ticket.split == "train":
+                reseed(self.task.config.seed, "augment", ticket.epoch, int(ticket.indices[0]))
+                inputs, targets = self.task.augment(inputs, targets)
+        finally:
+            torch.set_num_threads(threads)
+        return Batch(inputs, targets, len(ticket.indices), ticket.total, ticket.filler)
+
+    def read(self, ticket: Ticket) -> tuple[Any, Any]:
+        if ticket.split in self.in_memory:
+            (inputs, targets), rows = self.in_memory[ticket.split]
+            index = torch.from_numpy(ticket.indices)
+            index = index if rows is None else rows[index]
+            return inputs.index_select(0, index), targets.index_select(0, index)
+        dataset, samples = self.splits[ticket.split], []
+        for number in ticket.indices.tolist():
+            reseed(self.task.config.seed, ticket.split, ticket.epoch, number)
+            samples.append(dataset[number])
+        return self.task.collate(samples)
+
+
+def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
+    """The two tensors behind a TensorDataset or a subset of one, and the subset's rows."""
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        return dataset.tensors, None
+    if type(dataset) is Subset and (inner := _as_tensors(dataset.dataset)):
+        rows = torch.as_tensor(dataset.indices, dtype=torch.int64)
+        return inner[0], rows if inner[1] is None else inner[1][rows]
+    return None
+
+
+def _check_splits(splits: Mapping[str, Any], task: str) -> None:
+    if not {"train", "val"} <= set(splits) <= {"train", "val", "test"}:
+        raise InputError(f'tasks/{task}: load_data() must give "train", "val" and perhaps "test".')
+    for split, dataset in splits.items():
+        if isinstance(dataset, IterableDataset):
+            raise InputError(f"tasks/{task}: the {split} set needs a length and access by index.")
+        if not len(dataset):
+            raise InputError(f"The {split} set is empty.")

@@ -1,0 +1,92 @@
+"""Using a trained run. Everything comes from its folder, wherever that is now."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from engine.config import changes
+from engine.config.layers import Layer
+from engine.config.sections import Config, Hardware
+from engine.errors import RunError
+from engine.run.folder import RunFolder
+from engine.training import ranks
+from engine.training.local_ranks import on_each_rank
+from engine.training.placement import Placement, occupy, place
+from engine.training.session import prepare
+from engine.training.task import Task, find_task, load_task
+
+
+class LoadedRun:
+    """What `load_run` returns."""
+
+    def __init__(self, task: Task, folder: RunFolder) -> None:
+        self._task = task
+        self.config: Any = task.config
+        """The config that the run was trained with."""
+        self.metrics: dict[str, float] = folder.record().get("metrics", {})
+        """Its final metrics; empty until it has completed."""
+        self.model: Any = task.load_model(folder.path)
+        """Its best model, on the CPU and in evaluation mode."""
+
+    def predict(self, inputs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
+        """The rows that predict.py writes for these inputs. It runs where `model` is."""
+        inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        return [dict(row) for row in self._task.predict(self.model, [str(x) for x in inputs])]
+
+
+def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
+    folder = RunFolder(Path(dir).expanduser())
+    return LoadedRun(load_task(folder.saved_layers()), folder)
+
+
+def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Mapping[str, float]:
+    task = _task_for_here(folder, overrides)
+    config = task.config
+    placement = place(config.hardware)
+    prepare(task)
+    if ranks.under_torchrun() and placement.ranks > 1:
+        ranks.join(placement.device)
+    return on_each_rank(
+        placement, config.task, partial(_evaluate, folder, config, placement, split)
+    )
+
+
+def _evaluate(
+    folder: RunFolder, config: Config, placement: Placement, split: str
+) -> Mapping[str, float]:
+    task = find_task(config.task)(config)
+    return task.evaluate(_placed_model(task, folder, placement), split)
+
+
+def predict_rows(folder: RunFolder, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    task = _task_for_here(folder, [])
+    try:
+        placement = place(task.config.hardware)
+    except RunError:  # every GPU is full
+        placement = place(Hardware(device="cpu"))
+    return iter(task.predict(_placed_model(task, folder, placement), inputs))
+
+
+def _task_for_here(folder: RunFolder, overrides: Sequence[str]) -> Task:
+    """The run's task, on one device of this machine unless the overrides say otherwise."""
+    layers = folder.saved_layers()
+    saved = load_task(layers).config
+    device = "cpu" if saved.hardware.device == "cpu" else "auto"
+    here = (
+        f"hardware={{device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0}}"
+    )
+    task = load_task([*layers, *map(Layer, [here, *overrides])])
+    free = ["loader.*", "hardware.*", "data.path"]
+    advice = f"An evaluation can change {', '.join(free)} only."
+    changes.refuse_changes(changes.diff(saved, task.config), free, folder.path, advice)
+    return task
+
+
+def _placed_model(task: Task, folder: RunFolder, placement: Placement) -> Any:
+    device = occupy(placement, task.config)
+    model = task.load_model(folder.path)
+    return model.to(device) if isinstance(model, nn.Module) else model

@@ -1,0 +1,255 @@
+"""The training loop of every `SupervisedTask`."""
+
+import itertools
+import logging
+import math
+import time
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import Interrupted, RunError
+from engine.process import stop
+from engine.run.folder import RunFolder
+from engine.training import checkpoint, inference, ranks
+from engine.training.batches import Reader, batch_starts, training_tickets
+from engine.training.fingerprint import fingerprint, refuse_other_data
+from engine.training.loader import Loader
+from engine.training.model import new_model
+from engine.training.placement import allow_tf32
+from engine.training.progress import Progress
+from engine.training.schedule import RateSchedule
+from engine.training.step import Stepper
+from engine.training.task import Run
+from engine.training.tuning import choose_workers
+
+if TYPE_CHECKING:
+    from engine.training.supervised import SupervisedTask
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Position:
+    """How far a run has come. The data order and all random state follow from it and the seed."""
+
+    epoch: int = 0  # epochs that are finished, with their validation
+    step: int = 0  # optimizer steps that are finished
+    epoch_loss: list[float] = field(default_factory=lambda: [0.0, 0])  # its sum, and the samples
+    recent_loss: list[float] = field(default_factory=lambda: [0.0, 0])  # since the last logged row
+    best: dict[str, Any] = field(default_factory=dict)  # best.pt's epoch, step and metrics
+    validations_since_best: int = 0
+    rows_logged: int = 0
+
+
+class Trainer:
+    def __init__(self, task: "SupervisedTask", run: Run) -> None:
+        self.task, self.run, self.config = task, run, task.config
+        self.device = torch.device(run.device)
+        self.reader = Reader(task)
+        self.data = fingerprint(self.reader)
+        saved = checkpoint.load_last(run.dir)
+        if saved:
+            refuse_other_data(self.data, saved["data"])
+            task.info = saved["info"]
+        self.model = new_model(self.reader, run.dir, saved)
+        self.stepper = Stepper(task, self.model, self.device, run._placement.strategy)
+        self.scorer = inference.Scorer(task, self.model)
+        batches = len(batch_starts(self.reader.size("train"), self.config.loader.batch_size))
+        self.steps_per_epoch = math.ceil(batches / self.config.train.accumulate)
+        self.schedule = RateSchedule(self.config, self.steps_per_epoch)
+        self.at = Position()
+        self.unread: list[tuple[Tensor, int]] = []  # losses that are still on the device
+        self.saved_at = time.monotonic()
+        self.resumed = saved is not None
+        if saved:
+            self.load_state_dict(saved)
+        self.micro_batch = saved["micro_batch"] if saved else None
+
+    def fit(self) -> dict[str, float]:
+        train, at = self.config.train, self.at
+        if self.run._metrics:
+            self.run._metrics.rewind(at.rows_logged)
+        self.scorer.check_select_metric(self.reader)
+        allow_tf32(self.config.hardware.tf32)
+        with Loader(self.reader, self.choose_workers(), self.device) as loader:
+            total_steps = train.epochs * self.steps_per_epoch
+            with stop.deferred(), Progress(at.step, total_steps) as progress:
+                while at.epoch < train.epochs:
+                    if train.patience and at.validations_since_best >= train.patience:
+                        log.info(f"Stopped early: no new best in {train.patience} validations.")
+                        break
+                    try:
+                        timings = self.train_epoch(loader, progress)
+                        self.end_epoch(loader, progress, timings)
+                    except Interrupted:
+                        self.save_last()
+                        raise
+            return self.test(loader)
+
+    def train_epoch(self, loader: Loader, progress: Progress) -> dict[str, float]:
+        train, at = self.config.train, self.at
+        tickets = training_tickets(self.config, self.reader.size("train"), at.epoch)
+        skipped = (at.step - at.epoch * self.steps_per_epoch) * train.accumulate
+        source = loader.load(tickets[skipped:])
+        label, last_step = self.label(), (at.epoch + 1) * self.steps_per_epoch
+        started, waited = time.perf_counter(), 0.0
+        while at.step < last_step:
+            asked = time.perf_counter()
+            batches = list(itertools.islice(source, train.accumulate))
+            waited += time.perf_counter() - asked
+
+            loss = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
+            self.unread.append((loss, sum(batch.total for batch in batches)))
+            at.step += 1
+
+            progress.advance(at.step, label)
+            if at.step % train.log_every_steps == 0 and at.step < last_step:
+                self.log_row(self.training_row())
+            signum, due = ranks.highest(stop.requested(), self.checkpoint_is_due())
+            if signum:
+                raise Interrupted(signum)
+            if due:
+                self.save_last()
+        seconds = time.perf_counter() - started
+        return {"time/epoch_seconds": seconds, "time/data_wait_share": waited / (seconds or 1)}
+
+    def end_epoch(self, loader: Loader, progress: Progress, timings: dict[str, float]) -> None:
+        train, select, at = self.config.train, self.config.select, self.at
+        self.read_losses()
+        metrics = {"train/loss": at.epoch_loss[0] / at.epoch_loss[1]}
+        improved = False
+        if (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs:
+            metrics |= self.scorer.score(loader, "val")  # a signal leaves here, with `at` intact
+            inference.require_metric(select.metric, list(metrics))
+            best_score = at.best["metrics"][select.metric] if at.best else None
+            if improved := select.improves(metrics[select.metric], best_score):
+                at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
+            at.validations_since_best = 0 if improved else at.validations_since_best + 1
+        row = metrics | self.training_row() | timings
+        if select.metric in metrics:
+            self.schedule.validated(at.validations_since_best)
+        self.log_row(row)
+        progress.report(at.step, self.label(), row)
+        at.epoch, at.epoch_loss = at.epoch + 1, [0.0, 0]
+        # last.pt first: if we die in between, a resume can make best.pt from it.
+        self.save_last()
+        if improved:
+            self.save_best()
+
+    def test(self, loader: Loader) -> dict[str, float]:
+        if not self.at.best:
+            raise RunError(
+                f"{self.config.select.metric} was never finite, so no model is the best."
+            )
+        metrics: dict[str, float] = self.at.best["metrics"]
+        log.info(f"The best model is that of epoch {self.at.best['epoch']}.")
+        if "test" not in self.reader.splits:
+            return metrics
+        self.stepper.optimizer.zero_grad()
+        ranks.highest(0)  # rank 0 has finished writing
+        self.model.load_state_dict(checkpoint.load(self.run.dir / "best.pt")["model"])
+        return metrics | self.scorer.score(loader, "test")
+
+    def choose_workers(self) -> int:
+        tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
+        if ranks.count() > 1:
+            self.stepper.settle_micro_batch(self.reader[tickets[0]])
+        rehearse, placement = self.stepper.rehearse, self.run._placement
+        workers = choose_workers(self.reader, tickets, rehearse, placement, self.device)
+        self.record(num_workers=workers)
+        return workers
+
+    # Losses and logging
+
+    def label(self) -> str:
+        return f"epoch {self.at.epoch + 1}/{self.config.train.epochs}"
+
+    def read_losses(self) -> None:
+        """The only place where training waits for the device. Sums go step by step and rank by
+        rank, so they do not depend on when this is called."""
+        if not self.unread:
+            return
+        unread, self.unread = self.unread, []
+        parts = ranks.gather(torch.stack([loss.float() for loss, _ in unread]).tolist())
+        for index, (_, samples) in enumerate(unread):
+            loss = sum(part[index] for part in parts)
+            if not math.isfinite(loss):
+                raise diverged(
+                    f"The loss is {loss} at step {self.at.step - len(unread) + index + 1}"
+                )
+            for running in (self.at.epoch_loss, self.at.recent_loss):
+                running[:] = running[0] + loss * samples, running[1] + samples
+
+    def training_row(self) -> dict[str, float]:
+        self.read_losses()
+        (total, samples), self.at.recent_loss = self.at.recent_loss, [0.0, 0]
+        row = {
+            "train/recent_loss": total / samples,
+            "train/lr": self.schedule.rate(self.at.step - 1),
+        }
+        return row | ({"train/l2": self.stepper.l2_penalty()} if self.config.optim.l2 else {})
+
+    def log_row(self, row: dict[str, float]) -> None:
+        self.at.rows_logged += 1
+        if self.run._metrics:
+            self.run._metrics.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
+
+    def record(self, **resolved: Any) -> None:
+        """Tell run.json what an `auto` became."""
+        before, self.micro_batch = self.micro_batch, self.stepper.splitter.limit
+        if ranks.rank() == 0:
+            folder = RunFolder(self.run.dir)
+            resolved = folder.record()["resolved"] | resolved | {"micro_batch": self.micro_batch}
+            folder.update(resolved=resolved)
+            if self.resumed and before != self.micro_batch:
+                log.warning("The micro-batch has changed, so this resume is not exact.")
+                folder.update(exact=False)
+
+    # Checkpoints
+
+    def checkpoint_is_due(self) -> bool:
+        train = self.config.train
+        if train.checkpoint_every_steps and self.at.step % train.checkpoint_every_steps == 0:
+            return True
+        return time.monotonic() - self.saved_at > (train.checkpoint_every_seconds or math.inf)
+
+    def save_last(self) -> None:
+        self.read_losses()
+        if not all(parameter.isfinite().all() for parameter in self.stepper.parameters):
+            raise diverged(f"The weights are not finite after step {self.at.step}")
+        if self.micro_batch != self.stepper.splitter.limit:
+            self.record()
+        if ranks.rank() == 0:
+            checkpoint.save(self.run.dir / "last.pt", self.state_dict())
+        self.saved_at = time.monotonic()
+
+    def save_best(self) -> None:
+        if ranks.rank() == 0:
+            checkpoint.save(self.run.dir / "best.pt", self.portable_model() | self.at.best)
+
+    def portable_model(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "info": self.task.info, "data": self.data}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"schedule": self.schedule.state_dict(), **asdict(self.at)}
+        return self.portable_model() | self.stepper.state_dict() | state
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.stepper.load_state_dict(saved)
+        self.schedule.load_state_dict(saved["schedule"])
+        self.at = Position(**{name: saved[name] for name in asdict(self.at)})
+        log.info(f"Continuing after step {self.at.step}.")
+        if self.at.best.get("step") == self.at.step:
+            self.save_best()
+        elif self.at.best:
+            checkpoint.load(self.run.dir / "best.pt")  # if it is damaged, say so before training
+
+
+def diverged(what: str) -> RunError:
+    return RunError(
+        f"{what}. The checkpoints are from before that. Try a lower optim.lr or train.clip_norm, "
+        "and look for NaN in the data."
+    )

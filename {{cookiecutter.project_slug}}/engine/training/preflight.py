@@ -1,0 +1,108 @@
+"""Checks that need the task's code, for callers that do not train: sweeps and doctor.py."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from engine.config.layers import Layer, merge
+from engine.config.load import check_engine_keys, resolve, warn_of_surprises
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.hardware import budget, claims, gpus
+from engine.run.logs import log_to_stderr
+from engine.training.batches import Reader, training_tickets
+from engine.training.inference import Scorer
+from engine.training.model import new_model
+from engine.training.placement import occupy, place, torch_build
+from engine.training.session import prepare
+from engine.training.step import Stepper
+from engine.training.supervised import SupervisedTask
+from engine.training.task import config_type, find_task, load_task
+
+MAX_MISTAKES = 20
+
+
+def check_sweep(layers: list[Layer], points: Sequence[list[Layer]], dry: bool) -> dict[str, Any]:
+    """Validate every point and prepare their data. Returns what the driver needs for planning."""
+    log_to_stderr()
+    task_type = find_task(check_engine_keys([*layers, *points[0]]).task)
+    declared, tree = config_type(task_type), merge(layers, [])
+    configs, mistakes = [], []
+    for point in points:
+        try:
+            configs.append(resolve(point, declared, onto=tree))
+        except InputError as error:
+            mistakes += str(error).splitlines()
+    if mistakes:
+        raise InputError("\n".join(list(dict.fromkeys(mistakes))[:MAX_MISTAKES]))
+    warn_of_surprises(configs[0])
+    if dry:
+        return {}
+    for config in {repr(getattr(each, "data", None)): each for each in configs}.values():
+        prepare(task_type(config))
+    gpu_count = _count_gpus(configs[0])
+    needs = [_needs(config, gpu_count) for config in configs]
+    return {
+        "select": configs[0].select,
+        "gpus": gpu_count,
+        "devices": max(devices for devices, _ in needs),
+        "cores": max(cores for _, cores in needs),
+    }
+
+
+def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
+    """The devices and the cores without which a trial would crowd the others."""
+    hardware, workers = config.hardware, config.loader.num_workers
+    devices = max(1, gpu_count) if hardware.devices == "all" else hardware.devices
+    threads = 1 if hardware.threads == "auto" else hardware.threads
+    return devices, devices * (threads + (0 if workers == "auto" else workers))
+
+
+def memory_with_data(layers: list[Layer]) -> float:
+    """Load the data once, which also shows the mistakes in it."""
+    budget.set_threads(1)
+    if isinstance(task := load_task(layers), SupervisedTask):
+        Reader(task)
+    return budget.peak_memory_mb()
+
+
+def _count_gpus(config: Config) -> int:
+    hardware = config.hardware
+    if hardware.device in ("cpu", "mps"):
+        return int(hardware.device == "mps")
+    cards = claims.usable(hardware, gpus.survey(), torch_build())
+    if not cards:
+        claims.claim(hardware, torch_build())  # says why; raises if a GPU was asked for
+        return int(torch.mps.is_available())
+    return max(1, sum(card.free_mb >= hardware.min_free_mb for card in cards))
+
+
+def try_step(layers: list[Layer]) -> dict[str, Any]:
+    """Load the data and take one real optimizer step, on one device and without writing."""
+    task = load_task(layers)
+    config = task.config
+    prepare(task)
+    if not isinstance(task, SupervisedTask):
+        return {"data": "prepared", "step": "not tried: the task trains in its own way"}
+    placement = place(config.hardware)
+    device = occupy(placement, config) if placement.ranks == 1 else torch.device(placement.device)
+    reader = Reader(task)
+    stepper = Stepper(task, new_model(reader, None, None), device, "single")
+    Scorer(task, stepper.model).check_select_metric(reader)
+    ticket = training_tickets(config, reader.size("train"), 0)[0]
+    share = ticket.indices[: max(2, len(ticket.indices) // placement.devices)]
+    started = time.perf_counter()
+    loss = stepper.step(
+        [reader[ticket._replace(indices=share, total=len(share))]], 0, config.optim.lr
+    )
+    report = {
+        "data": ", ".join(f"{reader.size(split):,} {split}" for split in reader.splits),
+        "placement": str(placement),
+        "first step": f"loss {loss.item():.4g} in {time.perf_counter() - started:.2f} s",
+        "peak RAM": f"{budget.peak_memory_mb():,.0f} MiB",
+    }
+    if device.type == "cuda":
+        report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"
+    return report

@@ -1,0 +1,62 @@
+"""A bar with an ETA on a terminal; in a log, a plain line now and then."""
+
+import datetime
+import logging
+import sys
+import time
+from typing import Any, Self
+
+from engine.training import ranks
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, done: int, total: int) -> None:
+        self.first, self.total = done, total
+        self.started = self.shown = time.monotonic()
+        self.bar: Any = None
+        if sys.stderr.isatty() and ranks.rank() == 0:
+            from rich import console, progress
+
+            self.bar = progress.Progress(
+                progress.TextColumn("{task.description}"),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+                progress.TextColumn("{task.fields[eta]}"),
+                console=console.Console(stderr=True, soft_wrap=True),
+                auto_refresh=False,  # its thread could hold a lock just when a worker is forked
+                redirect_stdout=sys.stdout.isatty(),
+                transient=True,
+            )
+            self.row = self.bar.add_task("starting", total=total, completed=done, eta="")
+
+    def __enter__(self) -> Self:
+        if self.bar:
+            self.bar.start()
+            self.bar.console.show_cursor(True)  # a kill would leave it hidden
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.bar:
+            self.bar.stop()
+
+    def eta(self, done: int) -> str:
+        pace = (time.monotonic() - self.started) / max(1, done - self.first)
+        return f"ETA {datetime.timedelta(seconds=round(pace * (self.total - done)))}"
+
+    def advance(self, done: int, label: str) -> None:
+        if time.monotonic() - self.shown < (0.1 if self.bar else 30):
+            return
+        self.shown = time.monotonic()
+        if self.bar:
+            eta = self.eta(done)
+            self.bar.update(self.row, description=label, completed=done, eta=eta, refresh=True)
+        else:
+            log.info(f"{label}  step {done}/{self.total}  {self.eta(done)}")
+
+    def report(self, done: int, label: str, row: dict[str, float]) -> None:
+        values = [f"{k} {v:.4g}" for k, v in row.items() if k.startswith(("train/l", "val/"))]
+        waited = f"data wait {row['time/data_wait_share']:.0%}"
+        log.info("  ".join([label, *values, waited, *[self.eta(done)] * (not self.bar)]))
+        self.shown = self.shown if self.bar else time.monotonic()

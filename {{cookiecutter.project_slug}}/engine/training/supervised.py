@@ -1,0 +1,85 @@
+"""The kind of task that supplies data, a model, a loss and metrics, and leaves the loop to us."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.training import checkpoint, inference, loop
+from engine.training.task import Run, Task
+
+
+class SupervisedTask(Task):
+    """Define the three abstract methods. The others have defaults."""
+
+    info: dict[str, Any]
+    """What `load_data` learns and the model or predictions need, such as the class names.
+
+    It travels in every checkpoint, so keep to numbers, text, lists, dicts and tensors.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.info = {}
+
+    @abstractmethod
+    def load_data(self) -> Mapping[str, Dataset[Any]]:
+        """The "train", "val" and, if there is one, "test" sets of `(inputs, target)` samples."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model on the CPU, from `self.config` and `self.info` alone."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        """The loss of each sample, or their plain mean."""
+
+    def measure(self, outputs: Any, targets: Any) -> Mapping[str, Tensor]:
+        """For each name, one value per sample of an evaluation batch."""
+        return {}
+
+    def summarize(self, values: Mapping[str, Tensor]) -> Mapping[str, float]:
+        """A split's metrics from all that `measure` gave. Override it for RMSE, AUC and so on."""
+        return {name: each.double().mean().item() for name, each in values.items()}
+
+    def collate(self, samples: list[Any]) -> tuple[Any, Any]:
+        """Samples -> `(inputs, targets)` of a batch."""
+        inputs, targets = default_collate(samples)
+        return inputs, targets
+
+    def augment(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Change a training batch, in the loader. `random`, NumPy and torch are seeded for it."""
+        return inputs, targets
+
+    def forward(self, model: nn.Module, inputs: Any) -> Any:
+        """Call the model, with the batch already on its device."""
+        return model(inputs)
+
+    def read_inputs(self, inputs: Sequence[str]) -> Iterable[tuple[str, Any]]:
+        """For predict.py: its INPUT arguments -> a name and the model inputs of each sample."""
+        raise InputError(f"The {self.config.task} task does not define read_inputs().")
+
+    def describe(self, output: Any) -> Mapping[str, Any]:
+        """For predict.py: the model's output for one sample, on the CPU -> CSV columns."""
+        return {f"output_{index}": value for index, value in enumerate(output.flatten().tolist())}
+
+    # The engine's side of `Task`.
+
+    def fit(self, run: Run) -> Mapping[str, float]:
+        return loop.Trainer(self, run).fit()
+
+    def load_model(self, run_dir: Path) -> nn.Module:
+        saved = checkpoint.load_best(run_dir)
+        self.info, self._fingerprint = saved["info"], saved["data"]
+        return inference.rebuild(self, saved["model"], run_dir)
+
+    def evaluate(self, model: nn.Module, split: str) -> Mapping[str, float]:
+        return inference.evaluate(self, model, split, self._fingerprint)
+
+    def predict(self, model: nn.Module, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+        return inference.predict(self, model, inputs)

@@ -1,0 +1,1 @@
+"""Your code. `task: NAME` in a config means the module or package `tasks/NAME`."""

@@ -1,0 +1,39 @@
+"""Augmentation of a whole batch at once, with its own random draw for each image.
+
+torchvision's transforms make one draw for a batch, and a call for each image costs more than a
+small model's step.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tasks.image.config import Augment
+
+
+def augment_images(images: Tensor, config: Augment) -> Tensor:
+    """uint8 [images, channels, side, side] -> the same."""
+    if config == Augment():
+        return images
+
+    def draw(limit: float) -> Tensor:
+        return (torch.rand(len(images)) * 2 - 1) * limit
+
+    if config.flip:
+        images = torch.where(draw(1).view(-1, 1, 1, 1) < 0, images.flip(-1), images)
+    pixels = images.float()
+    if config.rotate or config.shift or config.zoom:
+        angle, scale = draw(math.radians(config.rotate)), 1 + draw(config.zoom)
+        cos, sin = angle.cos() / scale, angle.sin() / scale
+        x, y = draw(2 * config.shift), draw(2 * config.shift)  # the grid's side is 2
+        maps = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(-1, 2, 3)
+        grid = functional.affine_grid(maps, list(pixels.shape), align_corners=False)
+        pixels = functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
+    if config.contrast:
+        mean = pixels.mean((1, 2, 3), keepdim=True)
+        pixels = mean + (pixels - mean) * (1 + draw(config.contrast)).view(-1, 1, 1, 1)
+    if config.brightness:
+        pixels *= (1 + draw(config.brightness)).view(-1, 1, 1, 1)
+    return pixels.round_().clamp_(0, 255).to(torch.uint8)
