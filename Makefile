@@ -59,7 +59,7 @@ lint: $(READY)
 
 generated: $(READY)
 	cd "$(TEMPLATE)" && "$(PYTHON)" -m engine.cli.make schema
-	"$(PYTHON)" tests/reference.py
+	PYTHONPATH="$(TEMPLATE)" "$(PYTHON)" tests/reference.py
 
 bench: $(READY)
 	"$(PYTHON)" benchmarks/accuracy.py

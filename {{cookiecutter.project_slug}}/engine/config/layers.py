@@ -93,8 +93,9 @@ def merge(layers: Sequence[Layer], problems: list[str], onto: Node | None = None
 def _file_tree(layer: Layer, problems: list[str]) -> Node:
     root = parse_file(layer.text, layer.place, layer.cwd, problems)
     if not isinstance(root.value, dict):
-        wide = " A full-width colon is not YAML syntax." if "\uff1a" in root.text() else ""
-        raise InputError(f"{root.place}: a config holds `key: value` lines.{wide}")
+        raise InputError(
+            "\n".join([*problems, f"{root.place}: a config holds `key: value` lines."])
+        )
     # Keys that start with x- are there to hold anchors.
     keys = {k: v for k, v in root.value.items() if k != "base" and not k.startswith("x-")}
     return replace(root, value=keys)

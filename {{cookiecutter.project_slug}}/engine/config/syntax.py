@@ -27,6 +27,7 @@ _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]"
 _ODD_IN_VALUE = re.compile(rf"^{_ODD_SPACE}|{_ODD_SPACE}(?= *(#|$))")
 _ODD_IN_KEY = re.compile(rf"{_ODD_SPACE}|[\uff1a\uff0c]")
+_FAILED_KEY = re.compile(rf"\w+ *(\uff1a|:{_ODD_SPACE})")  # reads as a value, meant as `key: value`
 _ODD_IN_LINE = re.compile(rf"\t|{_ODD_SPACE}|[\uff1a\uff0c]")
 _ODD_BLANK_LINE = re.compile(rf"^(?:[ \t]|{_ODD_SPACE})+(?=#|$)", re.MULTILINE)
 _TAGS = {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -110,6 +111,7 @@ class _Parser:
         self.events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         self.name, self.cwd, self.problems, self.numbered = name, cwd, problems, numbered
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its size and its height
+        self.lines = re.split("[\n\x85\u2028\u2029]", text)  # as YAML counts them
         self.values = 0
         self.deepest = 0
 
@@ -140,8 +142,9 @@ class _Parser:
         if isinstance(event, yaml.ScalarEvent):
             quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
             node = Node(event.value, place, self.cwd, quoted)
-            if not quoted and (odd := _ODD_IN_VALUE.search(event.value)):
-                self.problems.append(_odd_character(place, odd[0]))
+            odd = _ODD_IN_VALUE.search(event.value) or _FAILED_KEY.match(event.value)
+            if odd and not quoted and (odd.re is _ODD_IN_VALUE or self.starts_line(event)):
+                self.problems.append(_odd_character(place, odd[0][-1]))
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self.node(item, key, depth + 1) for item in self.items()], place, self.cwd)
         else:
@@ -150,6 +153,10 @@ class _Parser:
             self.anchors[event.anchor] = (node, self.values - values_before, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
         return node
+
+    def starts_line(self, event: Any) -> bool:
+        mark = event.start_mark
+        return self.numbered and not self.lines[mark.line][: mark.column].strip()
 
     def items(self) -> Any:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):

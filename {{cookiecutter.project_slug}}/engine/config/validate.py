@@ -62,9 +62,7 @@ class Validator:
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
         if node.value != "" and not isinstance(node.value, dict):
             example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
-            wide = " A full-width colon is not YAML syntax." if "\uff1a" in node.text() else ""
-            message = f"{key} holds keys such as {example}, got {node.text()}.{wide}"
-            return self.report(node, key, message)
+            return self.report(node, key, f"{key} holds keys such as {example}, got {node.text()}.")
         chosen = self.variant(node, variants, key, default)
         if chosen is None:
             return _INVALID

@@ -1,5 +1,6 @@
 """report.html, for a sweep or a single run: one file that needs no network."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -105,7 +106,7 @@ def _leaderboard(
         for trial in standing.trials
     }
     rows = [row | of_point.get(row["trial"], {}) for row in rows]
-    rows.sort(key=lambda row: row.get("rank", len(rows) + 1))
+    rows.sort(key=lambda row: row.get("rank", math.inf))
     return _table(["rank", *[mean, spread] * (seeds > 1), *columns[:-1]], rows)
 
 

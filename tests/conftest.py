@@ -1,0 +1,108 @@
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from engine.process.launcher import TORCH, Launcher
+from harness import Command, project_with_test_tasks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    return project_with_test_tasks(tmp_path_factory.mktemp("generated"))
+
+
+@pytest.fixture(scope="session")
+def warm():
+    with Launcher(
+        [*TORCH, "torchvision", "pydantic", "tensorboard.compat.proto.event_pb2"]
+    ) as launcher:
+        yield launcher
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path_factory.getbasetemp() / "matplotlib"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side
+    monkeypatch.chdir(tmp_path)
+
+
+class Cli:
+    """Commands run in the test's own folder.
+
+    Importing torch takes seconds, so they are forks of a process that has it. With `fresh=True`
+    they are plain `python script.py`, and nobody cleans up after them.
+    """
+
+    def __init__(self, project, warm, logs):
+        self.project, self.warm, self.logs = project, warm, logs
+        self.numbers = itertools.count()
+        self.processes = []
+
+    def start(self, script, *arguments, fresh=False, launcher=(), **environment):
+        argv = [str(self.project / script), *map(str, arguments)]
+        environment = {name: str(value) for name, value in environment.items()}
+        out, err = (self.logs / f"{next(self.numbers)}.txt" for _ in range(2))
+        with out.open("w") as stdout, err.open("w") as stderr:
+            if fresh or launcher:
+                process = subprocess.Popen(
+                    [sys.executable, *launcher, *argv],
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env=os.environ | environment,
+                    start_new_session=True,
+                )
+                self.processes.append(process)
+                return Command(process.pid, process.poll, out, err)
+        child = self.warm.start(
+            "harness:run_script", argv, output=(out, err), environment=environment
+        )
+        return Command(child.pid, lambda: self.warm.wait(0) or child.exit_status, out, err)
+
+    def run(self, script, *arguments, status=0, **options):
+        return self.start(script, *arguments, **options).wait(status)
+
+    def config(self, name):
+        shipped = self.project / "configs" / f"{name}.yaml"
+        return shipped if shipped.exists() else self.project / f"{name}.yaml"
+
+    def train(self, name, run_dir, *overrides, **options):
+        return self.run(
+            "train.py", "-c", self.config(name), "--run-dir", run_dir, *overrides, **options
+        )
+
+    def start_sweep(self, name, sweep_dir, *arguments, **options):
+        arguments = ["-c", self.config(name), "--sweep-dir", sweep_dir, *arguments]
+        return self.start("sweep.py", *arguments, fresh=True, **options)
+
+    def sweep(self, *arguments, status=0, **options):
+        return self.start_sweep(*arguments, **options).wait(status)
+
+    def close(self):
+        self.warm.kill_all()
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture
+def cli(project, warm, tmp_path_factory):
+    commands = Cli(project, warm, tmp_path_factory.mktemp("logs"))
+    yield commands
+    commands.close()
+
+
+@pytest.fixture(scope="session")
+def reference(project, warm, tmp_path_factory):
+    """The toy run, uninterrupted."""
+    folder = tmp_path_factory.mktemp("reference")
+    Cli(project, warm, folder).train("toy", folder / "run")
+    return folder / "run"

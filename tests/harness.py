@@ -1,0 +1,139 @@
+"""Running a generated project's commands as real processes."""
+
+import csv
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+TEMPLATE = ROOT / "{{cookiecutter.project_slug}}"
+
+TOY = """\
+task: toy
+loader: {batch_size: 8, num_workers: 0}
+optim: {lr: 0.02, l2: 1e-3}
+schedule: {name: cosine, warmup_epochs: 1}
+train: {epochs: 4, accumulate: 2, log_every_steps: 2}
+hardware: {device: cpu, threads: 1}
+"""
+TOY_STEPS = 5  # in an epoch: 70 samples are 9 batches, taken two at a time
+
+
+def generate(folder, *answers):
+    command = [sys.executable, "-m", "cookiecutter", ROOT, "--no-input", "-o", folder, *answers]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def project_with_test_tasks(folder):
+    generate(folder, "project_slug=project", "tasks=all").check_returncode()
+    project = Path(folder) / "project"
+    for task in (ROOT / "tests" / "tasks").glob("*.py"):
+        shutil.copy(task, project / "tasks")
+    (project / "toy.yaml").write_text(TOY)
+    (project / "probe.yaml").write_text("task: probe\nhardware: {device: cpu}\n")
+    return project
+
+
+def run_script(argv):
+    """In a fork that has torch already: the project's own code is imported anew."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("engine", "tasks")]:
+        del sys.modules[name]
+    sys.path[:] = [os.path.dirname(argv[0]), *(p for p in sys.path if p != str(TEMPLATE))]
+    sys.argv[:] = argv
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+@dataclass
+class Command:
+    pid: int
+    poll: object
+    out_file: Path
+    err_file: Path
+
+    @property
+    def out(self):
+        return self.out_file.read_text()
+
+    @property
+    def err(self):
+        return self.err_file.read_text()
+
+    @property
+    def result(self):
+        return json.loads(self.out)
+
+    def wait(self, status=0, seconds=180):
+        until(lambda: self.poll() is not None, seconds)
+        assert self.poll() == status, f"exit status {self.poll()}\n{self.err}"
+        return self
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value
+
+
+def alive(process):
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def history(run):
+    """metrics.jsonl without the timings."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [
+        {key: value for key, value in row.items() if not key.startswith("time/")} for row in rows
+    ]
+
+
+def results(sweep):
+    with (sweep / "results.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def weights(run, name="last.pt"):
+    import torch
+
+    return torch.load(run / name)["model"]
+
+
+def assert_same_run(one, two):
+    import torch
+
+    for name in ("last.pt", "best.pt"):
+        torch.testing.assert_close(weights(one, name), weights(two, name), rtol=0, atol=0)
+    assert history(one) == history(two)
+    assert record(one)["metrics"] == record(two)["metrics"]
+
+
+def write_mnist_pngs(root):
+    names = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+    table = np.loadtxt(
+        Path(os.environ["REAL_DATA"]) / "mnist_5k.csv.gz", delimiter=",", dtype=np.uint8
+    )
+    for index, row in enumerate(table):
+        (root / names[row[-1]]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(row[:-1].reshape(28, 28)).save(root / names[row[-1]] / f"{index}.png")

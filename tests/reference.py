@@ -1,0 +1,53 @@
+"""Writes the config reference from the config classes: `make generated`."""
+
+import json
+from pathlib import Path
+
+from pydantic_core import PydanticUndefined
+
+from engine import Config
+from engine.config.validate import names_of, sections_in
+from harness import TEMPLATE
+
+PAGE = TEMPLATE / "docs" / "keys.md"
+
+
+def rows(section, prefix=""):
+    for name, field in section.model_fields.items():
+        variants = sections_in(field.annotation)
+        if not variants:
+            yield prefix + name, field.default, field.description
+        found = {}
+        for variant in variants:
+            for key, value, text in rows(variant, f"{prefix}{name}."):
+                found.setdefault(key, (value, text, []))[2].append(variant)
+        for key, (value, text, owners) in found.items():
+            names = ", ".join(f"`{each}`" for owner in owners for each in names_of(owner))
+            if key == f"{prefix}{name}.name":
+                text = f"One of {names}."
+            elif len(owners) < len(variants):
+                text = f"With {names}. {text}"
+            yield key, value, text
+
+
+def default(value):
+    if value is PydanticUndefined:
+        return "required"
+    return f"`{value if isinstance(value, str | Path) else json.dumps(value)}`"
+
+
+def page():
+    lines = ["# The engine's config keys", ""]
+    lines += [
+        "Generated from `engine/config/sections.py`. `data` and `model` belong to the task.",
+        "",
+    ]
+    lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, value, text in rows(Config):
+        meaning = text.replace("*", "\\*")
+        lines.append(f"| `{key}` | {default(value)} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

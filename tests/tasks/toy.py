@@ -1,0 +1,121 @@
+"""A small supervised task with every source of randomness, and faults set by the environment.
+
+TOY_SIGNAL=train:7:15 sends signal 15 to the process group at the 7th training forward pass.
+"""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from engine import Config, Section, Select, SupervisedTask
+
+passes = Counter()
+
+
+class Data(Section):
+    train: int = 70
+    val: int = 21
+    test: int = 257
+    noise: float = 0.1
+    wait: float = 0.0
+    path: Path | None = None
+
+
+class Model(Section):
+    hidden: int = 16
+    batch_norm: bool = True
+    dropout: float = 0.2
+
+
+class ToyConfig(Config):
+    data: Data = Data()
+    model: Model = Model()
+    select: Select = Select(metric="val/loss")
+
+
+def fault(name):
+    """Faults hit one rank only, if TOY_RANK names it."""
+    rank = os.environ.get("RANK", "0")
+    return os.environ.get(name) if os.environ.get("TOY_RANK", rank) == rank else None
+
+
+class Points(torch.utils.data.Dataset):
+    def __init__(self, size, seed, noise=0.0, wait=0.0):
+        self.x = torch.randn(size, 4, generator=torch.Generator().manual_seed(seed))
+        self.noise, self.wait = noise, wait
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        if self.noise and (reads := fault("TOY_READS")):
+            with open(reads, "a") as file:
+                print(index, file=file)
+        if torch.utils.data.get_worker_info() and (trouble := fault("TOY_WORKER")):
+            if trouble == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            Path(trouble).write_text(str(os.getpid()))
+            time.sleep(120)
+        if self.wait:
+            time.sleep(self.wait)
+        shake = random.random() + np.random.rand() + torch.rand(4) - 1.5
+        return self.x[index] + self.noise * shake, int(self.x[index, 0] + self.x[index, 1] > 0)
+
+
+class Toy(SupervisedTask):
+    config: ToyConfig
+
+    def load_data(self):
+        data = self.config.data
+        seed = int(data.path.read_text()) if data.path else 0
+        return {
+            "train": Points(data.train, seed, data.noise, data.wait),
+            "val": Points(data.val, seed + 1),
+            "test": Points(data.test, seed + 2),
+        }
+
+    def build_model(self):
+        model = self.config.model
+        norm = nn.BatchNorm1d(model.hidden) if model.batch_norm else nn.Identity()
+        first = nn.Linear(4, model.hidden)
+        return nn.Sequential(
+            first, norm, nn.ReLU(), nn.Dropout(model.dropout), nn.Linear(model.hidden, 2)
+        )
+
+    def forward(self, model, inputs):
+        phase = "train" if torch.is_grad_enabled() else "eval"
+        passes[phase] += 1
+        now = f"{phase}:{passes[phase]}"
+        when, _, signum = (fault("TOY_SIGNAL") or "").rpartition(":")
+        if when == now:
+            os.killpg(0, int(signum))
+        if fault("TOY_RAISE") == now:
+            raise ZeroDivisionError("a bug in the task")
+        if fault("TOY_HANG") == now:
+            print("hanging", flush=True)
+            time.sleep(120)
+        time.sleep(float(fault("TOY_SLOW") or 0))
+        outputs = model(inputs)
+        if len(inputs) > int(fault("TOY_FITS") or 10**9) or fault("TOY_OOM") == now:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return outputs * float("nan") if fault("TOY_NAN") == now else outputs
+
+    def loss(self, outputs, targets):
+        return nn.functional.cross_entropy(outputs, targets)
+
+    def measure(self, outputs, targets):
+        return {"right": outputs.argmax(1) == targets, "square": (outputs[:, 1] - targets) ** 2}
+
+    def summarize(self, values):
+        return {
+            "accuracy": values["right"].double().mean(),
+            "rmse": values["square"].double().mean().sqrt(),
+            "count": len(values["right"]),
+        }

@@ -1,0 +1,161 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from engine import Config, SupervisedTask
+from engine.hardware import budget
+from engine.run.metrics import read_rows
+from engine.training import tuning
+from engine.training.batches import Reader, training_tickets
+from harness import assert_same_run, record
+
+RUN = Path("run")
+WAITING = ["loader.num_workers=auto", "data={wait: 0.004, train: 64}", "train.epochs=1"]
+
+
+@pytest.mark.parametrize("workers", [1, 2, "auto"])
+def test_the_worker_count_never_changes_a_result(cli, reference, workers):
+    cli.train("toy", RUN, f"loader.num_workers={workers}")
+    assert_same_run(RUN, reference)
+
+
+class Given(SupervisedTask):
+    build_model = loss = None
+
+    def __init__(self, dataset):
+        super().__init__(Config(task="t"))
+        self.dataset = dataset
+
+    def load_data(self):
+        return {"train": self.dataset, "val": self.dataset}
+
+
+def epoch(reader, number):
+    tickets = training_tickets(reader.task.config, reader.size("train"), number)
+    return [torch.cat(parts) for parts in zip(*(reader[t][:2] for t in tickets), strict=True)]
+
+
+def test_order_and_augmentation_differ_by_epoch_and_sample_but_repeat():
+    import random
+
+    import numpy as np
+
+    class Draws(list):
+        def __getitem__(self, index):
+            return torch.tensor([random.random(), np.random.rand(), torch.rand(1).item()]), index
+
+    reader = Reader(Given(Draws(range(150))))
+    (draws, order), (later_draws, later_order) = epoch(reader, 0), epoch(reader, 1)
+    assert sorted(order.tolist()) == list(range(150)) and not torch.equal(order, later_order)
+    assert len(torch.cat([draws, later_draws]).unique()) == 2 * 150 * 3
+    assert torch.equal(epoch(reader, 0)[0], draws)
+
+
+def test_whole_batches_from_memory_equal_sample_by_sample():
+    nested = Subset(
+        Subset(TensorDataset(torch.rand(300, 2), torch.arange(300)), range(50, 300)),
+        range(0, 250, 2),
+    )
+    fast, slow = Reader(Given(nested)), Reader(Given(list(nested)))
+    assert (list(fast.in_memory), list(slow.in_memory)) == (["train", "val"], [])
+    torch.testing.assert_close(epoch(fast, 0), epoch(slow, 0), rtol=0, atol=0)
+
+
+def test_auto_measures_nothing_for_data_in_memory(cli):
+    assert (
+        "0 workers, since the data is in memory" in cli.train("starter", RUN, "train.epochs=1").err
+    )
+
+
+def test_auto_gives_waiting_data_more_workers_than_cores_and_remembers(cli):
+    first = cli.train("toy", RUN, *WAITING, SLURM_CPUS_PER_TASK=2)
+    workers = record(RUN)["resolved"]["num_workers"]
+    assert workers > 2 and f"{workers} workers, measured now: a batch loads in" in first.err
+    second = cli.train("toy", "second", *WAITING, "optim.lr=0.1", SLURM_CPUS_PER_TASK=2)
+    assert f"{workers} workers, as measured earlier" in second.err
+
+
+def test_a_sweep_measures_once(cli):
+    cli.sweep("toy", "sweep", *WAITING, "model.hidden=4,8,16")
+    logs = "".join(log.read_text() for log in Path("sweep").glob("trials/*/train.log"))
+    assert (logs.count("measured now"), logs.count("as measured earlier")) == (1, 2)
+
+
+def test_each_epoch_logs_its_wait_for_data(cli):
+    assert "data wait" in cli.train("toy", RUN, *WAITING, "loader.num_workers=0").err
+    assert 0 < read_rows(RUN)[-1]["time/data_wait_share"] <= 1
+
+
+def test_workers_stay_inside_the_budgets():
+    assert tuning.worker_limit(cores=1, busy=1.0, batch_mb=1, batches=99) == (0, "the cores")
+    assert tuning.worker_limit(cores=2, busy=1.0, batch_mb=1, batches=99) == (1, "the cores")
+    assert tuning.worker_limit(cores=2, busy=0.25, batch_mb=1, batches=99) == (4, "the cores")
+    too_large = max(budget.free_shm_mb(), budget.free_memory_mb())
+    assert tuning.worker_limit(cores=8, busy=0.1, batch_mb=too_large, batches=99)[0] == 0
+
+
+def test_a_dead_worker_ends_the_run_with_advice(cli):
+    done = cli.train("toy", RUN, "loader.num_workers=1", TOY_WORKER="die", status=1)
+    assert "A loader worker died" in done.err and "Traceback" not in done.err
+    assert record(RUN)["status"] == "failed"
+
+
+def test_exhausted_shared_memory_ends_the_run_with_advice(project):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("a small /dev/shm needs a private mount namespace")
+    import sys
+
+    command = [sys.executable, project / "train.py", "-c", project / "configs/image.yaml"]
+    command += ["loader={num_workers: 1, batch_size: 1024}", "data.augment.shift=0.1"]
+    script = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'
+    done = subprocess.run(
+        [*private, "sh", "-c", script, "sh", *command], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 1 and "Shared memory ran out" in done.stderr, done.stderr
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/job/step\n",
+            "sys/fs/cgroup/job/step/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/job/step/memory.max": "max\n",
+            "sys/fs/cgroup/job/cpu.max": "150000 100000\n",
+            "sys/fs/cgroup/job/memory.max": f"{300 * 2**20}\n",
+            "sys/fs/cgroup/job/memory.stat": f"anon {100 * 2**20}\nfile {150 * 2**20}\n",
+        },
+        {
+            "proc/self/cgroup": "3:cpu,cpuacct:/job\n2:memory:/job\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "-1\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us": "100000\n",
+            "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us": "100000\n",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": f"{300 * 2**20}\n",
+            "sys/fs/cgroup/memory/job/memory.stat": f"total_rss {100 * 2**20}\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_budgets_follow_cgroups(tmp_path, files):
+    assert budget.cpu_cores(tmp_path) == len(os.sched_getaffinity(0))
+    write(tmp_path, files)
+    assert (budget.cpu_cores(tmp_path), budget.free_memory_mb(tmp_path)) == (1, 200)
+
+
+def test_budgets_follow_slurm(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "123")
+    assert (budget.cpu_cores(), budget.free_memory_mb()) == (1, 123)

@@ -1,0 +1,55 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine import SupervisedTask
+from engine.config.declared import PROJECT, task_names
+from engine.config.layers import read_layers
+from engine.config.load import check_engine_keys
+from engine.sweep.plan import Plan
+from engine.training.task import load_task
+
+CONFIGS = sorted(path.relative_to(PROJECT) for path in PROJECT.glob("configs/**/*.y*ml"))
+
+
+def command(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, script, *map(str, arguments)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=str)
+def test_every_config_validates(path):
+    layers, _ = read_layers(path)
+    stacks = [layers]
+    if path.parent.name == "sweeps":
+        plan = Plan.from_arguments(layers, [])
+        stacks = [layers + plan.overrides(point) for point in plan.corners()]
+    for stack in stacks:
+        assert load_task(stack).config.task == check_engine_keys(stack).task
+
+
+@pytest.mark.parametrize("name", task_names())
+def test_every_task_trains_and_resumes_exactly(name, tmp_path):
+    """With configs/<task>.yaml, so keep that one small and offline."""
+    path = Path("configs", f"{name}.yaml")
+    if not path.exists():
+        pytest.skip(f"there is no {path}")
+    task = load_task(read_layers(path)[0])
+    if getattr(getattr(task.config, "data", None), "path", None):
+        pytest.skip(f"{path} needs data from outside the project")
+    first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu", "train.epochs=1"]
+    assert math.isfinite(command("train.py", *first)["metrics"][task.config.select.metric])
+    if isinstance(task, SupervisedTask):
+        command("train.py", "--resume", tmp_path / "parts", "train.epochs=2")
+        command("train.py", "-c", tmp_path / "parts/config.yaml", "--run-dir", tmp_path / "whole")
+        parts, whole = (torch.load(tmp_path / run / "last.pt") for run in ("parts", "whole"))
+        assert parts["epoch"] == 2
+        torch.testing.assert_close(parts["model"], whole["model"], rtol=0, atol=0)
