@@ -14,6 +14,8 @@ from typing import Any
 from engine.config.sections import Config, Section, Select
 
 PROJECT = Path(__file__).resolve().parents[2]
+# Pydantic would search every loaded module for the source of these classes.
+_NO_DOCSTRINGS = ast.parse("model_config = {'use_attribute_docstrings': False}")
 
 
 def task_names() -> list[str]:
@@ -51,8 +53,8 @@ def _is_declaration(statement: ast.stmt) -> bool:
         case ast.ImportFrom(module=str(module), level=0):
             return module.partition(".")[0] in light
         case ast.ClassDef():
-            statement.body = [s for s in statement.body if isinstance(s, ast.AnnAssign)]
-            statement.body = statement.body or [ast.copy_location(ast.Pass(), statement)]
+            fields = [each for each in statement.body if isinstance(each, ast.AnnAssign)]
+            statement.body = [*_NO_DOCSTRINGS.body, *fields]
             return True
         case ast.Assign(targets=[ast.Name()], value=ast.Constant() | ast.Subscript() | ast.BinOp()):
             return True  # constants and type aliases

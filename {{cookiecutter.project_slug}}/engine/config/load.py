@@ -1,6 +1,7 @@
 """Layers -> a config, and a config -> the YAML that is saved."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -22,11 +23,8 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
     tree = merge(layers, problems)
     if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
         refuse_newer(version.data(), FORMAT_VERSION, version.place)
-    task, declared = tree.children.get("task"), None
-    if task and task.value in task_names():
-        declared = declared_config(str(task.value))
-    elif task:
-        known = task_names()
+    task, known = tree.children.get("task"), task_names()
+    if task and task.value not in known:
         problems.append(
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), known)
@@ -35,7 +33,9 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
     engine = Validator(Config)
     config: Config = engine.validate(replace(tree, value=engine_keys))
     found = engine.problems
-    if declared:
+    # Once the task is imported, its real class is as quick, and it comes next.
+    worth_a_look = found or problems or f"tasks.{config.task}" not in sys.modules
+    if task and task.value in known and worth_a_look and (declared := declared_config(task.value)):
         whole = Validator(declared)
         whole.validate(tree)
         # Alone, mistakes in the task's sections wait for the real class: it has the validators.

@@ -11,6 +11,7 @@ import psutil
 
 MB = 2**20
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_in_force = {name: os.environ.get(name) for name in THREAD_VARIABLES}
 
 
 def cpu_cores(root: Path = Path("/")) -> int:
@@ -72,10 +73,13 @@ def default_threads(cores: int) -> int:
 
 def set_threads(count: int) -> None:
     """For the libraries that are loaded already, and those that load later."""
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
-    from threadpoolctl import threadpool_limits
+    wanted = dict.fromkeys(THREAD_VARIABLES, str(count))
+    os.environ.update(wanted)
+    if wanted != _in_force:  # searching the loaded libraries is a tenth of a short trial
+        from threadpoolctl import threadpool_limits
 
-    threadpool_limits(count)
+        threadpool_limits(count)
+        _in_force.update(wanted)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(count)
 

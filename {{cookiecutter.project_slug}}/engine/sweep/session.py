@@ -32,6 +32,7 @@ _PRELOAD = (
     "tensorboard.compat.proto.event_pb2",
     "tensorboard.summary.writer.record_writer",
     "threadpoolctl",
+    "torch.utils.serialization",
 )
 
 

@@ -27,7 +27,7 @@ def fingerprint(reader: Reader) -> Fingerprint:
         if in_memory or split != "train":
             count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
             indices = np.linspace(0, size - 1, count).astype(np.int64)
-            rows = np.array_split(indices, min(count, 64))
+            rows = np.array_split(indices, min(count, SAMPLES))
             parts[f"the {split} samples"] = _sums([reader.read(Ticket(split, 0, r)) for r in rows])
     return parts
 
@@ -45,7 +45,7 @@ def _same(now: Any, then: Any) -> bool:
     if now is None or then is None or len(now) != len(then):
         return False
     return all(
-        a == b if isinstance(a, int) else math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-9)
+        a == b if isinstance(a, int) else math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-9)
         for a, b in zip(now, then, strict=True)
     )
 
@@ -54,8 +54,11 @@ def _sums(data: Any) -> list[int | float]:
     sums: list[int | float] = [0]
     for leaf in nested.leaves(data):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            values = leaf.real.flatten()[:: leaf.numel() // 100_000 + 1]
-            values = values.cpu().double().nan_to_num(0, 0, 0)
+            values = leaf.detach().real.flatten()[:: leaf.numel() // 100_000 + 1].cpu()
+            if values.dtype == torch.int64:  # labels and tokens are the same on every machine
+                sums[0] = zlib.crc32(values.numpy().tobytes(), int(sums[0]))
+                continue
+            values = values.double().nan_to_num(0, 0, 0)
             weights = torch.linspace(1, 2, len(values), dtype=torch.float64)  # so that order counts
             sums += [float(part @ weights) for part in (values.clamp(min=0), values.clamp(max=0))]
         elif isinstance(leaf, float):
