@@ -27,6 +27,8 @@ def test_the_size_survives_a_resume(cli):
     cli.run("train.py", "--resume", RUN)
     assert_same_run(RUN, Path("whole"))
     assert record(RUN)["exact"] is True
+    done = cli.run("train.py", "--resume", RUN, "train.epochs=5", "hardware.micro_batch=8")
+    assert "not exact" in done.err and record(RUN)["resolved"]["micro_batch"] == 8
 
 
 def test_when_nothing_fits_the_status_is_oom(cli):

@@ -79,12 +79,17 @@ def test_every_fault_is_recorded_with_its_cause_and_the_sweep_goes_on(cli):
     for row in results(SWEEP):
         status, cause = causes[row["probe.do"]]
         assert (row["status"], record(trial(row["trial"]))["status"]) == (status, status)
-        assert cause in row["error"] and float(row["peak_memory_mb"]) >= 0
+        assert cause in row["error"] and float(row["peak_memory_mb"]) > 100
         (facts,) = attempts(row["trial"])
         assert facts["served"] == 1 and facts["group"] == record(trial(row["trial"]))["pid"]
     assert not any(alive(int(pid)) for pid in (trial(8) / "helpers").read_text().split())
     assert "probe.py" in (trial(2) / "train.log").read_text()  # the segfault's stack
     assert (trial(6) / "train.log").stat().st_size < 2**20
+
+
+def test_a_trial_that_wrecks_its_own_folder_costs_only_itself(cli):
+    cli.sweep("probe", SWEEP, "probe.do=wipe,scribble,ok")
+    assert statuses() == ["failed", "failed", "completed"]
 
 
 def test_retries_and_retry_failed(cli):
@@ -195,7 +200,8 @@ def test_seeds_rank_points_by_their_mean_validation_metric(cli):
     assert best["spread"] == pytest.approx(statistics.stdev([0.01, 0.02, 0.06]))
     assert "0.04 ± 0.02646 (3 seeds)" in done.err
     assert yaml.safe_load((SWEEP / "best.yaml").read_text())["probe"]["x"] == 0.4
-    assert int(Path("marks").read_text()) not in [record(trial(n))["pid"] for n in range(9)]
+    (prepared_by,) = Path("marks").read_text().split()  # once, and not by a trial
+    assert int(prepared_by) not in [record(trial(n))["pid"] for n in range(9)]
 
 
 def test_parallel_auto_shares_out_the_cores(cli, monkeypatch):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -43,8 +44,9 @@ class ProbeTask(Task):
 
     def prepare(self):
         marks = self.config.probe.marks
-        if marks and not marks.exists():
-            marks.write_text(str(os.getpid()))
+        if marks:
+            with marks.open("a") as file:
+                print(os.getpid(), file=file)
 
     def fit(self, run):
         probe = self.config.probe
@@ -72,6 +74,10 @@ class ProbeTask(Task):
             ctypes.string_at(0)
         if do in ("exit", "daemon"):
             os._exit(0)
+        if do == "wipe":
+            shutil.rmtree(folder)
+        if do == "scribble":
+            (folder / "run.json").write_text("mine")
         if do == "sys_exit":
             sys.exit(3)
         if do == "deaf":

@@ -62,7 +62,7 @@ def _show_gpus() -> None:
 
     found, build = gpus.survey(), torch_build()
     print(f"torch     {torch.__version__}, " + (f"CUDA {build.cuda}" if build.cuda else "no CUDA"))
-    mps = "; Apple's MPS is available" * torch.mps.is_available()
+    mps = "; Apple's MPS is available" if torch.mps.is_available() else ""
     print(f"GPUs      {len(found.cards) or f'none: {found.absence}'}{mps}")
     for card in found.cards:
         print(f"  {claims.describe(card, found, build)}")

@@ -41,15 +41,16 @@ def continued(saved: Config, wanted: Config, place: object) -> Config:
     kept: dict[str, Any] = {"output_dir": saved.output_dir, "sweep": saved.sweep}
     raised = wanted.train.epochs > saved.train.epochs
     old, new = saved.schedule, wanted.schedule
-    pinned = False
+    allowed = [*MOVABLE, "train.epochs"] if raised else [*MOVABLE]
     if isinstance(old, TimedSchedule) and isinstance(new, TimedSchedule) and new.epochs is None:
         # Writing the first horizon into the config keeps config.yaml a recipe for this very run.
         horizon = old.epochs or (saved.train.epochs if raised else None)
-        kept["schedule"], pinned = new.model_copy(update={"epochs": horizon}), True
+        kept["schedule"] = new.model_copy(update={"epochs": horizon})
+        allowed.append("schedule.epochs")
     config = wanted.model_copy(update=kept)
     refuse_changes(
         diff(saved, config),
-        [*MOVABLE, *["train.epochs"] * raised, *["schedule.epochs"] * pinned],
+        allowed,
         place,
         f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. "
         "For anything else, start a new run.",

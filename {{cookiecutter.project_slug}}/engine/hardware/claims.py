@@ -71,6 +71,8 @@ def claim(hardware: Hardware, build: TorchBuild) -> list[Card]:
         if not cards and hardware.device == "auto":
             if found.cards:
                 log.warning(f"No GPU here can be used:{listing}")
+            else:
+                log.info(f"No GPU: {found.absence}.")
             return []
         if len(cards) < wanted:
             raise InputError(

@@ -30,6 +30,7 @@ TORCH = ("torch", "torch._dynamo")
 class Child:
     pid: int
     exit_status: int | None = None  # -N after signal N
+    peak_mb: float = 0.0  # known once a forked child has ended
 
     def ending(self) -> str:
         assert self.exit_status is not None
@@ -154,7 +155,8 @@ class Launcher:
             self.close()
             return None
         if message[0] == "exited":
-            self._children.pop(message[1]).exit_status = message[2]
+            child = self._children.pop(message[1])
+            child.exit_status, child.peak_mb = message[2:]
         return message
 
 

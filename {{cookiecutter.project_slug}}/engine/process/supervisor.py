@@ -49,11 +49,12 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
                     case ("close",):
                         break
             for pid, process in list(children.items()):
-                if (status := process.poll() if process else _poll(pid)) is not None:
+                status, peak_mb = (process.poll(), 0.0) if process else _poll(pid)
+                if status is not None:
                     del children[pid]
                     trees.kill_group(pid)
                     _end_strays(keep=set(children))
-                    pipe.send(("exited", pid, status))
+                    pipe.send(("exited", pid, status, peak_mb))
     finally:
         for pid in children:
             trees.kill_tree(pid)
@@ -105,9 +106,10 @@ def _spawn(request: child.Request) -> subprocess.Popen[bytes]:
     return process
 
 
-def _poll(pid: int) -> int | None:
-    done, status = os.waitpid(pid, os.WNOHANG)
-    return os.waitstatus_to_exitcode(status) if done else None
+def _poll(pid: int) -> tuple[int | None, float]:
+    """A forked child's exit status and peak memory, which it cannot report if it crashes."""
+    done, status, usage = os.wait4(pid, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if done else None, round(usage.ru_maxrss / 1024, 1)
 
 
 def _end_strays(keep: set[int]) -> None:

@@ -17,3 +17,4 @@ class Job:
     run_dir: Path | None = None  # None asks for a new folder under output_dir
     cores: int | None = None  # a trial's share; None is all that we may use
     sweep_dir: Path | None = None
+    prepared: frozenset[str] = frozenset()  # the data that a sweep has prepared already

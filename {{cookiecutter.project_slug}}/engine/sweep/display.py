@@ -53,7 +53,7 @@ class Display:
             self.done, self.last_end = self.done + 1, time.monotonic()
         metric = self.select.metric
         outcome = trial.error.partition("\n")[0] or f"{metric} {brief(trial.metrics.get(metric))}"
-        status = trial.status + ", to be retried" * retrying
+        status = f"{trial.status}, to be retried" if retrying else trial.status
         point = described(trial.point)
         log.info(f"trial {trial.number} {status}: {outcome}  {point}  [{self.progress()}]")
 
@@ -74,7 +74,9 @@ class Display:
         for watch in running[:ROWS]:
             trial = watch.trial
             epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
-            state = f"running {self.shown - watch.started:.0f} s" + f", at {epoch}" * bool(epoch)
+            state = f"running {self.shown - watch.started:.0f} s" + (
+                f", epoch {epoch}" if epoch else ""
+            )
             table.add_row(
                 *map(Text, [str(trial.number), state, brief(score), described(trial.point)])
             )

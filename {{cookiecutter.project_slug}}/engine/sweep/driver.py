@@ -134,8 +134,6 @@ class Driver:
         if trial.status == "completed":
             self.capacity.trial_mb = max(self.capacity.trial_mb, trial.peak_memory_mb or 0)
         elif trial.status in FAILURES:
-            trial.failures += 1
-            trial.save()
             if self.is_settled(trial.number):
                 self.failed_now.append(trial)
             else:

@@ -48,7 +48,7 @@ class Trial:
     def curve(self, metric: str) -> dict[int, float]:
         """By epoch where the task has them, since steps differ with the batch size."""
         rows = [row for row in read_rows(self.folder.path) if metric in row]
-        return {int(row.get("epoch", row["step"])): scalars(row)[metric] for row in rows}
+        return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
 
 
 class SweepFolder(Folder):

@@ -118,7 +118,7 @@ class Plan:
         ]
         # Names go first: a later change of name would quietly drop a swept key that it lacks.
         layers.sort(key=lambda layer: not layer.text.partition("=")[0].endswith(".name"))
-        return layers + [Layer(f"seed={seed}")] * (seed is not None)
+        return layers if seed is None else [*layers, Layer(f"seed={seed}")]
 
     def refuse_unless_continuing(self, saved: "Plan", trials_so_far: int, place: object) -> None:
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."

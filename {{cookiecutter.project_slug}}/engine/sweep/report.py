@@ -69,7 +69,7 @@ def _sweep(folder: SweepFolder) -> list[str]:
         if any("epoch" in row for t in ranked[:1] for row in read_rows(t.folder.path))
         else "step"
     )
-    title = "Learning curves" + f" of the best {MAX_CURVES}" * (len(trials) > MAX_CURVES)
+    title = "Learning curves" + (f" of the best {MAX_CURVES}" if len(trials) > MAX_CURVES else "")
     parts += _figures(
         title, [plots.curves(each, unit, name) for name, each in lines.items() if each]
     )
@@ -82,7 +82,9 @@ def _sweep(folder: SweepFolder) -> list[str]:
     if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
         parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
     if failed := [trial for trial in trials if trial.status in FAILURES]:
-        parts.append(_text("h2", "Failures" + f", the first {MAX_LOGS}" * (len(failed) > MAX_LOGS)))
+        parts.append(
+            _text("h2", f"The first {MAX_LOGS} failures" if failed[MAX_LOGS:] else "Failures")
+        )
         for trial in failed[:MAX_LOGS]:
             parts.append(
                 _text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}")
@@ -107,7 +109,7 @@ def _leaderboard(
     }
     rows = [row | of_point.get(row["trial"], {}) for row in rows]
     rows.sort(key=lambda row: row.get("rank", math.inf))
-    return _table(["rank", *[mean, spread] * (seeds > 1), *columns[:-1]], rows)
+    return _table(["rank", *([mean, spread] if seeds > 1 else []), *columns[:-1]], rows)
 
 
 def _run(folder: RunFolder) -> list[str]:

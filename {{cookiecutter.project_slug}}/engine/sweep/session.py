@@ -48,7 +48,8 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
         needs = _check(launcher, plan, dry=False)
-        select, trials = needs.pop("select"), plan.points * len(plan.seeds)
+        select, prepared = needs.pop("select"), needs.pop("prepared")
+        trials = plan.points * len(plan.seeds)
         room = capacity.divide(plan.settings, trials, **needs, data_mb=_data_mb(launcher, plan))
         folder = folder or SweepFolder(
             new_folder(plan.config.output_dir, f"{plan.config.task}-sweep")
@@ -65,7 +66,7 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
             **owner, select=select.model_dump(), seeds=len(plan.seeds), **plan.to_record()
         )
         job = replace(job, layers=plan.layers, originals=folder.originals(), sweep_dir=folder.path)
-        driver = Driver(folder, plan, select, room, job, retry_failed)
+        driver = Driver(folder, plan, select, room, replace(job, prepared=prepared), retry_failed)
         driver.run(launcher)
         log_leaderboard(driver.standings(), select)
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])
@@ -117,7 +118,7 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     trials = [driver.trials[number] for number in sorted(driver.trials)]
     failed = [trial for trial in trials if trial.status in FAILURES]
     if not any(trial.status == "completed" for trial in trials):
-        left = f", so the other {len(driver.waiting)} were not started" * bool(driver.waiting)
+        left = f", so the other {len(driver.waiting)} were not started" if driver.waiting else ""
         raise RunError(
             f"{len(failed)} trial(s) failed and none completed{left}. "
             f"{first_error((failed or trials)[0])}\nOnce that is fixed: {resume} --retry-failed"
@@ -155,12 +156,14 @@ def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
             words = [f"{layer.text} (TPE's choice)" for layer in plan.space]
         for repeat, seed in enumerate(plan.seeds):
             number = index * len(plan.seeds) + repeat
-            yield " ".join([f"trial {number}:", *words, *[f"seed={seed}"] * (seed is not None)])
+            yield " ".join(
+                [f"trial {number}:", *words, *([] if seed is None else [f"seed={seed}"])]
+            )
 
 
 def existing(path: Path) -> SweepFolder:
     folder = SweepFolder(path.absolute())
     if not folder.record():
-        hint = " It is a run: use train.py --resume." * (path / "run.json").exists()
+        hint = " It is a run: use train.py --resume." if (path / "run.json").exists() else ""
         raise InputError(f"{path} is not a sweep folder: it has no sweep.json.{hint}")
     return folder

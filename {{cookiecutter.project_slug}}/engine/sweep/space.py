@@ -128,9 +128,8 @@ def _choice(values: list[str]) -> Choice:
 def _range(numbers: list[Decimal]) -> Range:
     if len(numbers) > 3:
         raise ValueError("range takes a start, an end and a step")
-    start, end, step = (
-        [Decimal(0)] * (len(numbers) == 1) + numbers + [Decimal(1)] * (len(numbers) < 3)
-    )
+    start, end = numbers[:2] if numbers[1:] else (Decimal(0), numbers[0])
+    step = numbers[2] if numbers[2:] else Decimal(1)
     if not step or (count := math.ceil((end - start) / step)) < 1:
         raise ValueError("the range is empty; its end is excluded")
     return Range(start, step, count)

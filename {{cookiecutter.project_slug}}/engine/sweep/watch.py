@@ -3,13 +3,15 @@
 import os
 import signal
 import time
+from typing import Any
 
 from engine.config.sections import Sweep
+from engine.errors import InputError
 from engine.hardware.budget import MB
 from engine.process.launcher import Launcher
 from engine.run import files
 from engine.run.job import Job
-from engine.sweep.folder import Trial
+from engine.sweep.folder import FAILURES, Trial
 
 KEPT_LOG_BYTES = 256 * 1024  # of each end of a flooded log
 
@@ -64,28 +66,37 @@ class Watch:
     def conclude(self) -> None:
         """Once the tree is gone: complete the record with what the trial could not say itself."""
         folder = self.trial.folder
-        record = folder.record()
-        own_status = record.get("status") if record.get("pid") != self.pid_before else None
-        own_peak = record.get("peak_memory_mb", 0)
-        self.peak_mb = max(self.peak_mb, own_peak if own_status == "completed" else 0)
+        try:
+            record = folder.record()
+        except InputError:  # the trial's own code wrote over it
+            folder.record_file.unlink()
+            record = {}
+        self.peak_mb = max(self.peak_mb, self.child.peak_mb)
         self.enforce()  # a short trial can pass a limit between two looks
         if self.is_flooding():
             self.trim_log()
-        completed = record.get("status") == "completed"
-        if self.verdict and not (completed and self.verdict[0] in ("interrupted", "pruned")):
-            status, error = self.verdict
-        elif completed or own_status not in (None, "running"):
-            status, error = record["status"], record["error"]
-        else:
-            last_words = "" if own_status else files.tail(folder.log_file, 1)
-            status, error = "failed", f"the process {self.child.ending()}"
-            error = last_words if last_words and self.child.exit_status in (1, 2) else error
-        fields = {"status": status, "error": error, "peak_memory_mb": max(self.peak_mb, own_peak)}
-        if own_status in (None, "running") and not completed:
+        status, error = self.outcome(record)
+        peak_mb = max(self.peak_mb, record.get("peak_memory_mb", 0))
+        fields = {"status": status, "error": error, "peak_memory_mb": peak_mb}
+        if record.get("status") in (None, "running"):
             fields["seconds"] = round(record.get("seconds", 0) + time.monotonic() - self.started, 3)
+        if status in FAILURES:
+            self.trial.failures += 1
+            self.trial.save()
         if record | fields != record:
             folder.update(**fields)
         self.trial.refresh()
+
+    def outcome(self, record: dict[str, Any]) -> tuple[str, str | None]:
+        completed = record.get("status") == "completed"
+        if self.verdict and (self.verdict[0] in FAILURES or not completed):
+            return self.verdict
+        began = record.get("pid") != self.pid_before  # or else the record is an earlier attempt's
+        if completed or (began and record.get("status", "running") != "running"):
+            return record["status"], record["error"]
+        if not began and self.child.exit_status in (1, 2):
+            return "failed", files.tail(self.trial.folder.log_file, 1)
+        return "failed", f"the process {self.child.ending()}"
 
     def trim_log(self) -> None:
         with self.trial.folder.log_file.open("r+b") as log:

@@ -10,6 +10,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -144,10 +145,10 @@ class Attempt:
         with stop.deferred():
             self.folder.record_ending(_status(shown), describe(shown), **self.usage())
         if isinstance(error, Interrupted):
-            command = shlex.join(["python", "train.py", "--resume", str(self.folder.path)])
-            log.info(
-                f"Stopped: {error}." + f" Continue with:\n  {command}" * (not self.job.sweep_dir)
-            )
+            log.info(f"Stopped: {error}.")
+            if not self.job.sweep_dir:
+                folder = shlex.quote(str(self.folder.path))
+                log.info(f"Continue with: python train.py --resume {folder}")
         elif isinstance(shown, InputError | RunError):
             log.critical(shown)
         else:
@@ -177,7 +178,7 @@ class Attempt:
             return False
         for path in folder.path.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        with contextlib.suppress(OSError):
+        if folder.path != Path.cwd():
             folder.path.rmdir()
         return True
 

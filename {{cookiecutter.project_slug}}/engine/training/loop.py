@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from engine.errors import Interrupted, RunError
 from engine.process import stop
@@ -17,6 +16,7 @@ from engine.training import checkpoint, inference, ranks
 from engine.training.batches import Reader, batch_starts, training_tickets
 from engine.training.fingerprint import fingerprint, refuse_other_data
 from engine.training.loader import Loader
+from engine.training.losses import LossMeter, diverged
 from engine.training.model import new_model
 from engine.training.placement import allow_tf32
 from engine.training.progress import Progress
@@ -37,8 +37,6 @@ class Position:
 
     epoch: int = 0  # epochs that are finished, with their validation
     step: int = 0  # optimizer steps that are finished
-    epoch_loss: list[float] = field(default_factory=lambda: [0.0, 0])  # its sum, and the samples
-    recent_loss: list[float] = field(default_factory=lambda: [0.0, 0])  # since the last logged row
     best: dict[str, Any] = field(default_factory=dict)  # best.pt's epoch, step and metrics
     validations_since_best: int = 0
     rows_logged: int = 0
@@ -61,7 +59,7 @@ class Trainer:
         self.steps_per_epoch = math.ceil(batches / self.config.train.accumulate)
         self.schedule = RateSchedule(self.config, self.steps_per_epoch)
         self.at = Position()
-        self.unread: list[tuple[Tensor, int]] = []  # losses that are still on the device
+        self.losses = LossMeter()
         self.saved_at = time.monotonic()
         self.resumed = saved is not None
         if saved:
@@ -74,7 +72,9 @@ class Trainer:
             self.run._metrics.rewind(at.rows_logged)
         self.scorer.check_select_metric(self.reader)
         allow_tf32(self.config.hardware.tf32)
-        with Loader(self.reader, self.choose_workers(), self.device) as loader:
+        workers = self.rehearse()
+        self.stepper.wrap()
+        with Loader(self.reader, workers, self.device) as loader:
             total_steps = train.epochs * self.steps_per_epoch
             with stop.deferred(), Progress(at.step, total_steps) as progress:
                 while at.epoch < train.epochs:
@@ -102,8 +102,8 @@ class Trainer:
             waited += time.perf_counter() - asked
 
             loss = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
-            self.unread.append((loss, sum(batch.total for batch in batches)))
             at.step += 1
+            self.losses.add(at.step, loss, sum(batch.total for batch in batches))
 
             progress.advance(at.step, label)
             if at.step % train.log_every_steps == 0 and at.step < last_step:
@@ -118,26 +118,26 @@ class Trainer:
 
     def end_epoch(self, loader: Loader, progress: Progress, timings: dict[str, float]) -> None:
         train, select, at = self.config.train, self.config.select, self.at
-        self.read_losses()
-        metrics = {"train/loss": at.epoch_loss[0] / at.epoch_loss[1]}
-        improved = False
-        if (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs:
-            metrics |= self.scorer.score(loader, "val")  # a signal leaves here, with `at` intact
-            inference.require_metric(select.metric, list(metrics))
-            best_score = at.best["metrics"][select.metric] if at.best else None
-            if improved := select.improves(metrics[select.metric], best_score):
-                at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
-            at.validations_since_best = 0 if improved else at.validations_since_best + 1
+        self.losses.read()
+        validating = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
+        # A signal during validation leaves from here, before anything has changed.
+        scores = self.scorer.score(loader, "val") if validating else {}
+        metrics = {"train/loss": self.losses.take_mean("epoch")} | scores
         row = metrics | self.training_row() | timings
-        if select.metric in metrics:
+        if validating:
+            inference.require_metric(select.metric, list(scores))
+            at.validations_since_best += 1
+            if select.improves(
+                scores[select.metric], at.best.get("metrics", {}).get(select.metric)
+            ):
+                at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
+                at.validations_since_best = 0
             self.schedule.validated(at.validations_since_best)
         self.log_row(row)
         progress.report(at.step, self.label(), row)
-        at.epoch, at.epoch_loss = at.epoch + 1, [0.0, 0]
-        # last.pt first: if we die in between, a resume can make best.pt from it.
-        self.save_last()
-        if improved:
-            self.save_best()
+        at.epoch += 1
+        self.save_last()  # first: if we die in between, a resume can make best.pt from it
+        self.save_if_best()
 
     def test(self, loader: Loader) -> dict[str, float]:
         if not self.at.best:
@@ -149,11 +149,12 @@ class Trainer:
         if "test" not in self.reader.splits:
             return metrics
         self.stepper.optimizer.zero_grad()
-        ranks.highest(0)  # rank 0 has finished writing
+        ranks.barrier()  # rank 0 has finished writing
         self.model.load_state_dict(checkpoint.load(self.run.dir / "best.pt")["model"])
         return metrics | self.scorer.score(loader, "test")
 
-    def choose_workers(self) -> int:
+    def rehearse(self) -> int:
+        """Try steps that leave no trace, to settle the micro-batch. Returns the worker count."""
         tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
         if ranks.count() > 1:
             self.stepper.settle_micro_batch(self.reader[tickets[0]])
@@ -162,32 +163,14 @@ class Trainer:
         self.record(num_workers=workers)
         return workers
 
-    # Losses and logging
+    # Logging
 
     def label(self) -> str:
         return f"epoch {self.at.epoch + 1}/{self.config.train.epochs}"
 
-    def read_losses(self) -> None:
-        """The only place where training waits for the device. Sums go step by step and rank by
-        rank, so they do not depend on when this is called."""
-        if not self.unread:
-            return
-        unread, self.unread = self.unread, []
-        parts = ranks.gather(torch.stack([loss.float() for loss, _ in unread]).tolist())
-        for index, (_, samples) in enumerate(unread):
-            loss = sum(part[index] for part in parts)
-            if not math.isfinite(loss):
-                raise diverged(
-                    f"The loss is {loss} at step {self.at.step - len(unread) + index + 1}"
-                )
-            for running in (self.at.epoch_loss, self.at.recent_loss):
-                running[:] = running[0] + loss * samples, running[1] + samples
-
     def training_row(self) -> dict[str, float]:
-        self.read_losses()
-        (total, samples), self.at.recent_loss = self.at.recent_loss, [0.0, 0]
         row = {
-            "train/recent_loss": total / samples,
+            "train/recent_loss": self.losses.take_mean("recent"),
             "train/lr": self.schedule.rate(self.at.step - 1),
         }
         return row | ({"train/l2": self.stepper.l2_penalty()} if self.config.optim.l2 else {})
@@ -217,7 +200,7 @@ class Trainer:
         return time.monotonic() - self.saved_at > (train.checkpoint_every_seconds or math.inf)
 
     def save_last(self) -> None:
-        self.read_losses()
+        self.losses.read()
         if not all(parameter.isfinite().all() for parameter in self.stepper.parameters):
             raise diverged(f"The weights are not finite after step {self.at.step}")
         if self.micro_batch != self.stepper.splitter.limit:
@@ -226,30 +209,23 @@ class Trainer:
             checkpoint.save(self.run.dir / "last.pt", self.state_dict())
         self.saved_at = time.monotonic()
 
-    def save_best(self) -> None:
-        if ranks.rank() == 0:
+    def save_if_best(self) -> None:
+        if ranks.rank() == 0 and self.at.best.get("step") == self.at.step:
             checkpoint.save(self.run.dir / "best.pt", self.portable_model() | self.at.best)
 
     def portable_model(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "info": self.task.info, "data": self.data}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"schedule": self.schedule.state_dict(), **asdict(self.at)}
-        return self.portable_model() | self.stepper.state_dict() | state
+        state = {"schedule": self.schedule.state_dict(), "losses": self.losses.state_dict()}
+        return self.portable_model() | self.stepper.state_dict() | state | asdict(self.at)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.stepper.load_state_dict(saved)
         self.schedule.load_state_dict(saved["schedule"])
+        self.losses.load_state_dict(saved["losses"])
         self.at = Position(**{name: saved[name] for name in asdict(self.at)})
         log.info(f"Continuing after step {self.at.step}.")
-        if self.at.best.get("step") == self.at.step:
-            self.save_best()
-        elif self.at.best:
+        self.save_if_best()
+        if self.at.best and ranks.rank() == 0:
             checkpoint.load(self.run.dir / "best.pt")  # if it is damaged, say so before training
-
-
-def diverged(what: str) -> RunError:
-    return RunError(
-        f"{what}. The checkpoints are from before that. Try a lower optim.lr or train.clip_norm, "
-        "and look for NaN in the data."
-    )

@@ -37,7 +37,7 @@ class Placement:
             ", ".join(self.gpus) or {"cpu": "the CPU", "cuda": "CUDA", "mps": "MPS"}[self.device]
         )
         how = "" if self.strategy == "single" else f" ({self.strategy} over {self.devices})"
-        return f"{where}{how}, {self.threads} CPU thread{'s' * (self.threads > 1)}"
+        return f"{where}{how}, {self.threads} CPU thread(s)"
 
 
 def torch_build() -> claims.TorchBuild:

@@ -16,7 +16,7 @@ from engine.training.batches import Reader, training_tickets
 from engine.training.inference import Scorer
 from engine.training.model import new_model
 from engine.training.placement import occupy, place, torch_build
-from engine.training.session import prepare
+from engine.training.session import data_key, prepare
 from engine.training.step import Stepper
 from engine.training.supervised import SupervisedTask
 from engine.training.task import config_type, find_task, load_task
@@ -40,12 +40,14 @@ def check_sweep(layers: list[Layer], points: Sequence[list[Layer]], dry: bool) -
     warn_of_surprises(configs[0])
     if dry:
         return {}
-    for config in {repr(getattr(each, "data", None)): each for each in configs}.values():
+    by_data = {data_key(config): config for config in configs}
+    for config in by_data.values():
         prepare(task_type(config))
     gpu_count = _count_gpus(configs[0])
     needs = [_needs(config, gpu_count) for config in configs]
     return {
         "select": configs[0].select,
+        "prepared": frozenset(by_data),
         "gpus": gpu_count,
         "devices": max(devices for devices, _ in needs),
         "cores": max(cores for _, cores in needs),
@@ -61,10 +63,11 @@ def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
 
 
 def memory_with_data(layers: list[Layer]) -> float:
-    """Load the data once, which also shows the mistakes in it."""
+    """Load the data and build the model once, which also downloads and shows mistakes."""
     budget.set_threads(1)
     if isinstance(task := load_task(layers), SupervisedTask):
-        Reader(task)
+        reader = Reader(task)
+        reader.task.build_model()
     return budget.peak_memory_mb()
 
 

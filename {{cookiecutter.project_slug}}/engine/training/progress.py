@@ -58,5 +58,6 @@ class Progress:
     def report(self, done: int, label: str, row: dict[str, float]) -> None:
         values = [f"{k} {v:.4g}" for k, v in row.items() if k.startswith(("train/l", "val/"))]
         waited = f"data wait {row['time/data_wait_share']:.0%}"
-        log.info("  ".join([label, *values, waited, *[self.eta(done)] * (not self.bar)]))
+        line = "  ".join([label, *values, waited])
+        log.info(line if self.bar else f"{line}  {self.eta(done)}")
         self.shown = self.shown if self.bar else time.monotonic()

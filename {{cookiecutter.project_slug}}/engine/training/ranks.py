@@ -49,6 +49,10 @@ def highest(*votes: int) -> list[int]:
     return tensor.tolist()
 
 
+def barrier() -> None:
+    highest(0)
+
+
 def share_buffers(model: torch.nn.Module) -> None:
     """Each rank keeps its own BatchNorm statistics. Rank 0's are saved, so all evaluate those."""
     for buffer in model.buffers() if count() > 1 else ():

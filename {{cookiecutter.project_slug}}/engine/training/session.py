@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import changes
+from engine.config.declared import PROJECT
 from engine.config.load import check_engine_keys, resolve, warn_of_surprises
 from engine.config.sections import Config, Sweep
 from engine.errors import InputError
 from engine.hardware import locks
+from engine.process import stop
 from engine.run.folder import RunFolder, new_folder
 from engine.run.job import RUN_VARIABLE, Job
 from engine.run.logs import log_to_file, log_to_stderr
@@ -45,13 +47,14 @@ def train(job: Job) -> RunFolder:
     placement = place(config.hardware, job.cores, earlier, job.sweep_dir)
     if placement.devices > 1 and not isinstance(task, SupervisedTask):
         raise InputError(f"The {config.task} task trains in its own way, on one device only.")
-    prepare(task)
+    if data_key(config) not in job.prepared:
+        prepare(task)
     if ranks.under_torchrun() and placement.ranks > 1:
         ranks.join(placement.device)
     if folder is None:
         path = None if ranks.rank() else new_folder(config.output_dir, config.task)
         folder = RunFolder(Path(str(ranks.gather(path)[0])))
-    ranks.highest(0)  # every rank has read the folder before rank 0 writes in it
+    ranks.barrier()  # every rank has read the folder before rank 0 writes in it
     os.environ[RUN_VARIABLE] = str(folder.path)
     with amend_after_ranks(folder, placement):
         on_each_rank(placement, config.task, partial(_fit, job, folder, config, saved, placement))
@@ -64,8 +67,20 @@ def is_other_rank() -> bool:
 
 
 def prepare(task: Task) -> None:
-    with locks.holding(locks.cache_file("prepare", task.config.task), math.inf):
+    path = getattr(getattr(task.config, "data", None), "path", None)
+    lock = locks.cache_file("prepare", path or (PROJECT, task.config.task))
+    if not locks.acquire(lock, wait_seconds=2):
+        log.info("Waiting for another run that is preparing this data.")
+        locks.acquire(lock, wait_seconds=math.inf)
+    try:
         task.prepare()
+    finally:
+        locks.release(lock)
+
+
+def data_key(config: Config) -> str:
+    """Configs with the same key need their data prepared only once."""
+    return repr(getattr(config, "data", None))
 
 
 def _fit(
@@ -79,7 +94,8 @@ def _fit(
             stack.enter_context(log_to_file(folder.log_file))
             attempt = stack.enter_context(Attempt(job, folder, config, saved, placement))
             warn_of_surprises(config)
-        ranks.highest(0)  # the folder is ours
+        stop.check()
+        ranks.barrier()  # the folder is ours
         device = str(occupy(placement, config))
         metrics_log = MetricsLog(folder.path) if writer else None
         run = Run(folder.path, device, placement.threads, placement, metrics_log)

@@ -1,7 +1,7 @@
 """One optimizer step: forward, backward, the L2 penalty, clipping and the update."""
 
 import contextlib
-import os
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -30,8 +30,9 @@ class Stepper:
         self.model = model.to(device)
         if hardware.channels_last:
             model.to(memory_format=torch.channels_last)
-        self.parallel = _parallel(model, device, strategy)
-        self.wrapped: Any = torch.compile(self.parallel) if hardware.compile else self.parallel
+        self.cards = torch.cuda.device_count() if (strategy, device.type) == ("dp", "cuda") else 0
+        self.wrapped: Any = nn.DataParallel(model) if self.cards else model
+        self.ddp: DistributedDataParallel | None = None
         self.optimizer = optim.build_optimizer(model, self.config.optim)
         self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.penalised = optim.penalised(model, self.config.optim)
@@ -40,17 +41,26 @@ class Stepper:
         if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
             self.autocast = partial(torch.autocast, device.type, dtype)
         batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-        self.splitter = Splitter(
-            "at a time, accumulated: the effective batch is the same"
-            + ", but BatchNorm statistics now differ" * batch_norm,
-            hardware.micro_batch,
-            smallest=2 if batch_norm else 1,
-        )
+        effect = "at a time, accumulated: the effective batch is the same"
+        if batch_norm:
+            effect += ", but BatchNorm statistics now differ"
+        self.splitter = Splitter(effect, hardware.micro_batch, smallest=2 if batch_norm else 1)
+
+    def wrap(self) -> None:
+        """Add DDP and torch.compile. Rehearsals come before, where they need no other rank."""
+        if ranks.count() > 1:
+            # Looking for unused parameters also keeps DDP from regrouping its buckets after the
+            # first step. That would change the order of its sums, and a resume would not be exact.
+            gpu = [self.device.index] if self.device.type == "cuda" else None
+            self.ddp = DistributedDataParallel(self.model, gpu, find_unused_parameters=True)
+            self.wrapped = self.ddp
+        if self.config.hardware.compile:
+            self.wrapped = torch.compile(self.wrapped)
 
     def step(self, batches: Sequence[Batch], number: int, lr: float) -> Tensor:
         """Returns this rank's part of the mean loss, still on the device."""
-        backward = partial(self._backward, self.wrapped, number, sum(b.total for b in batches))
-        if isinstance(self.parallel, DistributedDataParallel):
+        backward = partial(self._backward, number, sum(b.total for b in batches))
+        if self.ddp:
             loss = backward(self.splitter.pieces(batches))  # one rank cannot start over alone
         else:
             loss = self.splitter.run(backward, batches)
@@ -65,18 +75,18 @@ class Stepper:
         self.scaler.update()
         return loss
 
-    def _backward(self, model: Any, number: int, total: int, pieces: list[Batch]) -> Tensor:
+    def _backward(self, number: int, total: int, pieces: list[Batch]) -> Tensor:
         for parameter in self.parameters:
             parameter.grad = None
         reseed(self.config.seed, "step", number, ranks.rank(), device=self.device.type)
         count, losses = ranks.count(), []
         for piece in pieces:
             share = 0.0 if piece.filler else piece.size / total
-            last = piece is pieces[-1]
-            with contextlib.nullcontext() if last or count == 1 else self.parallel.no_sync():  # type: ignore[operator]
+            more_to_come = piece is not pieces[-1]
+            with self.ddp.no_sync() if self.ddp and more_to_come else contextlib.nullcontext():
                 inputs, targets = nested.to_device(piece[:2], self.device)
                 with self.autocast():
-                    outputs = self.task.forward(self._for_piece(model, piece), inputs)
+                    outputs = self.task.forward(self._model_for(piece), inputs)
                     loss = self.task.loss(outputs, targets)
                 loss = loss.mean() if loss.dim() else loss
                 # DDP averages over the ranks, where we need the sum of their shares.
@@ -85,27 +95,27 @@ class Stepper:
             losses.append(loss.detach() if share == 1 else loss.detach().float() * share)
         return sum(losses[1:], losses[0])
 
-    def _for_piece(self, model: Any, piece: Batch) -> Any:
+    def _model_for(self, piece: Batch) -> Any:
         """DataParallel could leave a card with one sample, on which BatchNorm cannot train."""
-        cards = len(self.parallel.device_ids) if isinstance(self.parallel, nn.DataParallel) else 1
-        if cards > 1 and self.splitter.smallest > 1:
-            each = -(-piece.size // cards)
-            return self.model if each == 1 or piece.size % each == 1 else model
-        return model
+        if self.cards > 1 and self.splitter.smallest > 1:
+            each = math.ceil(piece.size / self.cards)
+            if each == 1 or piece.size % each == 1:
+                return self.model
+        return self.wrapped
 
     def rehearse(self, batch: Batch) -> None:
-        """A step's forward and backward pass, without its effects and without the other ranks."""
-        alone = self.parallel if isinstance(self.parallel, nn.DataParallel) else self.model
+        """A step's forward and backward pass without its effects. Only before `wrap`."""
         with _keeping_buffers(self.model):
-            self.splitter.run(partial(self._backward, alone, -1, batch.total), [batch]).item()
+            self.splitter.run(partial(self._backward, -1, batch.total), [batch]).item()
         self.optimizer.zero_grad()
 
     def settle_micro_batch(self, batch: Batch) -> None:
         """Under DDP the ranks agree beforehand on a size that fits on all of them."""
-        # The optimizer allocates its moments in the first step, so stand in for them.
-        moments = [] if self.optimizer.state else [torch.empty_like(p) for p in self.parameters * 2]
+        # Stand in for what comes later: DDP's buckets, and the optimizer's two moments.
+        copies = 1 if self.optimizer.state else 3
+        reserved = [torch.empty_like(parameter) for parameter in self.parameters * copies]
         self.rehearse(batch)
-        del moments
+        del reserved
         self.splitter.limit = min(filter(None, ranks.gather(self.splitter.limit)), default=None)
 
     def l2_penalty(self) -> float:
@@ -116,27 +126,15 @@ class Stepper:
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
             "micro_batch": self.splitter.limit,
+            "micro_batch_asked": self.config.hardware.micro_batch,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optim.restore_optimizer(self.optimizer, state["optimizer"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        limits = filter(None, [self.splitter.limit, state["micro_batch"]])
-        self.splitter.limit = min(limits, default=None)
-
-
-def _parallel(model: nn.Module, device: torch.device, strategy: str) -> nn.Module:
-    if strategy == "ddp":
-        # Looking for unused parameters also keeps DDP from regrouping its buckets after the first
-        # step. That would change the order of its sums, and a resume would no longer be exact.
-        gpu = [device.index] if device.type == "cuda" else None
-        return DistributedDataParallel(model, gpu, find_unused_parameters=True)
-    if strategy == "dp":
-        if device.type != "cuda":
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DataParallel would help itself to them
-        return nn.DataParallel(model)
-    return model
+        if state["micro_batch_asked"] == self.config.hardware.micro_batch:
+            self.splitter.limit = state["micro_batch"]
 
 
 @contextlib.contextmanager

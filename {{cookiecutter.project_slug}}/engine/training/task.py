@@ -54,8 +54,8 @@ class Task(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Download, convert or check the data, if that is still to do.
 
-        It runs under a lock, before a run's folder is made and before a sweep's first trial. That
-        may be in another process, so leave its results on disk.
+        It runs under a lock before a run or an evaluation, and before a sweep's first trial once
+        for each `data` section. That may be in another process, so leave its results on disk.
         """
 
     @abstractmethod

@@ -58,7 +58,7 @@ class Listing:
             chunks = [self.paths()[start::8] for start in range(8)]
             problems = sorted(line for lines in pool.map(_unreadable, chunks) for line in lines)
         if problems:
-            more = [f"... and {len(problems) - 20} more."] * (len(problems) > 20)
+            more = [f"... and {len(problems) - 20} more."] if problems[20:] else []
             raise InputError("\n".join([*problems[:20], *more, "Remove or replace them."]))
 
 
@@ -87,7 +87,10 @@ def list_folder(data: Folder) -> Listing:
         ]:
             splits[split] = files
     if "val" not in splits:
-        files, test_fraction = splits["train"], data.test_fraction * (roots["train"] == data.path)
+        files, test_fraction = (
+            splits["train"],
+            data.test_fraction if roots["train"] == data.path else 0,
+        )
         shares = split_by_class([label for _, label in files], data, test_fraction)
         splits |= {split: [files[row] for row in rows] for split, rows in shares.items()}
     return Listing(data.path, classes, splits)

@@ -40,7 +40,7 @@ def torchvision_model(config: Torchvision, side: int, classes: int) -> nn.Module
 def load_pretrained(model: nn.Module, config: Torchvision) -> None:
     """All that fits, which leaves the new classes' layer as it was initialised."""
     own = model.state_dict()
-    weights = pretrained_weights(config)
+    weights = _pretrained_weights(config)
     # DenseNet's files have older names: "norm.1" for "norm1".
     for old in [key for key in weights if ".denselayer" in key]:
         weights[old.replace(".1.", "1.").replace(".2.", "2.")] = weights.pop(old)
@@ -48,7 +48,7 @@ def load_pretrained(model: nn.Module, config: Torchvision) -> None:
     model.load_state_dict(fitting, strict=False)
 
 
-def pretrained_weights(config: Torchvision) -> dict[str, Any]:
+def _pretrained_weights(config: Torchvision) -> dict[str, Any]:
     weights = torchvision.models.get_model_weights(config.name).DEFAULT
     try:
         return dict(weights.get_state_dict(check_hash=True, map_location="cpu"))

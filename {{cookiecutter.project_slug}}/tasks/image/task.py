@@ -26,13 +26,11 @@ class ImageTask(SupervisedTask):
     has_data = False  # False when a trained run is opened: its own weights follow
 
     def prepare(self) -> None:
-        data, model = self.config.data, self.config.model
+        data = self.config.data
         if isinstance(data, Folder):
             list_folder(data).verify()
         elif isinstance(data, Download):
             fetch(data, train=True)
-        if isinstance(model, Torchvision) and model.pretrained:
-            models.pretrained_weights(model)
 
     def load_data(self) -> dict[str, Any]:
         data, self.has_data = self.config.data, True

@@ -1,0 +1,54 @@
+"""The running means of the training loss."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import RunError
+from engine.training import ranks
+
+
+class LossMeter:
+    """Losses stay on the device until they are needed, so that a step never waits for it.
+
+    They are then summed step by step and rank by rank, which gives the same bits whenever it is.
+    """
+
+    def __init__(self) -> None:
+        self.unread: list[tuple[int, Tensor, int]] = []
+        self.sums = {"epoch": (0.0, 0), "recent": (0.0, 0)}  # of loss * samples, and of samples
+
+    def add(self, step: int, loss: Tensor, samples: int) -> None:
+        self.unread.append((step, loss, samples))
+
+    def read(self) -> None:
+        """On all ranks together. Raises if a loss was not finite."""
+        if not self.unread:
+            return
+        unread, self.unread = self.unread, []
+        parts = ranks.gather(torch.stack([loss.float() for _, loss, _ in unread]).tolist())
+        for (step, _, samples), *shares in zip(unread, *parts, strict=True):
+            if not math.isfinite(loss := sum(shares)):
+                raise diverged(f"The loss is {loss} at step {step}")
+            self.sums = {k: (a + loss * samples, b + samples) for k, (a, b) in self.sums.items()}
+
+    def take_mean(self, span: str) -> float:
+        """Over the samples since it was last taken for this span, "epoch" or "recent"."""
+        self.read()
+        (total, samples), self.sums[span] = self.sums[span], (0.0, 0)
+        return total / samples
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.sums)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums = dict(state)
+
+
+def diverged(what: str) -> RunError:
+    return RunError(
+        f"{what}. The checkpoints are from before that. Try a lower optim.lr or train.clip_norm, "
+        "and look for NaN in the data."
+    )
