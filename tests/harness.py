@@ -27,6 +27,7 @@ train: {epochs: 4, accumulate: 2, log_every_steps: 2}
 hardware: {device: cpu, threads: 1}
 """
 TOY_STEPS = 5  # in an epoch: 70 samples are 9 batches, taken two at a time
+FINGERPRINT_READS = 16  # training samples that each start reads, to recognise the data
 
 
 def generate(folder, *answers):

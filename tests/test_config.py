@@ -1,3 +1,4 @@
+import datetime
 import json
 import os
 import subprocess
@@ -29,6 +30,8 @@ class Own(Section):
     widths: tuple[int, ...] = ()
     labels: list[str] = []
     table: dict[str, str] = {}
+    weights: dict[int, float] = {}
+    day: datetime.date | None = None
 
 
 class OwnConfig(Config):
@@ -92,6 +95,9 @@ def test_files_as_people_save_them_read_like_a_clean_one(saved):
         (CLEAN.replace("猫", "[1, 2"), "YAML syntax"),
         (CLEAN.replace("猫", "!!python/name:os.system ''"), "c.yaml:7: the tag"),
         (CLEAN + "---\nseed: 1\n", "c.yaml:9: a second document"),
+        (CLEAN.replace("lr: ", "lr:"), "A colon needs a space after it"),
+        (CLEAN.replace("text: 猫", "widths: [1, x]"), "each item of own.widths must be a whole"),
+        (CLEAN + "optim.lr: 1\n", "nest it: optim: {lr: ...}"),
         ("- task\n", "a config holds `key: value` lines"),
         ("", "c.yaml: missing key task"),
     ],
@@ -124,7 +130,8 @@ def test_numbers_and_switches_read_as_people_mean_them():
      "output_dir=null", "hardware.device=gpu", "select.metric=test/accuracy"],
 )  # fmt: skip
 def test_wrong_types_and_ranges_are_refused(override):
-    assert f"command line: {override.partition('=')[0]}" in mistakes("task: t", override)
+    message = mistakes("task: t", override).replace("each item of ", "")
+    assert message.startswith(f"command line: {override.partition('=')[0]}")
 
 
 def test_all_mistakes_come_at_once_with_file_line_and_nearest_key():
@@ -197,6 +204,17 @@ def test_a_tasks_defaults_hold_beside_other_keys_but_its_mode_stays_with_its_met
     assert "set select.mode" in mistakes("task: t", "select.metric=val/fid", kind=Tuned)
 
 
+def test_a_new_metric_drops_the_mode_of_a_saved_config():
+    saved = to_yaml(load("task: t", "select.metric=val/accuracy"))
+    assert load(saved, "select.metric=val/loss").select.mode == "min"
+    assert load(saved, "select.mode=max", "select.metric=val/loss").select.mode == "max"
+
+
+def test_the_order_of_arguments_drops_no_key():
+    assert "applies only when" in mistakes("task: t", "optim.momentum=0.9", "optim.name=adamw")
+    assert load("task: t", "optim.momentum=0.9", "optim.name=sgd").optim.momentum == 0.9
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 25)
 )
@@ -246,6 +264,8 @@ TEXT = st.text() | st.sampled_from(
         widths=st.lists(st.integers(-(10**9), 10**9)).map(tuple),
         labels=st.lists(TEXT),
         table=st.dictionaries(TEXT, TEXT),
+        weights=st.dictionaries(st.integers(0, 99), st.floats(0, 1)),
+        day=st.none() | st.dates(),
     )
 )
 def test_a_saved_config_loads_back_equal(own):

@@ -147,9 +147,37 @@ def test_unreadable_images_are_named(cli):
     Path("photos/緑/bad.png").unlink()
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), dtype=np.uint8))
     noise.save(cut := listing().splits["train"][0][0].with_suffix(".JPG"), "JPEG")
-    cut.write_bytes(cut.read_bytes()[:1500])  # its header is whole, so only decoding finds out
-    done = cli.train("image", RUN, PHOTOS, "loader.num_workers=1", status=2)
+    whole = cut.read_bytes()
+    cut.write_bytes(whole[:1500])
+    assert cut.name in cli.train("image", RUN, PHOTOS, status=2).err and not RUN.exists()
+    cut.write_bytes(whole.replace(b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f"))
+    done = cli.train(
+        "image", RUN, PHOTOS, "loader.num_workers=1", status=2
+    )  # only decoding finds it
     assert cut.name in done.err and "Traceback" not in done.err
+
+
+def test_pixels_without_a_known_range_are_refused():
+    for kind in (np.float32, np.int32):
+        Image.fromarray(np.ones((8, 8), kind)).save("deep.tif")
+        with pytest.raises(InputError, match="deep.tif: its 32-bit pixels"):
+            read_image(Path("deep.tif"), 8, 3)
+
+
+def test_split_names_are_never_taken_for_classes():
+    for split in ("Training", "dev", "testing", "extra"):
+        photos(f"photos/{split}", count=1)
+    assert (list(listing().splits.keys() - {"val", "test"}), listing().unused()) == (
+        ["train"],
+        ["extra"],
+    )
+    assert listing().classes == sorted(COLOURS) and len(listing().paths()) == 9
+    shutil.rmtree("photos")
+    photos(classes=["緑", "=red"])
+    Path("photos/緑").rename("photos/train")
+    Path("photos/=red").rename("photos/test")
+    with pytest.raises(InputError, match="looks split into test, train"):
+        listing()
 
 
 def test_every_colour_mode_and_exif_rotation_reads_alike():

@@ -38,7 +38,7 @@ def test_an_exception_comes_back_with_the_childs_traceback():
     assert "in deep_inside" in "".join(traceback.format_exception(caught.value))
 
 
-def test_what_cannot_travel_is_still_reported():
+def test_what_pickles_badly_is_still_reported():
     class Picky(Exception):
         def __init__(self, one, two):
             super().__init__(one + two)
@@ -46,7 +46,7 @@ def test_what_cannot_travel_is_still_reported():
     def fail():
         raise Picky("a", "b")
 
-    with pytest.raises(RuntimeError, match="Picky: ab"):
+    with pytest.raises(Picky, match="^ab$"):
         isolated(fail)
     with pytest.raises(TypeError, match="pickle"):
         isolated(lambda: (x for x in ()))
@@ -58,7 +58,11 @@ def test_a_100_mb_result():
 
 @pytest.mark.parametrize(
     ("die", "how"),
-    [(lambda: os._exit(0), "status 0"), (lambda: os.kill(os.getpid(), 9), "SIGKILL")],
+    [
+        (lambda: os._exit(0), "status 0"),
+        (lambda: os.kill(os.getpid(), 9), "SIGKILL"),
+        (sys.exit, "sys.exit"),
+    ],
 )
 def test_a_silent_death_is_an_error(die, how):
     with pytest.raises(ChildProcessError, match=how):

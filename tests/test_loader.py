@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from engine.hardware import budget
 from engine.run.metrics import read_rows
 from engine.training import tuning
 from engine.training.batches import Reader, training_tickets
-from harness import assert_same_run, record
+from harness import TEMPLATE, assert_same_run, record
 
 RUN = Path("run")
 WAITING = ["loader.num_workers=auto", "data={wait: 0.004, train: 64}", "train.epochs=1"]
@@ -99,6 +100,34 @@ def test_workers_stay_inside_the_budgets():
     assert tuning.worker_limit(cores=8, busy=0.1, batch_mb=too_large, batches=99)[0] == 0
 
 
+PINNED = """
+import torch
+from engine.training.batches import Batch
+from engine.training.loader import Loader
+
+# Stands in for a GPU, so that torch's real pinning thread runs.
+torch.accelerator.is_available = lambda: True
+torch.accelerator.current_device_index = lambda: 0
+torch.accelerator.set_device_index = lambda index: None
+torch.Tensor.pin_memory = torch.Tensor.clone
+
+class Texts:
+    def __getitem__(self, ticket):
+        return Batch([str(row) * 2000 for row in range(64)], torch.zeros(64), 64)
+
+for _ in range(20):
+    with Loader(Texts(), 2, torch.device("cuda")) as loader:
+        next(loader.load(range(1000)))
+"""
+
+
+def test_a_pinning_loader_closes_quietly_with_batches_in_flight():
+    done = subprocess.run(
+        [sys.executable, "-c", PINNED], cwd=TEMPLATE, capture_output=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_a_dead_worker_ends_the_run_with_advice(cli):
     done = cli.train("toy", RUN, "loader.num_workers=1", TOY_WORKER="die", status=1)
     assert "A loader worker died" in done.err and "Traceback" not in done.err
@@ -109,8 +138,6 @@ def test_exhausted_shared_memory_ends_the_run_with_advice(project):
     private = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
         pytest.skip("a small /dev/shm needs a private mount namespace")
-    import sys
-
     command = [sys.executable, project / "train.py", "-c", project / "configs/image.yaml"]
     command += ["loader={num_workers: 1, batch_size: 1024}", "data.augment.shift=0.1"]
     script = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'

@@ -31,6 +31,12 @@ def test_the_size_survives_a_resume(cli):
     assert "not exact" in done.err and record(RUN)["resolved"]["micro_batch"] == 8
 
 
+def test_an_abandoned_pass_leaves_no_trace_in_batch_norm(cli):
+    cli.train("toy", "told", "hardware.micro_batch=4")
+    cli.train("toy", RUN, TOY_FITS=4)
+    torch.testing.assert_close(weights(RUN), weights(Path("told")), rtol=0, atol=0)
+
+
 def test_when_nothing_fits_the_status_is_oom(cli):
     done = cli.train("toy", RUN, TOY_FITS=1, status=1)  # BatchNorm needs two
     assert "MiB ours" in done.err and "other processes'" in done.err and "Traceback" not in done.err

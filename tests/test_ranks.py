@@ -96,11 +96,12 @@ def test_one_ranks_fault_ends_them_all_with_its_cause(cli, fault, status, cause)
     family = process.descendants() if process.poll() is None else []
     assert cause in process.wait(1, seconds=30).err
     assert record(RUN)["status"] == status and cause in record(RUN)["error"]
+    assert cause in (RUN / "train.log").read_text()
     assert not any(map(alive, family)) and torch.load(RUN / "last.pt")["step"] == 5
 
 
 def test_ranks_settle_a_micro_batch_together_and_stop_early_together(cli):
-    same = [PLAIN, "select.mode=max", "train.patience=1"]
+    same = [PLAIN, "select.mode=max", "train.patience=1", "data.train=65"]  # the last batch has 9
     cli.train("toy", "one", *same)
     done = cli.train("toy", RUN, *same, TWO, TOY_FITS=2, TOY_RANK=1)
     assert record(RUN)["resolved"]["micro_batch"] == 2 and "Stopped early" in done.err

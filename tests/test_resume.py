@@ -12,7 +12,16 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import TOY_STEPS, alive, assert_same_run, history, record, until, weights
+from harness import (
+    FINGERPRINT_READS,
+    TOY_STEPS,
+    alive,
+    assert_same_run,
+    history,
+    record,
+    until,
+    weights,
+)
 
 RUN = Path("run")
 
@@ -115,7 +124,7 @@ def test_checkpoints_are_written_by_elapsed_time(cli, reference):
 def test_a_resume_reads_none_of_the_batches_that_it_skips(cli):
     interrupted(cli, "train.epochs=2")
     cli.run("train.py", "--resume", RUN, TOY_READS="reads")
-    assert len(Path("reads").read_text().split()) == 70 - 2 * 16
+    assert len(Path("reads").read_text().split()) == FINGERPRINT_READS + 70 - 2 * 16
 
 
 def test_a_run_killed_before_its_first_checkpoint_starts_again(cli, reference):
@@ -198,8 +207,8 @@ def test_a_resume_reuses_what_auto_became(cli):
 
 
 def test_moved_data_is_accepted_and_other_data_is_noticed(cli, reference):
-    Path("data").write_text("0")
-    Path("other").write_text("7")
+    Path("data").write_text("0 1 2")
+    Path("other").write_text("7 1 2")  # only the training set differs
     interrupted(cli, "data.path=data")
     Path("data").rename("moved")
     before = (RUN / "config.yaml").read_text()
@@ -208,6 +217,21 @@ def test_moved_data_is_accepted_and_other_data_is_noticed(cli, reference):
     cli.run("train.py", "--resume", RUN, "data.path=moved")
     assert_same_run(RUN, reference)
     assert "other data" in cli.run("evaluate.py", RUN, "data.path=other", status=2).err
+    Path("other").write_text("0 1 7")
+    assert "test set is other data" in cli.run("evaluate.py", RUN, "data.path=other").err
+
+
+def test_a_lost_metrics_file_leads_to_no_step_showing_twice(cli, reference):
+    interrupted(cli)
+    (RUN / "metrics.jsonl").unlink()
+    cli.run("train.py", "--resume", RUN, TOY_SIGNAL="train:13:9", status=-9)
+    cli.run("train.py", "--resume", RUN)
+    assert history(RUN) == [row for row in history(reference) if row["step"] > 7]
+
+
+def test_more_epochs_after_an_extra_last_validation_are_not_called_exact(cli):
+    cli.train("toy", RUN, "train.eval_every_epochs=3")
+    assert "not exact" in cli.run("train.py", "--resume", RUN, "train.epochs=5").err
 
 
 def test_more_epochs_hold_the_schedules_last_rate_and_update_the_folder(cli, reference):

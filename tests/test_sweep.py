@@ -61,13 +61,14 @@ def test_every_fault_is_recorded_with_its_cause_and_the_sweep_goes_on(cli):
         "raise": ("failed", "ValueError: boom"),
         "segfault": ("failed", "SIGSEGV"),
         "exit": ("failed", "exited with status 0"),
-        "sys_exit": ("failed", "SystemExit: 3"),
+        "sys_exit": ("failed", "sys.exit(3)"),
         "daemon": ("failed", "exited with status 0"),
         "flood": ("failed", "sweep.output_limit_mb"),
         "hang": ("timeout", "sweep.timeout"),
         "deaf": ("timeout", "sweep.timeout"),
         "hog": ("oom", "sweep.memory_limit_mb"),
         "nan": ("completed", ""),
+        "thread": ("completed", ""),
     }
     limits = "sweep={timeout: 4, grace_seconds: 0.5, memory_limit_mb: 1000, output_limit_mb: 5}"
     sweep = cli.start_sweep("probe", SWEEP, f"probe.do={','.join(causes)}", limits)
@@ -83,6 +84,8 @@ def test_every_fault_is_recorded_with_its_cause_and_the_sweep_goes_on(cli):
         (facts,) = attempts(row["trial"])
         assert facts["served"] == 1 and facts["group"] == record(trial(row["trial"]))["pid"]
     assert not any(alive(int(pid)) for pid in (trial(8) / "helpers").read_text().split())
+    assert (trial(11) / "saved").exists() and results(SWEEP)[0]["trees"] == "17.0"
+    assert attempts(0)[0]["mask"] == ""  # a run on the CPU sees no card
     assert "probe.py" in (trial(2) / "train.log").read_text()  # the segfault's stack
     assert (trial(6) / "train.log").stat().st_size < 2**20
 
@@ -175,7 +178,17 @@ def test_a_killed_sweep_resumes_to_its_total_which_can_be_raised(cli):
     rows = results(SWEEP)
     assert statuses() == ["completed"] * 13 and len({row["probe.x"] for row in rows}) == 13
     assert all(rows[int(n)] == row and len(attempts(n)) == 1 for n, row in before.items())
-    assert "13 trials already" in cli.sweep("probe", SWEEP, *arguments, status=2).err
+    assert "its total stays 13" in cli.sweep("probe", SWEEP, *arguments).err
+    assert results(SWEEP) == rows
+
+
+def test_a_sweep_notices_other_data_and_a_misspelt_metric(cli):
+    done = cli.sweep("toy", SWEEP, "seed=1,2", "select={metric: val/acuracy, mode: max}", status=2)
+    assert "Did you mean val/accuracy?" in done.err and not os.listdir()
+    Path("other").write_text("0 7 2")
+    cli.sweep("toy", SWEEP, "seed=1,2", "sweep.trials=1")
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2", "data.path=other", status=2)
+    assert "other data" in done.err and len(results(SWEEP)) == 1
 
 
 def test_the_sweep_outlives_its_warm_process(cli):

@@ -12,7 +12,7 @@ import yaml
 
 from engine.run.folder import new_folder
 from engine.training.nested import leaves
-from harness import TOY_STEPS, assert_same_run, history, record, weights
+from harness import FINGERPRINT_READS, TOY_STEPS, assert_same_run, history, record, weights
 
 RUN = Path("run")
 
@@ -192,7 +192,9 @@ def test_accumulation_equals_a_larger_batch(cli):
 
 def test_a_last_batch_of_one_sample_is_trained_on_with_batch_norm(cli):
     cli.train("toy", RUN, "data.train=17", "train.epochs=1", TOY_READS="reads")
-    assert sorted(map(int, Path("reads").read_text().split())) == list(range(17))
+    assert sorted(map(int, Path("reads").read_text().split()[FINGERPRINT_READS:])) == list(
+        range(17)
+    )
 
 
 @pytest.mark.parametrize(
@@ -242,6 +244,7 @@ def test_predict_and_load_run_need_only_the_moved_folder(cli):
     RUN.rename("moved")
     table = 'input,prediction\n"0,0",inside\n"0.9,0.9",outside\n'
     assert cli.run("predict.py", "moved", "0,0", "0.9,0.9").out == table
+    assert cli.run("predict.py", "moved", "-0.1,0").out.endswith('"\'-0.1,0",inside\n')
     cli.run("predict.py", "moved", "0,0", "0.9,0.9", "-o", "out.csv")
     assert (
         "'x' is not a point"

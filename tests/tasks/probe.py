@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -53,6 +55,7 @@ class ProbeTask(Task):
         trials_served.append(1)
         facts = {"served": len(trials_served), "group": os.getpgrp(), "parent": os.getppid()}
         facts |= {"threads": torch.get_num_threads(), "started": time.time()}
+        facts["mask"] = os.environ.get("CUDA_VISIBLE_DEVICES")
         with (run.dir / "attempts").open("a") as file:
             print(json.dumps(facts), file=file)
         self.misbehave(probe.do, run.dir)
@@ -61,7 +64,7 @@ class ProbeTask(Task):
             run.log({"val/loss": loss + 1 / step}, step)
             time.sleep(probe.seconds)
         (run.dir / "ended").write_text(str(time.time()))
-        return {"val/loss": loss, "test/loss": -loss}
+        return {"val/loss": loss, "test/loss": -loss, "trees": 17}
 
     def misbehave(self, do, folder):
         if do in ("daemon", "deaf"):
@@ -74,6 +77,9 @@ class ProbeTask(Task):
             ctypes.string_at(0)
         if do in ("exit", "daemon"):
             os._exit(0)
+        if do == "thread":
+            threading.Timer(0.5, (folder / "saved").touch).start()
+            ThreadPoolExecutor(1).submit(print)
         if do == "wipe":
             shutil.rmtree(folder)
         if do == "scribble":

@@ -74,11 +74,11 @@ class Toy(SupervisedTask):
 
     def load_data(self):
         data = self.config.data
-        seed = int(data.path.read_text()) if data.path else 0
+        seeds = [int(word) for word in data.path.read_text().split()] if data.path else [0, 1, 2]
         return {
-            "train": Points(data.train, seed, data.noise, data.wait),
-            "val": Points(data.val, seed + 1),
-            "test": Points(data.test, seed + 2),
+            "train": Points(data.train, seeds[0], data.noise, data.wait),
+            "val": Points(data.val, seeds[1]),
+            "test": Points(data.test, seeds[2]),
         }
 
     def build_model(self):

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -40,7 +41,9 @@ def _stdout_is_closed() -> bool:
 
 
 def parser_for(program: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # -0.5,1 is a value, as in Python 3.14
+    return parser
 
 
 def path(text: str) -> Path:

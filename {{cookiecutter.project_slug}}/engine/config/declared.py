@@ -5,7 +5,6 @@ message can list the mistakes in the engine's sections and in the task's togethe
 """
 
 import ast
-import contextlib
 import functools
 import sys
 from pathlib import Path
@@ -36,13 +35,16 @@ def declared_config(task: str) -> type[Config] | None:
         module = ast.parse(next(file for file in files if file.exists()).read_bytes())
     except SyntaxError:
         return None
-    for statement in module.body:
-        if _is_declaration(statement):
-            # Whatever needs torch, such as the task class itself, fails here and is left out.
-            with contextlib.suppress(Exception):
-                exec(compile(ast.Module([statement], []), task, "exec"), scope)
-    found = [v for v in scope.values() if isinstance(v, type) and issubclass(v, Config)]
-    return found[1] if len(found) == 2 and found[1].__pydantic_complete__ else None
+    for statement in filter(_is_declaration, module.body):
+        try:
+            exec(compile(ast.Module([statement], []), task, "exec"), scope)
+        except Exception:  # it needs torch, as the task class does; only a section is missed
+            bases = [scope.get(ast.unparse(base)) for base in getattr(statement, "bases", [])]
+            if any(isinstance(base, type) and issubclass(base, Section) for base in bases):
+                return None
+    *parents, last = [v for v in scope.values() if isinstance(v, type) and issubclass(v, Config)]
+    whole = parents and last.__pydantic_complete__ and all(issubclass(last, p) for p in parents)
+    return last if whole else None
 
 
 def _is_declaration(statement: ast.stmt) -> bool:

@@ -115,10 +115,25 @@ def _overlay(old: Node, new: Node, key: str) -> Node:
     if not (isinstance(old.value, dict) and isinstance(new.value, dict)) or key == "sweep.space":
         return new
     children = dict(old.value)
-    old_name, new_name = children.get("name"), new.value.get("name")
-    if new_name and (old_name is None or old_name.value != new_name.value):
-        children = {name: replace(child, renamed=True) for name, child in children.items()}
+    if _changes("name", old, new):
+        children = {
+            name: child if _typed_together(child, new) else replace(child, renamed=True)
+            for name, child in children.items()
+        }
+    new_metric = key == "select" and "metric" in children and _changes("metric", old, new)
+    if new_metric and "mode" in children and not _typed_together(children["mode"], new):
+        del children["mode"]  # it was the direction of the other metric
     for name, child in new.value.items():
         dotted = f"{key}.{name}" if key else name
         children[name] = _overlay(children[name], child, dotted) if name in children else child
     return Node(children, new.place if key else old.place, new.cwd)
+
+
+def _changes(key: str, old: Node, new: Node) -> bool:
+    before, after = old.children.get(key), new.children.get(key)
+    return after is not None and (before is None or before.value != after.value)
+
+
+def _typed_together(one: Node, two: Node) -> bool:
+    """Arguments are not each other's bases, so their order must not drop one."""
+    return one.place == two.place == COMMAND_LINE

@@ -30,6 +30,10 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
             + did_you_mean(task.text(), known)
         )
     engine_keys = {key: node for key, node in tree.children.items() if key in Config.model_fields}
+    if (select := engine_keys.get("select")) and select.children:  # the task may know the mode
+        engine_keys["select"] = replace(
+            select, value={"mode": syntax.Node("min", "")} | select.children
+        )
     engine = Validator(Config)
     config: Config = engine.validate(replace(tree, value=engine_keys))
     found = engine.problems
@@ -41,7 +45,7 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
         # Alone, mistakes in the task's sections wait for the real class: it has the validators.
         misspelt_section = tree.children.keys() - declared.model_fields.keys()
         found = whole.problems if found or problems or misspelt_section else []
-    _raise_if_any(problems + [message for _, message in found])
+    _raise_if_any(problems + [message for _, message in found or engine.problems])
     return config
 
 
@@ -56,6 +60,16 @@ def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | N
 def _raise_if_any(problems: list[str]) -> None:
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def check_saves(config: Config) -> None:
+    """A run whose config.yaml did not load back could be neither resumed nor evaluated."""
+    try:
+        resolve([Layer(to_yaml(config), "config.yaml", is_file=True)], type(config))
+    except InputError as error:
+        raise InputError(
+            f"tasks/{config.task} declares a type or a default that YAML cannot hold:\n{error}"
+        ) from None
 
 
 def warn_of_surprises(config: Config) -> None:

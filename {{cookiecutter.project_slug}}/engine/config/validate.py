@@ -1,9 +1,11 @@
 """A tree of written values + a config class -> a config, or every mistake with its place."""
 
+import contextlib
+import datetime
 import enum
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -62,7 +64,10 @@ class Validator:
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
         if node.value != "" and not isinstance(node.value, dict):
             example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
-            return self.report(node, key, f"{key} holds keys such as {example}, got {node.text()}.")
+            hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
+            return self.report(
+                node, key, f"{key} holds keys such as {example}, got {node.text()}.{hint}"
+            )
         chosen = self.variant(node, variants, key, default)
         if chosen is None:
             return _INVALID
@@ -100,7 +105,7 @@ class Validator:
             return found[0]
         known = [each for variant in variants for each in names_of(variant)]
         message = f"{key}.name must be one of {', '.join(known)}, got {name.text()}."
-        self.report(name, key, message + _hint(name, known))
+        self.report(name, key, message + _hint(name, str(known)))
         for other, child in node.children.items():
             if not any(other in variant.model_fields for variant in variants):
                 self.unknown(child, f"{key}.", other, variants)
@@ -117,7 +122,7 @@ class Validator:
         siblings = {field for variant in variants for field in variant.model_fields}
         elsewhere = [each for each in known if each.rpartition(".")[2] == name]
         if key in known:
-            hint = f" In a file, nest it: {name.replace('.', ': {', 1)}: ...}}"
+            hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
         elif elsewhere:
             hint = f" Did you mean {elsewhere[0]}?"
         else:
@@ -144,13 +149,18 @@ class Validator:
         for option in allowed:
             kind, inner = get_origin(option), get_args(option)
             if kind is dict and isinstance(node.value, dict):
-                items = {k: self.value(v, inner[1], f"{key}.{k}") for k, v in node.value.items()}
+                items = {
+                    self.value(
+                        Node(name, child.place, quoted=inner[0] is str), inner[0], key
+                    ): self.value(child, inner[1], f"{key}.{name}")
+                    for name, child in node.value.items()
+                }
                 return _INVALID if _INVALID in items.values() else items
-            if kind in (list, tuple) and isinstance(node.value, list):
+            if kind in (list, tuple, Sequence) and isinstance(node.value, list):
                 fixed = kind is tuple and Ellipsis not in inner and len(inner) == len(node.value)
                 types = inner if fixed else inner[:1] * len(node.value)
                 read = [self.value(v, t, key) for v, t in zip(node.value, types, strict=True)]
-                return _INVALID if _INVALID in read else kind(read)
+                return _INVALID if _INVALID in read else read if kind is list else tuple(read)
         return data
 
     def scalar(self, node: Node, allowed: list[Any], key: str) -> Any:
@@ -168,6 +178,9 @@ class Validator:
             if not text or "\0" in text:
                 return self.report(node, key, f"{key} must be a path, got {text!r}.")
             return Path(os.path.abspath(os.path.join(node.cwd, os.path.expanduser(text))))
+        if datetime.date in allowed:
+            with contextlib.suppress(ValueError):
+                return datetime.date.fromisoformat(text)
         for option in allowed:
             if isinstance(option, enum.EnumMeta):
                 members: Any = option
@@ -190,8 +203,10 @@ class Validator:
                 self.report(node, dotted, f"missing key {dotted}.")
             else:
                 wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
-                hint = _hint(child, re.findall(r"'([^']+)'", wanted))
-                self.report(child, dotted, f"{dotted} must be {wanted}, got {child.text()}.{hint}")
+                hint = _hint(child, wanted)
+                inside = any(isinstance(part, int) for part in details[0]["loc"])
+                what = f"each item of {dotted}" if inside and "list" not in wanted else dotted
+                self.report(child, dotted, f"{what} must be {wanted}, got {child.text()}.{hint}")
 
 
 def _inherited(default: Any, chosen: type[Section], node: Node) -> dict[str, Any]:
@@ -223,13 +238,15 @@ def _expectation(detail: Any) -> str:
     return text.replace("an instance of Path", "a path")
 
 
-def _hint(node: Node, known: list[str]) -> str:
+def _hint(node: Node, wanted: str) -> str:
     if not isinstance(node.value, str):
         return ""
     if any("\uff01" <= character <= "\uff5e" for character in node.value):
         return " It holds full-width characters."
     if node.place == COMMAND_LINE and re.search(r"[,(]", node.value):
         return " To sweep over values, add -m or use sweep.py."
+    if "whole" in wanted and re.fullmatch(r"-?[0-9]+\.0", node.value):
+        return " Leave out the .0, or in a sweep write int(interval(...))."
     if node.quoted and not isinstance(Node(node.value, "").data(), str):
         return " Remove the quotes."
-    return did_you_mean(node.value, known)
+    return did_you_mean(node.value, re.findall(r"'([^']+)'", wanted))

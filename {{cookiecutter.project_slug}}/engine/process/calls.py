@@ -87,10 +87,24 @@ def _answer(folder: Path) -> None:
             cloudpickle.dump((value, ""), out)
     except BaseException as error:
         trace = traceback.format_exc().rstrip()
-        try:
-            answer = cloudpickle.dumps((error, trace))
-            pickle.loads(answer)
-        except Exception:  # such as an exception whose __init__ takes other arguments
-            answer = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
-        (folder / "answer").write_bytes(answer)
+        if isinstance(error, SystemExit):  # raised again, it would quietly end the caller
+            error = ChildProcessError(f"The child process called sys.exit({error.code!r}).")
+        (folder / "answer").write_bytes(cloudpickle.dumps((_fit_to_travel(error), trace)))
     (folder / "ended").write_text(str(time.time_ns()))
+
+
+def _fit_to_travel(error: BaseException) -> Any:
+    """Unpickling calls `__init__` with `args`, which many exceptions do not expect."""
+    for candidate in (error, _WithoutInit(error)):
+        with contextlib.suppress(Exception):
+            if str(pickle.loads(cloudpickle.dumps(candidate))) == str(error):
+                return candidate
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+class _WithoutInit:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BaseException.__new__, (type(self.error), *self.error.args), vars(self.error)

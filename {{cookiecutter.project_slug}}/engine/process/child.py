@@ -8,6 +8,8 @@ import pickle
 import pkgutil
 import signal
 import sys
+import threading
+import time
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -32,11 +34,24 @@ def run(request: Request, supervisor_pid: int) -> NoReturn:
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
     finally:
+        _finish_threads(seconds=60 if status == 0 else 2)
         atexit._run_exitfuncs()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         os._exit(status)  # tearing down an interpreter that holds torch takes most of a second
+
+
+def _finish_threads(seconds: float) -> None:
+    """Python would wait for them too: one may still be saving or uploading."""
+    deadline = time.monotonic() + seconds
+    # Idle thread pools end through these hooks, which come before those of atexit.
+    hooks = [threading.Thread(target=hook) for hook in getattr(threading, "_threading_atexits", [])]
+    for hook in hooks:
+        hook.start()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def _call(request: Request, supervisor_pid: int) -> None:

@@ -32,13 +32,15 @@ def listen(for_second: bool = True) -> None:
         writer.setblocking(False)
         signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
         threading.Thread(target=_await_second, args=(reader,), daemon=True).start()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_forget_thread)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_stop_listening)
 
 
-def _forget_thread() -> None:
-    """Signals sent to a forked child must not count as ours."""
+def _stop_listening() -> None:
+    """A task's own forks, such as a multiprocessing.Pool's, must die of SIGTERM as usual."""
     signal.set_wakeup_fd(-1)
+    for signum in SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
 
 
 def _handle(signum: int, frame: object) -> None:

@@ -50,19 +50,22 @@ def kill_group(leader_pid: int) -> None:
             os.killpg(leader_pid, signal.SIGKILL)
 
 
-def memory_mb(pids: Iterable[int]) -> dict[int, float]:
-    """For each process, its own RAM and what its descendants hold beyond the pages they share."""
+def own_mb(pid: int) -> float:
+    with contextlib.suppress(psutil.Error):
+        return float(psutil.Process(pid).memory_info().rss) / MB
+    return 0.0
+
+
+def descendants_mb(pids: Iterable[int]) -> dict[int, float]:
+    """What each one's descendants hold beyond the pages they share. This reads every process."""
     children = defaultdict(list)
     for process in psutil.process_iter(["ppid"]):
         children[process.info["ppid"]].append(process)
-    totals = {}
-    for pid in pids:
-        total, family = 0, list(children[pid])
-        with contextlib.suppress(psutil.Error):
-            total = psutil.Process(pid).memory_info().rss
+    totals = dict.fromkeys(pids, 0.0)
+    for pid in totals:
+        family = list(children[pid])
         for member in family:
             family += children[member.pid]
             with contextlib.suppress(psutil.Error):
-                total += member.memory_full_info().uss
-        totals[pid] = round(total / MB, 1)
+                totals[pid] += member.memory_full_info().uss / MB
     return totals

@@ -76,7 +76,7 @@ def read_record(path: Path, supported_version: int) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged: it is not the JSON record that we wrote.") from None
+        raise InputError(f"{path} is damaged. Restore it from a copy.") from None
     refuse_newer(version, supported_version, path)
     return record
 

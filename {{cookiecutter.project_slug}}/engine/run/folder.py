@@ -116,6 +116,7 @@ class RunFolder(Folder):
             )
         if not (self.record() or self.lock_file.exists()) or not self.config_file.exists():
             problem = "has no config.yaml and run.json" if self.path.is_dir() else "does not exist"
+            problem = "is a file; give its folder" if self.path.is_file() else problem
             raise InputError(f"{self.path} is not a run folder: it {problem}.")
         return read_layers(self.config_file)[0]
 

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,9 @@ class MetricsLog:
         self.path = run_dir / "metrics.jsonl"
         self.events: Path | None = None
 
-    def rewind(self, count: int) -> None:
-        """Keep the first rows, as many as a checkpoint knew of. A resume logs the rest again."""
-        rows = read_rows(self.run_dir)[:count]
+    def rewind(self, keep: Callable[[Row], bool]) -> None:
+        """Drop the rows that a resumed run is about to log again."""
+        rows = list(filter(keep, read_rows(self.run_dir)))
         files.write_text(self.path, "".join(files.to_json(row) + "\n" for row in rows))
         folder = self.run_dir / "tensorboard"
         with files.writing(folder):
@@ -45,10 +45,15 @@ class MetricsLog:
 
     def append(self, row: Row) -> None:
         if self.events is None:
-            self.rewind(0)
+            self.rewind(keep=lambda row: False)
         assert self.events
         _append(self.path, (files.to_json(row) + "\n").encode())
         _append(self.events, _tensorboard_records([row]))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that a power cut cannot leave it ahead of the curves."""
+        with files.writing(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -77,5 +82,6 @@ def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
 
 
 def scalars(row: Mapping[str, Any]) -> dict[str, float]:
-    """A row's `split/name` values. The null that JSON has for NaN becomes NaN again."""
-    return {k: math.nan if value is None else value for k, value in row.items() if "/" in k}
+    """A row's metrics. The null that JSON has for NaN becomes NaN again."""
+    metrics = {name: value for name, value in row.items() if name not in ("step", "epoch")}
+    return {name: math.nan if value is None else value for name, value in metrics.items()}

@@ -37,7 +37,7 @@ class Driver:
         self.folder, self.plan, self.select = folder, plan, select
         self.capacity, self.job, self.settings = capacity, job, plan.settings
         self.seeds = len(plan.seeds)
-        self.total = plan.points * self.seeds
+        self.total = plan.trials
         self.trials = folder.trials()
         for trial in self.trials.values():
             if retry_failed and trial.status in FAILURES:
@@ -45,7 +45,7 @@ class Driver:
         self.waiting = deque(n for n in range(self.total) if not self.is_settled(n))
         self.running: list[Watch] = []
         self.failed_now: list[Trial] = []
-        self.next_look = 0.0
+        self.next_scan = 0.0
         self.best: results.Standing | None = None
         self.study = None
         if self.settings.sampler == "tpe" or self.settings.pruner:
@@ -111,22 +111,20 @@ class Driver:
                 log.info("Stopping: the trials are saving. A second signal ends them at once.")
             for watch in live:
                 watch.end("interrupted", str(Interrupted(signum)), signum)
-        if (started := time.monotonic()) >= self.next_look:
-            memory = trees.memory_mb(watch.child.pid for watch in live)
+        if (started := time.monotonic()) >= self.next_scan:
+            memory = trees.descendants_mb(watch.child.pid for watch in live)
             for watch in live:
-                watch.peak_mb = max(watch.peak_mb, memory[watch.child.pid])
-                if self.settings.pruner:
-                    self.consider_pruning(watch)
-            # Looking is slow on a machine with thousands of processes: give it a 50th of the time.
-            self.next_look = started + max(0.1, 50 * (time.monotonic() - started))
+                watch.descendants_mb = memory[watch.child.pid]
+            # Scanning is slow on a machine with thousands of processes, so it gets a share of time.
+            pause = (time.monotonic() - started) * (10 if self.settings.memory_limit_mb else 100)
+            self.next_scan = started + max(0.1, pause)
         for watch in live:
+            watch.measure()
             watch.enforce()
-
-    def consider_pruning(self, watch: Watch) -> None:
-        curve = watch.trial.curve(self.select.metric)
-        if self.study and len(curve) > watch.validations and self.study.should_prune(curve):
-            watch.end("pruned", f"fell behind the median {self.select.metric} at {max(curve)}")
-        watch.validations = len(curve)
+            if self.study and self.settings.pruner and watch.has_logged_more():
+                curve = watch.trial.curve(self.select.metric)
+                if curve and self.study.should_prune(curve):
+                    watch.end("pruned", f"behind the median {self.select.metric} at {max(curve)}")
 
     def conclude(self, watch: Watch) -> None:
         trial = watch.trial

@@ -1,5 +1,6 @@
 """What a sweep was asked to do: a config's layers, and a space of values to put on top."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -11,6 +12,8 @@ from engine.config.load import check_engine_keys
 from engine.config.syntax import Node
 from engine.errors import InputError
 from engine.sweep.space import Choice, Dimension, Interval, parse_space
+
+log = logging.getLogger(__name__)
 
 MAX_GRID = 10_000
 FIXED = ("task", "output_dir", "select", "sweep", "format_version")
@@ -34,7 +37,8 @@ class Plan:
                 key, text = split_override(layer.text)
                 self.dimensions[key] = _parse(layer) or Choice((text,))
                 if key.partition(".")[0] in FIXED:
-                    problems.append(f"{layer.place}: {key} cannot be swept.")
+                    hint = f" A list is written [{text}]." if key == "sweep.seeds" else ""
+                    problems.append(f"{layer.place}: {key} cannot be swept.{hint}")
             except InputError as error:
                 problems.append(str(error))
         for point in [] if problems else list(self.corners())[:100]:
@@ -49,6 +53,7 @@ class Plan:
         counts = [dimension.count for dimension in self.dimensions.values()]
         self.size = None if None in counts else math.prod(filter(None, counts))
         self.points = self._count_points()
+        self.trials = self.points * len(self.seeds)
 
     @classmethod
     def from_arguments(cls, layers: list[Layer], arguments: Sequence[str]) -> "Plan":
@@ -116,19 +121,19 @@ class Plan:
             replace(layer, text=f"{key}={point[key]}")
             for key, layer in zip(self.dimensions, self.space, strict=True)
         ]
-        # Names go first: a later change of name would quietly drop a swept key that it lacks.
+        # Names go first: a later change of name would quietly drop a file's swept key.
         layers.sort(key=lambda layer: not layer.text.partition("=")[0].endswith(".name"))
         return layers if seed is None else [*layers, Layer(f"seed={seed}")]
 
-    def refuse_unless_continuing(self, saved: "Plan", trials_so_far: int, place: object) -> None:
+    def continuing(self, saved: "Plan", trials_so_far: int, place: object) -> "Plan":
+        """The plan with which a sweep goes on. A change that would alter its trials is refused."""
+        differences = changes.diff(saved.outline(), self.outline())
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
-        changes.refuse_changes(
-            changes.diff(saved.outline(), self.outline()), CHANGEABLE, place, advice
-        )
-        if self.points * len(self.seeds) < trials_so_far:
-            raise InputError(
-                f"{place} has {trials_so_far} trials already; sweep.trials is too low."
-            )
+        changes.refuse_changes(differences, CHANGEABLE, place, advice)
+        if self.trials >= trials_so_far:
+            return self
+        log.info(f"{place} has {trials_so_far} trials already, so its total stays {saved.trials}.")
+        return Plan([*self.layers, Layer(f"sweep.trials={saved.points}")], self.space)
 
     def outline(self) -> dict[str, Any]:
         """The keys as written, over the engine's defaults: enough to tell two plans apart."""
@@ -136,18 +141,12 @@ class Plan:
         outline = written | changes.flatten(self.config.model_dump(mode="json", include={"sweep"}))
         ignored = ("sweep.space", "output_dir")
         outline = {key: value for key, value in outline.items() if not key.startswith(ignored)}
-        spaces = {
-            key: layer.text.partition("=")[2]
-            for key, layer in zip(self.dimensions, self.space, strict=True)
-        }
-        return (
-            outline
-            | {key: text.replace(" ", "") for key, text in spaces.items()}
-            | {"swept keys": list(spaces)}
-        )
+        spaces = dict(split_override(layer.text.replace(" ", "")) for layer in self.space)
+        return outline | spaces | {"the order of the swept keys": list(spaces)}
 
     def to_record(self) -> dict[str, Any]:
-        return {"layers": list(map(asdict, self.layers)), "space": list(map(asdict, self.space))}
+        layers, space = list(map(asdict, self.layers)), list(map(asdict, self.space))
+        return {"layers": layers, "space": space, "seeds": len(self.seeds)}
 
     @classmethod
     def from_record(cls, record: dict[str, Any], overrides: Sequence[str] = ()) -> "Plan":

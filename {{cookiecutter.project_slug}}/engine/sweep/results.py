@@ -46,20 +46,21 @@ def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[Standing]:
 
 def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns and rows of results.csv."""
+    trials = sorted(trials, key=lambda trial: trial.number)
     rows = [
-        {
+        trial.metrics
+        | {
             "trial": trial.number,
             "status": trial.status,
             "seed": trial.seed,
             **{key: shown(text) for key, text in trial.point.items()},
-            **trial.metrics,
             "seconds": trial.seconds,
             "peak_memory_mb": trial.peak_memory_mb,
             "error": trial.error.partition("\n")[0][:500],
         }
-        for trial in sorted(trials, key=lambda trial: trial.number)
+        for trial in trials
     ]
-    metrics = dict.fromkeys(name for row in rows for name in row if "/" in name)
+    metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
     columns = ["trial", "status", "seed", *keys, *metrics, "seconds", "peak_memory_mb", "error"]
     return list(dict.fromkeys(columns)), rows
 

@@ -39,95 +39,99 @@ _PRELOAD = (
 def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) -> dict[str, Any]:
     """Returns the result for stdout."""
     with contextlib.ExitStack() as stack:
-        if continuing := bool(folder and folder.record()):
-            assert folder
+        earlier = folder.record() if folder else {}
+        if folder and earlier:
             stack.enter_context(folder.owned())
-            plan = _continuing(folder, plan)
+            plan = plan.continuing(Plan.from_record(earlier), _trials_at_rest(folder), folder.path)
         elif folder:
             folder.refuse_foreign()
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
-        needs = _check(launcher, plan, dry=False)
-        select, prepared = needs.pop("select"), needs.pop("prepared")
-        trials = plan.points * len(plan.seeds)
-        room = capacity.divide(plan.settings, trials, **needs, data_mb=_data_mb(launcher, plan))
-        folder = folder or SweepFolder(
-            new_folder(plan.config.output_dir, f"{plan.config.task}-sweep")
-        )
-        if not continuing:
+        checked = _check(launcher, plan, earlier, dry=False)
+        data_mb, data = _try_data(launcher, plan, earlier)
+        needs = {key: checked[key] for key in ("cores", "devices", "gpus")}
+        room = capacity.divide(plan.settings, plan.trials, **needs, data_mb=data_mb)
+
+        label = f"{plan.config.task}-sweep"
+        folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
+        if not earlier:
             stack.enter_context(folder.owned())
             if folder.record():
                 raise InputError(f"Another sweep has just taken {folder.path}.")
-        if job.originals and not (folder.path / "original").exists():
             folder.save_originals(job.originals)
         log.info(f"Sweeping in {folder.path}.")
-        owner = {"host": platform.node(), "pid": os.getpid()}
         folder.update(
-            **owner, select=select.model_dump(), seeds=len(plan.seeds), **plan.to_record()
+            host=platform.node(),
+            pid=os.getpid(),
+            select=checked["select"].model_dump(),
+            first_config=checked["config"],
+            data=data,
+            **plan.to_record(),
         )
-        job = replace(job, layers=plan.layers, originals=folder.originals(), sweep_dir=folder.path)
-        driver = Driver(folder, plan, select, room, replace(job, prepared=prepared), retry_failed)
+        job = replace(job, layers=plan.layers, originals=folder.originals())
+        job = replace(job, sweep_dir=folder.path, prepared=checked["prepared"])
+        driver = Driver(folder, plan, checked["select"], room, job, retry_failed)
         driver.run(launcher)
-        log_leaderboard(driver.standings(), select)
+
+        log_leaderboard(driver.standings(), driver.select)
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])
         if stop.requested():
-            log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with:\n  {resume}")
+            log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with: {resume}")
             stop.check()
         call(launcher, "engine.sweep.report:write_report", folder.path)
-        log.info(f"Results are in {folder.path}: report.html, results.csv, best.yaml, trials/.")
         return _outcome(driver, resume)
 
 
-def _continuing(folder: SweepFolder, plan: Plan) -> Plan:
-    saved = Plan.from_record(folder.record())
-    trials = folder.trials()
-    plan.refuse_unless_continuing(saved, len(trials), folder.path)
-    for trial in trials.values():
-        if trial.status == "running":  # the last driver's supervisor may still be ending it
+def _trials_at_rest(folder: SweepFolder) -> int:
+    """How many there are, once the last driver's supervisor has ended those that were running."""
+    trials = folder.trials().values()
+    for trial in trials:
+        if trial.status == "running":
             with trial.folder.owned(wait_seconds=10):
                 pass
-    return plan
+    return len(trials)
 
 
-def _check(launcher: Launcher, plan: Plan, dry: bool) -> dict[str, Any]:
+def _check(launcher: Launcher, plan: Plan, earlier: dict[str, Any], dry: bool) -> Any:
     """In a disposable child, since it takes the task's code and with it torch."""
     points = [plan.overrides(point) for point in plan.points_to_check()]
+    target = "engine.training.preflight:check_sweep"
     try:
-        needs: dict[str, Any] = call(
-            launcher, "engine.training.preflight:check_sweep", plan.layers, points, dry
-        )
+        return call(launcher, target, plan.layers, points, dry, earlier.get("first_config"))
     except ChildProcessError as error:
-        raise RunError(
-            f"Importing or preparing the {plan.config.task} task failed. {error}"
-        ) from None
-    return needs
+        raise RunError(f"Importing or preparing tasks/{plan.config.task} failed. {error}") from None
 
 
-def _data_mb(launcher: Launcher, plan: Plan) -> float:
-    layers = [*plan.layers, *plan.overrides(next(plan.corners()))]
-    target = "engine.training.preflight:memory_with_data"
+def _try_data(launcher: Launcher, plan: Plan, earlier: dict[str, Any]) -> Any:
+    layers, data = [*plan.layers, *plan.overrides(next(plan.corners()))], earlier.get("data", {})
+    target = "engine.training.preflight:try_data"
     try:
-        return float(call(launcher, target, layers, timeout=plan.settings.timeout))
+        return call(launcher, target, layers, data, timeout=plan.settings.timeout)
     except InputError:
         raise
-    except (Exception, SystemExit):  # the first trial will meet it too, and record it properly
-        return 0.0
+    except Exception:  # the first trial will meet it too, and record it properly
+        return 0.0, data
 
 
 def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     trials = [driver.trials[number] for number in sorted(driver.trials)]
     failed = [trial for trial in trials if trial.status in FAILURES]
     if not any(trial.status == "completed" for trial in trials):
-        left = f", so the other {len(driver.waiting)} were not started" if driver.waiting else ""
+        left = f"{len(driver.waiting)} were not started (sweep.give_up_after). To go on: {resume}\n"
         raise RunError(
-            f"{len(failed)} trial(s) failed and none completed{left}. "
-            f"{first_error((failed or trials)[0])}\nOnce that is fixed: {resume} --retry-failed"
+            f"{len(failed)} trial(s) failed and none completed. "
+            f"{first_error((failed or trials)[0])}\n{left if driver.waiting else ''}"
+            f"After a fix in the code: {resume} --retry-failed"
         )
     if failed:
         log.warning(f"{len(failed)} trial(s) failed. To run them again: {resume} --retry-failed")
     if unfinished := sum(trial.status == "interrupted" for trial in trials):
         log.warning(f"{unfinished} trial(s) were stopped from outside. To finish them: {resume}")
     best = None
+    if not driver.best:
+        log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")
+    names = f"report.html, results.csv, {'best.yaml, ' if driver.best else ''}trials/"
+    log.info(f"Results are in {driver.folder.path}: {names}.")
     if driver.best:
         trial = driver.best.trials[0]
         best = {
@@ -142,10 +146,11 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
 def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
     """For --dry-run: validates as a sweep does, and gives a line for each trial."""
     trials = folder.trials() if folder else {}
-    if folder and folder.record():
-        plan.refuse_unless_continuing(Plan.from_record(folder.record()), len(trials), folder.path)
+    earlier = folder.record() if folder else {}
+    if folder and earlier:
+        plan = plan.continuing(Plan.from_record(earlier), len(trials), folder.path)
     with Launcher() as launcher:
-        _check(launcher, plan, dry=True)
+        _check(launcher, plan, earlier, dry=True)
     known: dict[int, Point] = {n // len(plan.seeds): trial.point for n, trial in trials.items()}
     sampler = Sampler(plan, known.values())
     for index in range(plan.points):

@@ -1,13 +1,16 @@
 """One attempt at a trial: holding it to its limits, and recording how it ended."""
 
+import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 from typing import Any
 
 from engine.config.sections import Sweep
 from engine.errors import InputError
 from engine.hardware.budget import MB
+from engine.process import trees
 from engine.process.launcher import Launcher
 from engine.run import files
 from engine.run.job import Job
@@ -21,8 +24,8 @@ class Watch:
         self.launcher, self.trial, self.settings = launcher, trial, settings
         self.verdict: tuple[str, str] | None = None  # the status and cause, if we ended it
         self.kill_at: float | None = None
-        self.peak_mb = 0.0
-        self.validations = 0  # that the pruner has seen
+        self.peak_mb = self.descendants_mb = 0.0
+        self.logged_bytes = 0
         self.pid_before = trial.folder.record().get("pid")
         trial.save()
         trial.status, trial.error = "running", ""
@@ -43,6 +46,17 @@ class Watch:
         if not grace:
             self.kill_at = 0.0
 
+    def measure(self) -> None:
+        now = round(trees.own_mb(self.child.pid) + self.descendants_mb, 1)
+        self.peak_mb = max(self.peak_mb, now)
+
+    def has_logged_more(self) -> bool:
+        before, self.logged_bytes = (
+            self.logged_bytes,
+            _size(self.trial.folder.path / "metrics.jsonl"),
+        )
+        return self.logged_bytes != before
+
     def enforce(self) -> None:
         settings = self.settings
         if settings.timeout and time.monotonic() - self.started > settings.timeout:
@@ -60,8 +74,7 @@ class Watch:
             self.launcher.kill(self.child)
 
     def is_flooding(self) -> bool:
-        log_file = self.trial.folder.log_file
-        return log_file.exists() and log_file.stat().st_size > self.settings.output_limit_mb * MB
+        return _size(self.trial.folder.log_file) > self.settings.output_limit_mb * MB
 
     def conclude(self) -> None:
         """Once the tree is gone: complete the record with what the trial could not say itself."""
@@ -105,3 +118,9 @@ class Watch:
             log.seek(KEPT_LOG_BYTES)
             log.write(b"\n[... cut ...]\n" + end)
             log.truncate()
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0

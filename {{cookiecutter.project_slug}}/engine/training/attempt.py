@@ -24,8 +24,9 @@ from engine.process import stop
 from engine.run import files
 from engine.run.folder import RunFolder
 from engine.run.job import Job
+from engine.run.logs import log_to_file
 from engine.run.metrics import read_rows
-from engine.training import memory, ranks
+from engine.training import ranks
 from engine.training.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,13 @@ class Attempt:
         ]
         if not on_cpu and not self.config.train.deterministic:
             inexact.append("a GPU without train.deterministic")
+        train = saved.train
+        if (
+            "train.epochs" in changed
+            and self.before["status"] == "completed"
+            and train.epochs % train.eval_every_epochs
+        ):
+            inexact.append(f"a longer run would not have validated after epoch {train.epochs}")
         restarts = self.last_saved is None
         if inexact and not restarts:
             log.warning(f"This resume is not exact: {', '.join(inexact)}.")
@@ -141,20 +149,17 @@ class Attempt:
             return
         if isinstance(error, InputError) and self.undo():
             return
-        shown = memory.explain(error) if memory.is_oom(error) else error
         with stop.deferred():
-            self.folder.record_ending(_status(shown), describe(shown), **self.usage())
+            self.folder.record_ending(_status(error), describe(error), **self.usage())
         if isinstance(error, Interrupted):
             log.info(f"Stopped: {error}.")
             if not self.job.sweep_dir:
                 folder = shlex.quote(str(self.folder.path))
                 log.info(f"Continue with: python train.py --resume {folder}")
-        elif isinstance(shown, InputError | RunError):
-            log.critical(shown)
+        elif isinstance(error, InputError | RunError):
+            log.critical(error)
         else:
             log.critical("".join(traceback.format_exception(error)).rstrip())
-        if shown is not error:
-            raise shown from None
 
     def last_checkpoint_time(self) -> int | None:
         last = self.folder.path / "last.pt"
@@ -191,11 +196,11 @@ def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]
         yield
     except BaseException as error:
         launched = placement.ranks > 1 and not ranks.under_torchrun()
-        shown = memory.explain(error) if memory.is_oom(error) else error
         if launched and folder.record().get("pid") != pid_before and not folder.is_live():
-            folder.record_ending(_status(shown), describe(shown))
-        if shown is not error:
-            raise shown from None
+            if folder.record()["error"] != describe(error):
+                with log_to_file(folder.log_file):
+                    log.critical(f"The first failure among the ranks: {describe(error)}")
+            folder.record_ending(_status(error), describe(error))
         raise
 
 

@@ -93,6 +93,9 @@ class Reader:
             if not own_collate and (found := _as_tensors(dataset))
         }
 
+    def __str__(self) -> str:
+        return ", ".join(f"{self.size(split):,} {split}" for split in self.splits)
+
     def size(self, split: str) -> int:
         return len(self.splits[split])
 

@@ -4,6 +4,7 @@ import io
 import logging
 import pickle
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ FORMAT_VERSION = 1
 
 def save(path: Path, state: dict[str, Any]) -> None:
     on_cpu = nested.map_leaves(_portable, state)
+    on_cpu["model"] = OrderedDict(on_cpu["model"])
+    on_cpu["model"]._metadata = getattr(state["model"], "_metadata", None)  # the modules' versions
     with files.replacing(path) as file:
         torch.save({"format_version": FORMAT_VERSION, **on_cpu}, file)
 

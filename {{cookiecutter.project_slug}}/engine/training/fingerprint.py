@@ -1,5 +1,6 @@
 """Noticing that a run is given other data than it was trained on, wherever that data now lies."""
 
+import logging
 import math
 import zlib
 from typing import Any
@@ -12,51 +13,66 @@ from engine.errors import InputError
 from engine.training import nested
 from engine.training.batches import Reader, Ticket
 
+log = logging.getLogger(__name__)
+
 SAMPLES = 8  # from each split that is not in memory
 ROWS_IN_MEMORY = 4096
 
-Fingerprint = dict[str, list[int | float]]
+Sums = list[int | float]
+Fingerprint = dict[str, Sums]
 
 
 def fingerprint(reader: Reader) -> Fingerprint:
-    parts = {"what the task learnt from it, such as its classes": _sums(reader.task.info)}
+    parts = {"info": _sums(reader.task.info)}
     for split in reader.splits:
         size, in_memory = reader.size(split), split in reader.in_memory
-        parts[f"the size of the {split} set"] = [size]
-        # Training samples can be augmented by a generator that we cannot seed.
-        if in_memory or split != "train":
-            count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
-            indices = np.linspace(0, size - 1, count).astype(np.int64)
-            rows = np.array_split(indices, min(count, SAMPLES))
-            parts[f"the {split} samples"] = _sums([reader.read(Ticket(split, 0, r)) for r in rows])
+        count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
+        groups = np.array_split(
+            np.linspace(0, size - 1, count, dtype=np.int64), min(count, SAMPLES)
+        )
+        first = _sample(reader, split, groups, epoch=0)
+        # What a data set augments differs between two reads, and says nothing about the data.
+        second = first if in_memory or split != "train" else _sample(reader, split, groups, epoch=1)
+        parts |= {name: sums for name, sums in first.items() if sums == second[name]}
+        parts[f"{split} size"] = [size]
     return parts
 
 
 def refuse_other_data(now: Fingerprint, then: Fingerprint) -> None:
-    if differing := [part for part in then | now if not _same(now.get(part), then.get(part))]:
+    differing = [part for part in then if part in now and not _same(now[part], then[part])]
+    if trained_on := [part for part in differing if not part.startswith("test")]:
+        what = ", ".join(trained_on).replace("info", "the task's info (such as classes or files)")
         raise InputError(
-            f"This is other data than the run was trained on. These differ: {'; '.join(differing)}."
-            "\nSet data.path to where that data is now. For new data, use predict.py or a new run."
+            f"This is other data than the run was trained on. It differs in {what}.\n"
+            "Set data.path to where that data is now. For new data, use predict.py or a new run."
         )
+    if differing:  # no weight depends on it
+        log.warning("The test set is other data than it was, so its metrics will not compare.")
 
 
-def _same(now: Any, then: Any) -> bool:
+def _sample(reader: Reader, split: str, groups: list[Any], epoch: int) -> Fingerprint:
+    inputs, targets = zip(
+        *(reader.read(Ticket(split, epoch, rows)) for rows in groups), strict=True
+    )
+    return {f"{split} inputs": _sums(inputs), f"{split} targets": _sums(targets)}
+
+
+def _same(now: Sums, then: Sums) -> bool:
     """Floats get some slack: another machine may round or decode them a little differently."""
-    if now is None or then is None or len(now) != len(then):
-        return False
-    return all(
+    return len(now) == len(then) and all(
         a == b if isinstance(a, int) else math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-9)
         for a, b in zip(now, then, strict=True)
     )
 
 
-def _sums(data: Any) -> list[int | float]:
-    sums: list[int | float] = [0]
+def _sums(data: Any) -> Sums:
+    """A checksum of all that is exact, then two sums for each tensor that is not."""
+    checksum, sums = 0, []
     for leaf in nested.leaves(data):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
             values = leaf.detach().real.flatten()[:: leaf.numel() // 100_000 + 1].cpu()
             if values.dtype == torch.int64:  # labels and tokens are the same on every machine
-                sums[0] = zlib.crc32(values.numpy().tobytes(), int(sums[0]))
+                checksum = zlib.crc32(values.numpy().tobytes(), checksum)
                 continue
             values = values.double().nan_to_num(0, 0, 0)
             weights = torch.linspace(1, 2, len(values), dtype=torch.float64)  # so that order counts
@@ -64,5 +80,5 @@ def _sums(data: Any) -> list[int | float]:
         elif isinstance(leaf, float):
             sums.append(leaf if math.isfinite(leaf) else 0.0)
         elif isinstance(leaf, int | str):
-            sums[0] = zlib.crc32(ascii(leaf).encode(), int(sums[0]))
-    return sums
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+    return [checksum, *sums]

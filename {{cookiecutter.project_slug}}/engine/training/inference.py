@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -19,7 +20,7 @@ from engine.training.batches import Batch, Reader, Ticket, evaluation_tickets
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.memory import Splitter
-from engine.training.placement import allow_tf32
+from engine.training.placement import tf32
 from engine.training.seeding import reseed
 
 if TYPE_CHECKING:
@@ -76,12 +77,12 @@ class Scorer:
 
     def check_select_metric(self, reader: Reader) -> None:
         """Find a misspelt metric now, rather than after the first epochs."""
-        first = evaluation_tickets(self.task.config, reader.size("val"), "val")[0][0]
         with inferring(self.model):
-            _, measured = self.splitter.run(self._measure, [reader[first]])[0]
+            _, measured = self.splitter.run(self._measure, [sample_batch(reader)])[0]
         try:
-            names = ["loss", *self.task.summarize(measured)]
-        except (ValueError, ArithmeticError, RuntimeError):  # an AUC needs both classes
+            with warnings.catch_warnings(action="ignore"):
+                names = ["loss", *self.task.summarize(measured)]
+        except Exception:  # two samples may be too few, as for an AUC; a bug will show again
             return
         require_metric(self.task.config.select.metric, [f"val/{name}" for name in names])
 
@@ -105,14 +106,11 @@ def _collect(chunks: list[Tensor], values: Tensor) -> None:
 def inferring(model: nn.Module) -> Iterator[None]:
     """Afterwards each submodule is in the mode it had, so a frozen one stays frozen."""
     modes = [(module, module.training) for module in model.modules()]
-    tf32 = torch.backends.cuda.matmul.allow_tf32
     model.eval()
-    allow_tf32(False)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), tf32(False):
             yield
     finally:
-        allow_tf32(tf32)
         for module, training in modes:
             module.training = training
 
@@ -181,7 +179,6 @@ def _forward(
     return rows
 
 
-def sample_inputs(reader: Reader) -> Any:
-    """The inputs of a batch of two, to call a new model with."""
-    indices = torch.arange(min(2, reader.size("val"))).numpy()
-    return reader[Ticket("val", 0, indices)].inputs
+def sample_batch(reader: Reader) -> Batch:
+    """Two samples, to call a new model with."""
+    return reader[Ticket("val", 0, torch.arange(min(2, reader.size("val"))).numpy())]

@@ -13,7 +13,7 @@ from engine.config.layers import Layer
 from engine.config.sections import Config, Hardware
 from engine.errors import RunError
 from engine.run.folder import RunFolder
-from engine.training import ranks
+from engine.training import memory, ranks
 from engine.training.local_ranks import on_each_rank
 from engine.training.placement import Placement, occupy, place
 from engine.training.session import prepare
@@ -59,7 +59,8 @@ def _evaluate(
     folder: RunFolder, config: Config, placement: Placement, split: str
 ) -> Mapping[str, float]:
     task = find_task(config.task)(config)
-    return task.evaluate(_placed_model(task, folder, placement), split)
+    with memory.explained():
+        return task.evaluate(_placed_model(task, folder, placement), split)
 
 
 def predict_rows(folder: RunFolder, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:

@@ -68,6 +68,11 @@ class Loader:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if iterator := getattr(self._pool, "_iterator", None):
+            if pinning := getattr(iterator, "_pin_memory_thread", None):
+                # First, or it would wait for ever for the rest of a killed worker's message.
+                iterator._pin_memory_thread_done_event.set()
+                iterator._worker_result_queue.put((None, None))  # wakes it
+                pinning.join(timeout=10)
             # Kill rather than ask, or a blocked worker would hold us up. torch must stop watching
             # first, or it reports the deaths.
             torch._C._remove_worker_pids(id(iterator))

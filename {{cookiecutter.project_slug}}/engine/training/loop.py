@@ -18,7 +18,6 @@ from engine.training.fingerprint import fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.losses import LossMeter, diverged
 from engine.training.model import new_model
-from engine.training.placement import allow_tf32
 from engine.training.progress import Progress
 from engine.training.schedule import RateSchedule
 from engine.training.step import Stepper
@@ -39,7 +38,10 @@ class Position:
     step: int = 0  # optimizer steps that are finished
     best: dict[str, Any] = field(default_factory=dict)  # best.pt's epoch, step and metrics
     validations_since_best: int = 0
-    rows_logged: int = 0
+
+    def has_passed(self, row: dict[str, Any]) -> bool:
+        """Whether a logged row is behind us. An epoch's last row comes after its validation."""
+        return bool(row["epoch"] <= self.epoch if "train/loss" in row else row["step"] <= self.step)
 
 
 class Trainer:
@@ -68,10 +70,11 @@ class Trainer:
 
     def fit(self) -> dict[str, float]:
         train, at = self.config.train, self.at
+        log.info(f"Data: {self.reader}.")
         if self.run._metrics:
-            self.run._metrics.rewind(at.rows_logged)
-        self.scorer.check_select_metric(self.reader)
-        allow_tf32(self.config.hardware.tf32)
+            self.run._metrics.rewind(keep=at.has_passed)
+        if not self.resumed:
+            self.scorer.check_select_metric(self.reader)
         workers = self.rehearse()
         self.stepper.wrap()
         with Loader(self.reader, workers, self.device) as loader:
@@ -86,6 +89,7 @@ class Trainer:
                         self.end_epoch(loader, progress, timings)
                     except Interrupted:
                         self.save_last()
+                        ranks.barrier()  # a rank that left now would have rank 0 cut short
                         raise
             return self.test(loader)
 
@@ -157,7 +161,7 @@ class Trainer:
         """Try steps that leave no trace, to settle the micro-batch. Returns the worker count."""
         tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
         if ranks.count() > 1:
-            self.stepper.settle_micro_batch(self.reader[tickets[0]])
+            self.stepper.settle_micro_batch(self.reader[max(tickets, key=lambda t: len(t.indices))])
         rehearse, placement = self.stepper.rehearse, self.run._placement
         workers = choose_workers(self.reader, tickets, rehearse, placement, self.device)
         self.record(num_workers=workers)
@@ -176,7 +180,6 @@ class Trainer:
         return row | ({"train/l2": self.stepper.l2_penalty()} if self.config.optim.l2 else {})
 
     def log_row(self, row: dict[str, float]) -> None:
-        self.at.rows_logged += 1
         if self.run._metrics:
             self.run._metrics.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
 
@@ -205,7 +208,8 @@ class Trainer:
             raise diverged(f"The weights are not finite after step {self.at.step}")
         if self.micro_batch != self.stepper.splitter.limit:
             self.record()
-        if ranks.rank() == 0:
+        if self.run._metrics:
+            self.run._metrics.sync()
             checkpoint.save(self.run.dir / "last.pt", self.state_dict())
         self.saved_at = time.monotonic()
 

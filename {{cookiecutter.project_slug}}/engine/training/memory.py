@@ -1,15 +1,17 @@
 """Running out of memory: recognising it, retrying with smaller pieces, and saying who has it."""
 
+import contextlib
 import gc
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
 from engine.errors import OutOfMemory
 from engine.hardware import budget, gpus
+from engine.training import ranks
 from engine.training.batches import Batch
 
 log = logging.getLogger(__name__)
@@ -37,8 +39,13 @@ class Splitter:
             return list(batches)
         return [piece for batch in batches for piece in batch.pieces(self.limit, self.smallest)]
 
-    def run(self, work: Callable[[list[Batch]], T], batches: Sequence[Batch]) -> T:
-        """`work` must be able to start over."""
+    def run(
+        self,
+        work: Callable[[list[Batch]], T],
+        batches: Sequence[Batch],
+        undo: Callable[[], None] = lambda: None,
+    ) -> T:
+        """`work` must be able to start over, after `undo`."""
         while True:
             pieces = self.pieces(batches)
             try:
@@ -52,8 +59,21 @@ class Splitter:
                     raise explain(error, f"with {largest} sample(s) at a time") from None
             # Only here, outside `except`, does the traceback let go of the failed tensors.
             gc.collect()
+            undo()
             torch.cuda.empty_cache()
             log.warning(f"Out of memory at {largest} samples, so now {self.limit} {self.purpose}.")
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """For what no split can cure. Only the process that ran out knows which card it was on."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        advice = "\nResume with a smaller hardware.micro_batch." if ranks.count() > 1 else ""
+        raise OutOfMemory(f"{explain(error)}{advice}") from None
 
 
 def explain(error: BaseException, when: str = "") -> OutOfMemory:
@@ -63,6 +83,7 @@ def explain(error: BaseException, when: str = "") -> OutOfMemory:
         lines += [
             share_of(card, torch.cuda.memory_reserved(index) // budget.MB)
             for index, card in enumerate(cards)
+            if ranks.count() == 1 or index == torch.cuda.current_device()
         ]
     else:
         ours, free = budget.peak_memory_mb(), budget.free_memory_mb()

@@ -24,6 +24,9 @@ def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimiz
     trainable = [p for p in model.parameters() if p.requires_grad]
     if not trainable:
         raise InputError("The model has no parameter to train.")
+    plain_sgd = isinstance(config, Sgd) and not config.l2 and not config.weight_decay
+    if not plain_sgd and any(getattr(module, "sparse", None) is True for module in model.modules()):
+        raise InputError("Sparse gradients need sgd without l2 or weight_decay. Set sparse=False.")
     decayed = set(penalised(model, config))
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trainable if p in decayed], "weight_decay": config.weight_decay},

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from engine.hardware import budget, claims
 from engine.training import ranks
 
 log = logging.getLogger(__name__)
+_tf32 = [False]
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def place(
         with contextlib.suppress(InputError):  # this machine has less than that one had
             placement = _choose_devices(hardware.model_copy(update=again))
     placement = placement or _choose_devices(hardware)
+    if placement.device != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # even a CPU optimizer's step asks a visible GPU
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
     cores = max(1, (cores or budget.cpu_cores()) // local_ranks)
     threads = hardware.threads
@@ -123,5 +126,13 @@ def occupy(placement: Placement, config: Config) -> torch.device:
     return torch.device("cuda", index)
 
 
-def allow_tf32(allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """The flags are only ever written: torch refuses to read them once a task uses its new API."""
+    _tf32.append(allowed)
+    try:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+        yield
+    finally:
+        _tf32.pop()
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = _tf32[-1]

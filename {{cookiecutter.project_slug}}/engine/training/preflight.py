@@ -1,18 +1,21 @@
 """Checks that need the task's code, for callers that do not train: sweeps and doctor.py."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from engine.config import changes
 from engine.config.layers import Layer, merge
-from engine.config.load import check_engine_keys, resolve, warn_of_surprises
-from engine.config.sections import Config
+from engine.config.load import check_engine_keys, check_saves, resolve, to_yaml, warn_of_surprises
+from engine.config.sections import Config, Hardware
 from engine.errors import InputError
 from engine.hardware import budget, claims, gpus
 from engine.run.logs import log_to_stderr
 from engine.training.batches import Reader, training_tickets
+from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.inference import Scorer
 from engine.training.model import new_model
 from engine.training.placement import occupy, place, torch_build
@@ -24,7 +27,9 @@ from engine.training.task import config_type, find_task, load_task
 MAX_MISTAKES = 20
 
 
-def check_sweep(layers: list[Layer], points: Sequence[list[Layer]], dry: bool) -> dict[str, Any]:
+def check_sweep(
+    layers: list[Layer], points: Sequence[list[Layer]], dry: bool, earlier: str | None
+) -> dict[str, Any]:
     """Validate every point and prepare their data. Returns what the driver needs for planning."""
     log_to_stderr()
     task_type = find_task(check_engine_keys([*layers, *points[0]]).task)
@@ -37,6 +42,12 @@ def check_sweep(layers: list[Layer], points: Sequence[list[Layer]], dry: bool) -
             mistakes += str(error).splitlines()
     if mistakes:
         raise InputError("\n".join(list(dict.fromkeys(mistakes))[:MAX_MISTAKES]))
+    if earlier:  # the task's defaults may have changed since the sweep began
+        then = resolve([Layer(earlier, "sweep.json", is_file=True)], declared)
+        free = [*changes.MOVABLE, "sweep.*", "output_dir"]
+        advice = "Its trials would not compare. Set the old values again, or start a new sweep."
+        changes.refuse_changes(changes.diff(then, configs[0]), free, "The sweep", advice)
+    check_saves(configs[0])
     warn_of_surprises(configs[0])
     if dry:
         return {}
@@ -46,6 +57,7 @@ def check_sweep(layers: list[Layer], points: Sequence[list[Layer]], dry: bool) -
     gpu_count = _count_gpus(configs[0])
     needs = [_needs(config, gpu_count) for config in configs]
     return {
+        "config": to_yaml(configs[0]),
         "select": configs[0].select,
         "prepared": frozenset(by_data),
         "gpus": gpu_count,
@@ -62,13 +74,24 @@ def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
     return devices, devices * (threads + (0 if workers == "auto" else workers))
 
 
-def memory_with_data(layers: list[Layer]) -> float:
-    """Load the data and build the model once, which also downloads and shows mistakes."""
-    budget.set_threads(1)
-    if isinstance(task := load_task(layers), SupervisedTask):
+def try_data(layers: list[Layer], earlier: Fingerprint) -> tuple[float, Fingerprint]:
+    """Load the data and build the model on the CPU: it downloads once, and shows mistakes.
+
+    Returns the memory that this took, and the data's fingerprint.
+    """
+    log_to_stderr(logging.WARNING)
+    task, data = load_task(layers), earlier
+    occupy(place(Hardware(device="cpu", threads=1)), task.config)
+    if isinstance(task, SupervisedTask):
         reader = Reader(task)
-        reader.task.build_model()
-    return budget.peak_memory_mb()
+        refuse_other_data(data := fingerprint(reader), earlier)
+        try:
+            Scorer(task, new_model(reader, None, None)).check_select_metric(reader)
+        except InputError:
+            raise
+        except Exception:  # perhaps it needs a GPU; if not, the first trial will show the bug
+            pass
+    return budget.peak_memory_mb(), data
 
 
 def _count_gpus(config: Config) -> int:
@@ -101,7 +124,7 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
         [reader[ticket._replace(indices=share, total=len(share))]], 0, config.optim.lr
     )
     report = {
-        "data": ", ".join(f"{reader.size(split):,} {split}" for split in reader.splits),
+        "data": str(reader),
         "placement": str(placement),
         "first step": f"loss {loss.item():.4g} in {time.perf_counter() - started:.2f} s",
         "peak RAM": f"{budget.peak_memory_mb():,.0f} MiB",

@@ -11,16 +11,16 @@ from typing import Any
 
 from engine.config import changes
 from engine.config.declared import PROJECT
-from engine.config.load import check_engine_keys, resolve, warn_of_surprises
+from engine.config.load import check_engine_keys, check_saves, resolve, warn_of_surprises
 from engine.config.sections import Config, Sweep
-from engine.errors import InputError
+from engine.errors import InputError, RunError
 from engine.hardware import locks
 from engine.process import stop
 from engine.run.folder import RunFolder, new_folder
 from engine.run.job import RUN_VARIABLE, Job
 from engine.run.logs import log_to_file, log_to_stderr
 from engine.run.metrics import MetricsLog
-from engine.training import ranks
+from engine.training import memory, ranks
 from engine.training.attempt import Attempt, amend_after_ranks
 from engine.training.inference import require_metric
 from engine.training.local_ranks import on_each_rank
@@ -43,6 +43,7 @@ def train(job: Job) -> RunFolder:
             log.info(f"{folder.path} is already complete.")
             return folder
         earlier = _choices_to_repeat(folder, saved, config)
+    check_saves(config)
     task = type(task)(config)
     placement = place(config.hardware, job.cores, earlier, job.sweep_dir)
     if placement.devices > 1 and not isinstance(task, SupervisedTask):
@@ -99,7 +100,11 @@ def _fit(
         device = str(occupy(placement, config))
         metrics_log = MetricsLog(folder.path) if writer else None
         run = Run(folder.path, device, placement.threads, placement, metrics_log)
-        metrics = find_task(config.task)(config).fit(run)
+        try:
+            with memory.explained():
+                metrics = find_task(config.task)(config).fit(run)
+        except SystemExit as leaving:
+            raise RunError(f"The task called sys.exit({leaving.code!r}).") from None
         require_metric(config.select.metric, list(metrics or {}))
         if writer:
             attempt.complete({name: float(value) for name, value in metrics.items()})

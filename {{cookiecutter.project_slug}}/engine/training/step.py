@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,8 @@ class Stepper:
         self.autocast: Any = contextlib.nullcontext
         if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
             self.autocast = partial(torch.autocast, device.type, dtype)
-        batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+        batch_norm = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        self.statistics = _Snapshot(buffer for module in batch_norm for buffer in module.buffers())
         effect = "at a time, accumulated: the effective batch is the same"
         if batch_norm:
             effect += ", but BatchNorm statistics now differ"
@@ -63,7 +65,8 @@ class Stepper:
         if self.ddp:
             loss = backward(self.splitter.pieces(batches))  # one rank cannot start over alone
         else:
-            loss = self.splitter.run(backward, batches)
+            self.statistics.take()
+            loss = self.splitter.run(backward, batches, undo=self.statistics.restore)
         self.scaler.unscale_(self.optimizer)
         if self.config.optim.l2:
             optim.add_l2_gradient(self.penalised, self.config.optim.l2)
@@ -80,9 +83,9 @@ class Stepper:
             parameter.grad = None
         reseed(self.config.seed, "step", number, ranks.rank(), device=self.device.type)
         count, losses = ranks.count(), []
-        for piece in pieces:
+        for position, piece in enumerate(pieces, 1):
             share = 0.0 if piece.filler else piece.size / total
-            more_to_come = piece is not pieces[-1]
+            more_to_come = position < len(pieces)
             with self.ddp.no_sync() if self.ddp and more_to_come else contextlib.nullcontext():
                 inputs, targets = nested.to_device(piece[:2], self.device)
                 with self.autocast():
@@ -103,10 +106,18 @@ class Stepper:
                 return self.model
         return self.wrapped
 
-    def rehearse(self, batch: Batch) -> None:
+    def rehearse(self, *batches: Batch) -> None:
         """A step's forward and backward pass without its effects. Only before `wrap`."""
-        with _keeping_buffers(self.model):
-            self.splitter.run(partial(self._backward, -1, batch.total), [batch]).item()
+        modules = list(self.model.modules())
+        renormed = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
+        before = _Snapshot([*self.model.buffers(), *renormed])
+        shared = [m for m in modules if isinstance(m, nn.SyncBatchNorm) and m.training]
+        for module in shared:
+            module.eval()  # in training it would wait for the other ranks
+        self.splitter.run(partial(self._backward, -1, batches[0].total), batches).item()
+        for module in shared:
+            module.train()
+        before.restore()
         self.optimizer.zero_grad()
 
     def settle_micro_batch(self, batch: Batch) -> None:
@@ -114,7 +125,7 @@ class Stepper:
         # Stand in for what comes later: DDP's buckets, and the optimizer's two moments.
         copies = 1 if self.optimizer.state else 3
         reserved = [torch.empty_like(parameter) for parameter in self.parameters * copies]
-        self.rehearse(batch)
+        self.rehearse(*[batch] * min(2, self.config.train.accumulate))  # a second finds gradients
         del reserved
         self.splitter.limit = min(filter(None, ranks.gather(self.splitter.limit)), default=None)
 
@@ -137,10 +148,19 @@ class Stepper:
             self.splitter.limit = state["micro_batch"]
 
 
-@contextlib.contextmanager
-def _keeping_buffers(model: nn.Module) -> Iterator[None]:
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    yield
-    for name, buffer in model.named_buffers():
-        if name in before:
-            buffer.copy_(before[name])
+class _Snapshot:
+    """What a forward pass changes, so that one which is tried or abandoned can be taken back."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        by_type = defaultdict(list)  # one kernel copies all of a type
+        for tensor in tensors:
+            by_type[tensor.dtype].append(tensor.detach())
+        self.pairs = [(live, [each.clone() for each in live]) for live in by_type.values()]
+
+    def take(self) -> None:
+        for live, copies in self.pairs:
+            torch._foreach_copy_(copies, live)
+
+    def restore(self) -> None:
+        for live, copies in self.pairs:
+            torch._foreach_copy_(live, copies)

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, default_collate
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.training import checkpoint, inference, loop
+from engine.training.placement import tf32
 from engine.training.task import Run, Task
 
 
@@ -57,7 +58,7 @@ class SupervisedTask(Task):
         return inputs, targets
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
-        """Call the model, with the batch already on its device."""
+        """Call the model, with the batch on its device. `model` may be a DDP wrapper."""
         return model(inputs)
 
     def read_inputs(self, inputs: Sequence[str]) -> Iterable[tuple[str, Any]]:
@@ -71,7 +72,8 @@ class SupervisedTask(Task):
     # The engine's side of `Task`.
 
     def fit(self, run: Run) -> Mapping[str, float]:
-        return loop.Trainer(self, run).fit()
+        with tf32(self.config.hardware.tf32):
+            return loop.Trainer(self, run).fit()
 
     def load_model(self, run_dir: Path) -> nn.Module:
         saved = checkpoint.load_best(run_dir)

@@ -4,6 +4,7 @@ import gc
 import importlib
 import inspect
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,6 +105,11 @@ def find_task(name: str) -> type[Task]:
 
 def config_type(task: type[Task]) -> type[Config]:
     declared: type[Config] = get_type_hints(task)["config"]
+    own = [each for each in vars(sys.modules[task.__module__]).values() if inspect.isclass(each)]
+    if declared is Config and (
+        own := [c for c in own if issubclass(c, Config) and c is not Config]
+    ):
+        raise InputError(f"{task.__name__} needs the line `config: {own[-1].__name__}` to use it.")
     return declared
 
 

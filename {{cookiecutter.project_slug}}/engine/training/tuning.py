@@ -73,9 +73,10 @@ def _measure(
     quick = load * scale < CANDIDATE_SECONDS  # otherwise a few samples have to speak for a batch
     if quick:
         (batch, load, busy), scale = _time_loading(reader, whole), 1
+    deadline += _time_step(rehearse, batch)  # warming up, which a GPU can take seconds over
     step = _time_step(rehearse, batch)
     if step < CANDIDATE_SECONDS:
-        step = min(_time_step(rehearse, batch) for _ in range(2))  # the first paid for warming up
+        step = min(step, _time_step(rehearse, batch))
     load, step = load * scale, step * scale
     batch_mb = scale * sum(getattr(leaf, "nbytes", 0) for leaf in nested.leaves(batch)) / budget.MB
     limit, bound = worker_limit(cores, busy, batch_mb, len(tickets))

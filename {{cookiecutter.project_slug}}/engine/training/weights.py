@@ -28,7 +28,8 @@ def init_from(model: nn.Module, path: Path) -> None:
     report = "".join(f"\n  {kind}: {_some(keys)}" for kind, keys in mismatches.items() if keys)
     if not fitting:
         raise InputError(f"train.init_from: nothing in {path} fits the model.{report}")
-    model.load_state_dict(fitting, strict=False)
+    own.update(fitting)  # `own` also carries the modules' versions, which some insist on
+    model.load_state_dict(own)
     level = logging.WARNING if report else logging.INFO
     log.log(level, f"Loaded {len(fitting)} of the model's {len(own)} tensors from {path}.{report}")
 

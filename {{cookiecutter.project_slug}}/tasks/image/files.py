@@ -42,6 +42,8 @@ def images_under(folder: Path) -> Iterator[Path]:
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+                raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16")
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, UnidentifiedImageError)
@@ -49,6 +51,19 @@ def opened(path: Path) -> Iterator[Image.Image]:
             "it is not in a known format" if unknown else getattr(error, "strerror", None) or error
         )
         raise InputError(f"Cannot read the image {path}: {reason}.") from None
+
+
+def check_image(path: Path) -> None:
+    """Decode only what cannot show in a quicker way that it is whole."""
+    with opened(path) as image:
+        if image.format == "PNG":
+            image.verify()
+            return
+        with path.open("rb") as file:
+            file.seek(-2, os.SEEK_END)
+            ends_as_jpeg = file.read() == b"\xff\xd9"
+        if not (image.format == "JPEG" and ends_as_jpeg):
+            image.load()
 
 
 def read_image(path: Path, size: int, channels: int) -> Tensor:

@@ -12,10 +12,14 @@ from torch.utils.data import Dataset
 
 from engine import InputError
 from tasks.image.config import Folder
-from tasks.image.files import entries, images_under, opened, read_image
+from tasks.image.files import check_image, entries, images_under, opened, read_image
 from tasks.image.splits import split_by_class
 
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 Labelled = list[tuple[Path, int]]
 
 
@@ -41,8 +45,9 @@ class Listing:
         return [path for files in self.splits.values() for path, _ in files]
 
     def digest(self) -> str:
-        """Changes when a file is added, removed or renamed, but not when the folder moves."""
-        names = [_composed(path.relative_to(self.root).as_posix()) for path in self.paths()]
+        """Changes when a train or val file is added, removed or renamed; not when all move."""
+        files = self.splits["train"] + self.splits["val"]
+        names = [_composed(path.relative_to(self.root).as_posix()) for path, _ in files]
         return hashlib.sha256(ascii(names).encode()).hexdigest()
 
     def usual_side(self) -> int:
@@ -51,6 +56,13 @@ class Listing:
             with opened(path) as image:
                 sides.append(min(image.size))
         return statistics.median_low(sides)
+
+    def unused(self) -> list[str]:
+        """The folders at the top from which no image is taken."""
+        used = {path.relative_to(self.root).parts[0] for path in self.paths()}
+        return [
+            entry.name for entry in entries(self.root) if entry.is_dir() and entry.name not in used
+        ]
 
     def verify(self) -> None:
         """Name the files that are not images now, not hours into training."""
@@ -65,11 +77,7 @@ class Listing:
 def list_folder(data: Folder) -> Listing:
     if not data.path.is_dir():
         raise InputError(f"data.path: {data.path} is not a folder.")
-    folders = [Path(entry.path) for entry in entries(data.path) if entry.is_dir()]
-    roots = {SPLIT_NAMES[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_NAMES}
-    # A class can be called "train" too. Then it holds images, not folders of them.
-    if "train" not in roots or len(_by_class(roots["train"])) < 2:
-        roots = {"train": data.path}
+    roots = _split_roots(data.path)
     found = {split: _by_class(root) for split, root in roots.items()}
     classes = sorted(found["train"])
     if len(classes) < 2:
@@ -96,6 +104,25 @@ def list_folder(data: Folder) -> Listing:
     return Listing(data.path, classes, splits)
 
 
+def _split_roots(root: Path) -> dict[str, Path]:
+    """For each split, the folder that holds its class folders."""
+    folders = [Path(entry.path) for entry in entries(root) if entry.is_dir()]
+    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    roots = {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
+    if len(roots) < len(named):
+        raise InputError(
+            f"{root} has two folders for one split: {', '.join(f.name for f in named)}."
+        )
+    if "train" in roots and sum(entry.is_dir() for entry in entries(roots["train"])) > 1:
+        return roots
+    if len(named) > 1:  # one alone may well be a class, such as "train" beside "car"
+        raise InputError(
+            f"{root} looks split into {', '.join(f.name for f in named)}. Then it needs a train "
+            "folder, and in each split a folder for each class: train/class/file."
+        )
+    return {"train": root}
+
+
 def _by_class(root: Path) -> dict[str, list[Path]]:
     folders = [entry for entry in entries(root) if entry.is_dir()]
     found = {_composed(entry.name): list(images_under(Path(entry.path))) for entry in folders}
@@ -111,8 +138,7 @@ def _unreadable(paths: list[Path]) -> list[str]:
     problems = []
     for path in paths:
         try:
-            with opened(path) as image:
-                image.verify()
+            check_image(path)
         except InputError as error:
             problems.append(str(error))
     return problems

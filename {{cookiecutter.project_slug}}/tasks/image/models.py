@@ -44,8 +44,8 @@ def load_pretrained(model: nn.Module, config: Torchvision) -> None:
     # DenseNet's files have older names: "norm.1" for "norm1".
     for old in [key for key in weights if ".denselayer" in key]:
         weights[old.replace(".1.", "1.").replace(".2.", "2.")] = weights.pop(old)
-    fitting = {k: v for k, v in weights.items() if k not in own or v.shape == own[k].shape}
-    model.load_state_dict(fitting, strict=False)
+    own.update({k: v for k, v in weights.items() if k in own and v.shape == own[k].shape})
+    model.load_state_dict(own)
 
 
 def _pretrained_weights(config: Torchvision) -> dict[str, Any]:

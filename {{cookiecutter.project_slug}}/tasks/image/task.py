@@ -1,5 +1,6 @@
 """The image task: what the engine's loop asks of it."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from tasks.image.config import Cnn, Download, Folder, ImageConfig, Torchvision
 from tasks.image.files import images_under, read_image
 from tasks.image.folder import ImageFiles, list_folder
 from tasks.image.public import fetch, load_public
+
+log = logging.getLogger(__name__)
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -36,6 +39,12 @@ class ImageTask(SupervisedTask):
         data, self.has_data = self.config.data, True
         if isinstance(data, Folder):
             listing = list_folder(data)
+            names = listing.classes
+            log.info(
+                f"{len(names)} classes: {', '.join(names[:12])}{', ...' if names[12:] else '.'}"
+            )
+            if unused := listing.unused():
+                log.warning(f"No image is taken from these folders: {', '.join(unused)}.")
             side = self.input_side(listing.usual_side())
             self.info = {"classes": listing.classes, "channels": 3, "files": listing.digest()}
             self.info |= {"image_side": side, "input_side": side}
