@@ -23,11 +23,11 @@ CASES = {
     "waiting": (
         [
             "toy.yaml",
-            "data={train: 4096, wait: 0.002}",
+            "data={train: 2048, wait: 0.002}",
             "loader.batch_size=16",
-            "model.hidden=65536",
+            "model.hidden=16384",
         ],
-        [0, 2, 4, 8, 16, 32],
+        [0, 2, 4, 8, 16],
     ),
 }
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,10 @@ def test_a_timeout_ends_the_whole_tree():
         isolated(linger, timeout=2)
     assert not alive(int(Path("pid").read_text()))
     assert isolated(abs, -1) == 1
+
+
+def test_a_result_outlasts_a_lingering_thread():
+    assert isolated(lambda: threading.Timer(100, print).start() or 7, timeout=2) == 7
 
 
 def test_a_caller_that_has_used_openmp():

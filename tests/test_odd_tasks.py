@@ -40,6 +40,19 @@ def test_a_task_may_use_torchs_newer_tf32_switch(cli):
     assert cli.train("toy", RUN, ODD, "train.epochs=1", ODD="new_tf32_api").result["metrics"]
 
 
+def test_a_metric_that_only_the_whole_split_shows_can_select(cli):
+    cli.train("toy", RUN, ODD, "select={metric: val/share_1_of_21, mode: max}", "train.epochs=1")
+    assert record(RUN)["metrics"]["val/share_1_of_21"] == 1
+
+
+def test_a_sweep_in_which_nothing_trained_goes_on_after_a_fix_in_the_task(cli):
+    with_task(cli, "0.8).long()", "0.8).long() + self.config.data.samples // 2000")
+    cli.sweep("starter", "sweep", "seed=1,2", "train.epochs=1", status=1)
+    task = cli.project / "tasks" / "starter.py"
+    task.write_text(task.read_text().replace("= 2000", "= 200"))
+    assert cli.run("sweep.py", "--resume", "sweep", "--retry-failed").result["best"]
+
+
 def test_sparse_gradients_work_with_plain_sgd_and_are_refused_otherwise(cli):
     assert "Sparse gradients" in cli.train("toy", RUN, ODD, ODD="sparse", status=2).err
     cli.train("toy", RUN, ODD, "optim={name: sgd, l2: 0}", "train.epochs=1", ODD="sparse")

@@ -90,6 +90,13 @@ def test_every_fault_is_recorded_with_its_cause_and_the_sweep_goes_on(cli):
     assert (trial(6) / "train.log").stat().st_size < 2**20
 
 
+def test_a_finished_trial_with_a_lingering_thread_counts_and_harms_no_other(cli):
+    limits = "sweep={timeout: 2, grace_seconds: 3, parallel: 2}"
+    cli.sweep("probe", SWEEP, "probe.do=deaf,linger", limits)
+    assert statuses() == ["timeout", "completed"]
+    assert float(results(SWEEP)[0]["seconds"]) >= 5  # it had its grace
+
+
 def test_a_trial_that_wrecks_its_own_folder_costs_only_itself(cli):
     cli.sweep("probe", SWEEP, "probe.do=wipe,scribble,ok")
     assert statuses() == ["failed", "failed", "completed"]

@@ -21,12 +21,15 @@ class Model(nn.Module):
         self.table = nn.Embedding(
             40, 2, max_norm=0.5 if KIND == "max_norm" else None, sparse=KIND == "sparse"
         )
+        self.register_buffer("average", torch.zeros(()))
         self.calls = 0
 
     def forward(self, x):
         self.calls += torch.is_grad_enabled()
         if KIND == "cold_start" and self.calls == 1 and torch.is_grad_enabled():
             time.sleep(1)
+        if self.training:
+            self.average = 0.9 * self.average + 0.1 * x.mean()
         expert = self.experts[torch.randint(4, ()) if self.training else 0]
         return expert(self.first(x) + self.table((x[:, 0].abs() * 10).long().clamp(max=39)))
 
@@ -47,4 +50,5 @@ class Odd(Toy):
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.map_async(time.sleep, [100, 100])
                 time.sleep(0.1)
-        return super().summarize(values)
+        seen = {f"share_{int(k)}_of_{len(values['right'])}": 1.0 for k in values["right"].unique()}
+        return super().summarize(values) | seen

@@ -80,6 +80,8 @@ class ProbeTask(Task):
         if do == "thread":
             threading.Timer(0.5, (folder / "saved").touch).start()
             ThreadPoolExecutor(1).submit(print)
+        if do == "linger":
+            threading.Timer(100, print).start()
         if do == "wipe":
             shutil.rmtree(folder)
         if do == "scribble":

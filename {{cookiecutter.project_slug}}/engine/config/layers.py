@@ -120,7 +120,7 @@ def _overlay(old: Node, new: Node, key: str) -> Node:
             name: child if _typed_together(child, new) else replace(child, renamed=True)
             for name, child in children.items()
         }
-    new_metric = key == "select" and "metric" in children and _changes("metric", old, new)
+    new_metric = key == "select" and _changes("metric", old, new)
     if new_metric and "mode" in children and not _typed_together(children["mode"], new):
         del children["mode"]  # it was the direction of the other metric
     for name, child in new.value.items():

@@ -195,7 +195,7 @@ class Hardware(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """bf16 and fp16 train in mixed precision, fp16 with a loss scaler."""
     micro_batch: PositiveInt | Auto = "auto"
-    """The most samples in one forward pass of a rank. Either way, out-of-memory halves it."""
+    """The most samples in a rank's training pass. Either way, out-of-memory halves it."""
     tf32: bool = True
     """Allow TF32 in float32 training steps on GPUs that have it."""
     channels_last: bool = False

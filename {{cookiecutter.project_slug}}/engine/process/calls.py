@@ -44,6 +44,8 @@ class Call:
         try:
             while self.child.exit_status is None:
                 if timeout is not None and time.monotonic() - started > timeout:
+                    if self.ended_at():  # only a thread of its own keeps it alive
+                        break
                     raise TimeoutError(f"The child process was ended after {timeout:g} s.")
                 self.launcher.wait(0.05)
                 meanwhile()
@@ -90,7 +92,9 @@ def _answer(folder: Path) -> None:
         if isinstance(error, SystemExit):  # raised again, it would quietly end the caller
             error = ChildProcessError(f"The child process called sys.exit({error.code!r}).")
         (folder / "answer").write_bytes(cloudpickle.dumps((_fit_to_travel(error), trace)))
-    (folder / "ended").write_text(str(time.time_ns()))
+        raise SystemExit(1) from None
+    finally:
+        (folder / "ended").write_text(str(time.time_ns()))
 
 
 def _fit_to_travel(error: BaseException) -> Any:

@@ -1,7 +1,6 @@
 """The first and last code of every child, forked or fresh."""
 
 import atexit
-import contextlib
 import faulthandler
 import os
 import pickle
@@ -30,16 +29,19 @@ class Request:
 def run(request: Request, supervisor_pid: int) -> NoReturn:
     status = 1
     try:
-        status = exit_status(lambda: _call(request, supervisor_pid))
-    except SystemExit as leaving:
-        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-    finally:
+        try:
+            status = exit_status(lambda: _call(request, supervisor_pid))
+        except SystemExit as leaving:
+            code = leaving.code
+            status = code if isinstance(code, int) else int(code is not None)
         _finish_threads(seconds=60 if status == 0 else 2)
         atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(status)  # tearing down an interpreter that holds torch takes most of a second
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        # Whatever happens: a fork must never unwind into the supervisor's code. It also saves the
+        # second that tearing down torch would take.
+        os._exit(status)
 
 
 def _finish_threads(seconds: float) -> None:

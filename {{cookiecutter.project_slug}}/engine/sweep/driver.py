@@ -42,6 +42,8 @@ class Driver:
         for trial in self.trials.values():
             if retry_failed and trial.status in FAILURES:
                 trial.failures = 0
+                if not trial.has_progress():  # it starts over, with the task's defaults of today
+                    trial.folder.config_file.unlink(missing_ok=True)
         self.waiting = deque(n for n in range(self.total) if not self.is_settled(n))
         self.running: list[Watch] = []
         self.failed_now: list[Trial] = []

@@ -41,6 +41,9 @@ class Trial:
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
         self.error = record.get("error") or ""
 
+    def has_progress(self) -> bool:
+        return self.status == "completed" or (self.folder.path / "last.pt").exists()
+
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric, math.nan)
         return value if math.isfinite(value) else None

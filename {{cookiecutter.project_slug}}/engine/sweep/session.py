@@ -19,7 +19,7 @@ from engine.run.job import Job
 from engine.sweep import capacity
 from engine.sweep.display import first_error, log_leaderboard
 from engine.sweep.driver import Driver
-from engine.sweep.folder import FAILURES, SweepFolder, shown
+from engine.sweep.folder import FAILURES, SweepFolder, Trial, shown
 from engine.sweep.plan import Plan, Point
 from engine.sweep.samplers import Sampler
 
@@ -39,10 +39,13 @@ _PRELOAD = (
 def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) -> dict[str, Any]:
     """Returns the result for stdout."""
     with contextlib.ExitStack() as stack:
-        earlier = folder.record() if folder else {}
-        if folder and earlier:
+        saved = folder.record() if folder else {}
+        earlier = {}  # what new trials must compare with; nothing, while nothing has been trained
+        if folder and saved:
             stack.enter_context(folder.owned())
-            plan = plan.continuing(Plan.from_record(earlier), _trials_at_rest(folder), folder.path)
+            trials = _trials_at_rest(folder)
+            plan = plan.continuing(Plan.from_record(saved), len(trials), folder.path)
+            earlier = saved if any(trial.has_progress() for trial in trials) else {}
         elif folder:
             folder.refuse_foreign()
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
@@ -54,7 +57,7 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
 
         label = f"{plan.config.task}-sweep"
         folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
-        if not earlier:
+        if not saved:
             stack.enter_context(folder.owned())
             if folder.record():
                 raise InputError(f"Another sweep has just taken {folder.path}.")
@@ -82,14 +85,14 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         return _outcome(driver, resume)
 
 
-def _trials_at_rest(folder: SweepFolder) -> int:
-    """How many there are, once the last driver's supervisor has ended those that were running."""
-    trials = folder.trials().values()
+def _trials_at_rest(folder: SweepFolder) -> list[Trial]:
+    """Once the last driver's supervisor has ended those that were running."""
+    trials = list(folder.trials().values())
     for trial in trials:
         if trial.status == "running":
             with trial.folder.owned(wait_seconds=10):
                 pass
-    return len(trials)
+    return trials
 
 
 def _check(launcher: Launcher, plan: Plan, earlier: dict[str, Any], dry: bool) -> Any:

@@ -26,7 +26,8 @@ class Watch:
         self.kill_at: float | None = None
         self.peak_mb = self.descendants_mb = 0.0
         self.logged_bytes = 0
-        self.pid_before = trial.folder.record().get("pid")
+        before = trial.folder.record()
+        self.pid_before, self.seconds_before = before.get("pid"), before.get("seconds", 0)
         trial.save()
         trial.status, trial.error = "running", ""
         log_file = trial.folder.log_file
@@ -59,7 +60,8 @@ class Watch:
 
     def enforce(self) -> None:
         settings = self.settings
-        if settings.timeout and time.monotonic() - self.started > settings.timeout:
+        is_alive = self.child.exit_status is None
+        if is_alive and settings.timeout and time.monotonic() - self.started > settings.timeout:
             self.end("timeout", f"ran longer than sweep.timeout, {settings.timeout:g} s")
         if settings.memory_limit_mb and self.peak_mb > settings.memory_limit_mb:
             cause = f"held {self.peak_mb:,.0f} MiB, past sweep.memory_limit_mb"
@@ -102,7 +104,12 @@ class Watch:
 
     def outcome(self, record: dict[str, Any]) -> tuple[str, str | None]:
         completed = record.get("status") == "completed"
-        if self.verdict and (self.verdict[0] in FAILURES or not completed):
+        seconds = record.get("seconds", 0) - self.seconds_before
+        in_time = seconds <= (self.settings.timeout or seconds)
+        # Work that was finished within its limits counts, though we told its process to stop.
+        if self.verdict and not (
+            completed and in_time and self.verdict[0] not in ("oom", "failed")
+        ):
             return self.verdict
         began = record.get("pid") != self.pid_before  # or else the record is an earlier attempt's
         if completed or (began and record.get("status", "running") != "running"):

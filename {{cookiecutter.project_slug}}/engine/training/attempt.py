@@ -106,12 +106,9 @@ class Attempt:
         ]
         if not on_cpu and not self.config.train.deterministic:
             inexact.append("a GPU without train.deterministic")
-        train = saved.train
-        if (
-            "train.epochs" in changed
-            and self.before["status"] == "completed"
-            and train.epochs % train.eval_every_epochs
-        ):
+        train, rows = saved.train, read_rows(self.folder.path)
+        ended = any("train/loss" in row and row.get("epoch") == train.epochs for row in rows)
+        if "train.epochs" in changed and ended and train.epochs % train.eval_every_epochs:
             inexact.append(f"a longer run would not have validated after epoch {train.epochs}")
         restarts = self.last_saved is None
         if inexact and not restarts:

@@ -84,7 +84,11 @@ class Scorer:
                 names = ["loss", *self.task.summarize(measured)]
         except Exception:  # two samples may be too few, as for an AUC; a bug will show again
             return
-        require_metric(self.task.config.select.metric, [f"val/{name}" for name in names])
+        metric, known = self.task.config.select.metric, [f"val/{name}" for name in names]
+        if metric not in known and names[1:] != list(measured):
+            # summarize() may name its metrics after the classes it sees, so ask the whole split.
+            known = list(self.score(Loader(reader, 0, self.device), "val"))
+        require_metric(metric, known)
 
 
 def require_metric(metric: str, known: Sequence[str]) -> None:

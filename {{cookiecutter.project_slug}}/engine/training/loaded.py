@@ -69,7 +69,8 @@ def predict_rows(folder: RunFolder, inputs: Sequence[str]) -> Iterator[Mapping[s
         placement = place(task.config.hardware)
     except RunError:  # every GPU is full
         placement = place(Hardware(device="cpu"))
-    return iter(task.predict(_placed_model(task, folder, placement), inputs))
+    with memory.explained():
+        yield from task.predict(_placed_model(task, folder, placement), inputs)
 
 
 def _task_for_here(folder: RunFolder, overrides: Sequence[str]) -> Task:

@@ -65,15 +65,14 @@ class Splitter:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explained(advice: str = "") -> Iterator[None]:
     """For what no split can cure. Only the process that ran out knows which card it was on."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
-        advice = "\nResume with a smaller hardware.micro_batch." if ranks.count() > 1 else ""
-        raise OutOfMemory(f"{explain(error)}{advice}") from None
+        raise OutOfMemory(f"{explain(error)}\n{advice}".rstrip()) from None
 
 
 def explain(error: BaseException, when: str = "") -> OutOfMemory:

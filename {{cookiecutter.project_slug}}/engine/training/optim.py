@@ -24,8 +24,9 @@ def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimiz
     trainable = [p for p in model.parameters() if p.requires_grad]
     if not trainable:
         raise InputError("The model has no parameter to train.")
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     plain_sgd = isinstance(config, Sgd) and not config.l2 and not config.weight_decay
-    if not plain_sgd and any(getattr(module, "sparse", None) is True for module in model.modules()):
+    if not plain_sgd and any(table.sparse and table.weight.requires_grad for table in tables):
         raise InputError("Sparse gradients need sgd without l2 or weight_decay. Set sparse=False.")
     decayed = set(penalised(model, config))
     groups: list[dict[str, Any]] = [

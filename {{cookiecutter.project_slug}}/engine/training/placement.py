@@ -16,7 +16,6 @@ from engine.hardware import budget, claims
 from engine.training import ranks
 
 log = logging.getLogger(__name__)
-_tf32 = [False]
 
 
 @dataclass(frozen=True)
@@ -128,11 +127,13 @@ def occupy(placement: Placement, config: Config) -> torch.device:
 
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """The flags are only ever written: torch refuses to read them once a task uses its new API."""
-    _tf32.append(allowed)
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     try:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+        before = matmul.allow_tf32, cudnn.allow_tf32
+    except RuntimeError:  # torch refuses to tell once someone has turned TF32 on by its newer API
+        before = True, True
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
         yield
     finally:
-        _tf32.pop()
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = _tf32[-1]
+        matmul.allow_tf32, cudnn.allow_tf32 = before

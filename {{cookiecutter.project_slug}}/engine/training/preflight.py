@@ -14,6 +14,7 @@ from engine.config.sections import Config, Hardware
 from engine.errors import InputError
 from engine.hardware import budget, claims, gpus
 from engine.run.logs import log_to_stderr
+from engine.training import memory
 from engine.training.batches import Reader, training_tickets
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.inference import Scorer
@@ -105,6 +106,7 @@ def _count_gpus(config: Config) -> int:
     return max(1, sum(card.free_mb >= hardware.min_free_mb for card in cards))
 
 
+@memory.explained()
 def try_step(layers: list[Layer]) -> dict[str, Any]:
     """Load the data and take one real optimizer step, on one device and without writing."""
     task = load_task(layers)

@@ -97,11 +97,12 @@ def _fit(
             warn_of_surprises(config)
         stop.check()
         ranks.barrier()  # the folder is ours
-        device = str(occupy(placement, config))
         metrics_log = MetricsLog(folder.path) if writer else None
-        run = Run(folder.path, device, placement.threads, placement, metrics_log)
+        advice = "Resume with a smaller hardware.micro_batch." if ranks.count() > 1 else ""
         try:
-            with memory.explained():
+            with memory.explained(advice):
+                device = str(occupy(placement, config))
+                run = Run(folder.path, device, placement.threads, placement, metrics_log)
                 metrics = find_task(config.task)(config).fit(run)
         except SystemExit as leaving:
             raise RunError(f"The task called sys.exit({leaving.code!r}).") from None

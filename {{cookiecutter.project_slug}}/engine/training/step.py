@@ -111,12 +111,15 @@ class Stepper:
         modules = list(self.model.modules())
         renormed = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
         before = _Snapshot([*self.model.buffers(), *renormed])
+        bound = [dict(module._buffers) for module in modules]  # forward may assign new tensors
         shared = [m for m in modules if isinstance(m, nn.SyncBatchNorm) and m.training]
-        for module in shared:
-            module.eval()  # in training it would wait for the other ranks
+        for norm in shared:
+            norm.eval()  # in training it would wait for the other ranks
         self.splitter.run(partial(self._backward, -1, batches[0].total), batches).item()
-        for module in shared:
-            module.train()
+        for norm in shared:
+            norm.train()
+        for module, buffers in zip(modules, bound, strict=True):
+            module._buffers.update(buffers)
         before.restore()
         self.optimizer.zero_grad()
 
