@@ -1,8 +1,10 @@
 """Running a generated project's commands as real processes."""
 
+import contextlib
 import csv
 import json
 import os
+import pty
 import runpy
 import shutil
 import subprocess
@@ -138,3 +140,18 @@ def write_mnist_pngs(root):
     for index, row in enumerate(table):
         (root / names[row[-1]]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(row[:-1].reshape(28, 28)).save(root / names[row[-1]] / f"{index}.png")
+
+
+def on_a_terminal(*arguments, **environment):
+    """What a command that succeeds shows on stderr, if that is a terminal."""
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"} | environment
+    command, shown = [sys.executable, *arguments], b""
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment)
+    os.close(theirs)
+    with contextlib.suppress(OSError):  # how a pty says that its other end has closed
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    assert process.wait() == 0, shown.decode()
+    return shown.decode()

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import statistics
 import time
@@ -9,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from harness import alive, assert_same_run, record, results, until, weights
+from harness import alive, assert_same_run, on_a_terminal, record, results, until, weights
 
 SWEEP = Path("sweep")
 
@@ -100,6 +101,13 @@ def test_a_finished_trial_with_a_lingering_thread_counts_and_harms_no_other(cli)
 def test_a_trial_that_wrecks_its_own_folder_costs_only_itself(cli):
     cli.sweep("probe", SWEEP, "probe.do=wipe,scribble,ok")
     assert statuses() == ["failed", "failed", "completed"]
+
+
+def test_a_terminal_gets_a_live_table_that_keeps_users_text_as_text(project):
+    space = ["probe.do='[/red]',a,b", "probe.seconds=0.3", "sweep.parallel=1"]
+    shown = on_a_terminal(project / "sweep.py", "-c", project / "probe.yaml", *space)
+    assert re.search(r"rank 1 .*probe.do=\[/red\]", shown) and "running" in shown
+    assert re.search(r"━.*1/3 done, ETA", shown)
 
 
 def test_retries_and_retry_failed(cli):

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,15 @@ import yaml
 
 from engine.run.folder import new_folder
 from engine.training.nested import leaves
-from harness import FINGERPRINT_READS, TOY_STEPS, assert_same_run, history, record, weights
+from harness import (
+    FINGERPRINT_READS,
+    TOY_STEPS,
+    assert_same_run,
+    history,
+    on_a_terminal,
+    record,
+    weights,
+)
 
 RUN = Path("run")
 
@@ -271,14 +278,5 @@ def test_newer_formats_are_refused(cli, reference, name):
 
 
 def test_a_terminal_gets_a_bar_with_an_eta(project):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, project / "train.py", "-c", project / "toy.yaml"]
-    environment = os.environ | {"TERM": "xterm", "TOY_SLOW": "0.01"}
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment)
-    os.close(theirs)
-    shown = b""
-    with pytest.raises(OSError):  # how a pty says that its other end has closed
-        while True:
-            shown += os.read(ours, 4096)
-    assert process.wait() == 0
-    assert "━" in shown.decode() and "ETA" in shown.decode()
+    shown = on_a_terminal(project / "train.py", "-c", project / "toy.yaml", TOY_SLOW="0.01")
+    assert "━" in shown and "ETA" in shown

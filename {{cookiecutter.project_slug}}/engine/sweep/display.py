@@ -63,10 +63,10 @@ class Display:
         self.shown = time.monotonic()
         from rich.console import Group
         from rich.progress_bar import ProgressBar
-        from rich.table import Table
+        from rich.table import Column, Table
         from rich.text import Text
 
-        table = Table("trial", "state", Text(self.select.metric), "point", box=None)  # type: ignore[arg-type]
+        table = Table("trial", "state", Column(Text(self.select.metric)), "point", box=None)
         for place, standing in enumerate(standings()[:3], 1):
             trial = standing.trials[0]
             cells = [str(trial.number), f"rank {place}", str(standing), described(trial.point)]
