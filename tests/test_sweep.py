@@ -269,7 +269,7 @@ def test_parallel_auto_respects_memory_threads_and_gpus(monkeypatch):
 
 
 def test_trials_that_fall_behind_are_pruned(cli):
-    xs = "probe.x=0.3,0.31,0.32,0.33,0.34,0.35,9,0.301"
+    xs = "probe.x=0.35,0.34,0.33,0.32,0.31,0.3,9,0.301"
     cli.sweep(
         "probe",
         SWEEP,
