@@ -50,6 +50,7 @@ def test_a_sweep_in_which_nothing_trained_goes_on_after_a_fix_in_the_task(cli):
     cli.sweep("starter", "sweep", "seed=1,2", "train.epochs=1", status=1)
     task = cli.project / "tasks" / "starter.py"
     task.write_text(task.read_text().replace("= 2000", "= 200"))
+    assert "trial 1: seed=2" in cli.run("sweep.py", "--resume", "sweep", "--dry-run").out
     assert cli.run("sweep.py", "--resume", "sweep", "--retry-failed").result["best"]
 
 

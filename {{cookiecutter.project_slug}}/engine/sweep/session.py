@@ -40,12 +40,10 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
     """Returns the result for stdout."""
     with contextlib.ExitStack() as stack:
         saved = folder.record() if folder else {}
-        earlier = {}  # what new trials must compare with; nothing, while nothing has been trained
+        earlier: dict[str, Any] = {}
         if folder and saved:
             stack.enter_context(folder.owned())
-            trials = _trials_at_rest(folder)
-            plan = plan.continuing(Plan.from_record(saved), len(trials), folder.path)
-            earlier = saved if any(trial.has_progress() for trial in trials) else {}
+            plan, earlier = _continuing(folder, plan, _trials_at_rest(folder))
         elif folder:
             folder.refuse_foreign()
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
@@ -83,6 +81,15 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
             stop.check()
         call(launcher, "engine.sweep.report:write_report", folder.path)
         return _outcome(driver, resume)
+
+
+def _continuing(
+    folder: SweepFolder, plan: Plan, trials: list[Trial]
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan to go on with, and the record that new trials must match once any has trained."""
+    saved = folder.record()
+    plan = plan.continuing(Plan.from_record(saved), len(trials), folder.path)
+    return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
 def _trials_at_rest(folder: SweepFolder) -> list[Trial]:
@@ -149,9 +156,9 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
 def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
     """For --dry-run: validates as a sweep does, and gives a line for each trial."""
     trials = folder.trials() if folder else {}
-    earlier = folder.record() if folder else {}
-    if folder and earlier:
-        plan = plan.continuing(Plan.from_record(earlier), len(trials), folder.path)
+    earlier: dict[str, Any] = {}
+    if folder and folder.record():
+        plan, earlier = _continuing(folder, plan, list(trials.values()))
     with Launcher() as launcher:
         _check(launcher, plan, earlier, dry=True)
     known: dict[int, Point] = {n // len(plan.seeds): trial.point for n, trial in trials.items()}

@@ -106,10 +106,11 @@ class Attempt:
         ]
         if not on_cpu and not self.config.train.deterministic:
             inexact.append("a GPU without train.deterministic")
-        train, rows = saved.train, read_rows(self.folder.path)
-        ended = any("train/loss" in row and row.get("epoch") == train.epochs for row in rows)
-        if "train.epochs" in changed and ended and train.epochs % train.eval_every_epochs:
-            inexact.append(f"a longer run would not have validated after epoch {train.epochs}")
+        epochs = saved.train.epochs
+        if "train.epochs" in changed and epochs % saved.train.eval_every_epochs:
+            rows = read_rows(self.folder.path)
+            if any("train/loss" in row and row.get("epoch") == epochs for row in rows):
+                inexact.append(f"a longer run would not have validated after epoch {epochs}")
         restarts = self.last_saved is None
         if inexact and not restarts:
             log.warning(f"This resume is not exact: {', '.join(inexact)}.")

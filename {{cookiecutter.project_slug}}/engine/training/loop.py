@@ -230,6 +230,7 @@ class Trainer:
         self.losses.load_state_dict(saved["losses"])
         self.at = Position(**{name: saved[name] for name in asdict(self.at)})
         log.info(f"Continuing after step {self.at.step}.")
-        self.save_if_best()
-        if self.at.best and ranks.rank() == 0:
+        if self.at.best.get("step") == self.at.step:
+            self.save_if_best()
+        elif self.at.best and ranks.rank() == 0:
             checkpoint.load(self.run.dir / "best.pt")  # if it is damaged, say so before training

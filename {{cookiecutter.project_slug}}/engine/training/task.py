@@ -105,11 +105,10 @@ def find_task(name: str) -> type[Task]:
 
 def config_type(task: type[Task]) -> type[Config]:
     declared: type[Config] = get_type_hints(task)["config"]
-    own = [each for each in vars(sys.modules[task.__module__]).values() if inspect.isclass(each)]
-    if declared is Config and (
-        own := [c for c in own if issubclass(c, Config) and c is not Config]
-    ):
-        raise InputError(f"{task.__name__} needs the line `config: {own[-1].__name__}` to use it.")
+    if declared is Config:
+        classes = filter(inspect.isclass, vars(sys.modules[task.__module__]).values())
+        if own := [c.__name__ for c in classes if issubclass(c, Config) and c is not Config]:
+            raise InputError(f"{task.__name__} needs the line `config: {own[-1]}` to use it.")
     return declared
 
 
