@@ -43,7 +43,8 @@ def project_with_test_tasks(folder):
     for task in (ROOT / "tests" / "tasks").glob("*.py"):
         shutil.copy(task, project / "tasks")
     (project / "toy.yaml").write_text(TOY)
-    (project / "probe.yaml").write_text("task: probe\nhardware: {device: cpu}\n")
+    for name in ("probe", "shops"):
+        (project / f"{name}.yaml").write_text(f"task: {name}\nhardware: {{device: cpu}}\n")
     return project
 
 
@@ -112,9 +113,30 @@ def history(run):
     ]
 
 
-def results(sweep):
-    with (sweep / "results.csv").open(newline="", encoding="utf-8") as file:
+def results(sweep, name="results.csv"):
+    with (sweep / name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def table(command):
+    """The CSV on its stdout."""
+    return list(csv.DictReader(command.out.splitlines()))
+
+
+def config_of(name, *overrides):
+    """A shipped config, for tests that call the task's code directly."""
+    from engine.config.layers import read_layers
+    from engine.training.task import load_task
+
+    return load_task(read_layers(TEMPLATE / "configs" / f"{name}.yaml", overrides)[0]).config
+
+
+def real_data(name):
+    import pytest
+
+    if not (path := Path(os.environ.get("REAL_DATA", "/nowhere"), name)).exists():
+        pytest.skip(f"REAL_DATA names no folder with {name}")
+    return path
 
 
 def weights(run, name="last.pt"):

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from engine.errors import InputError
     from engine.process.isolation import isolated
     from engine.training.loaded import load_run
+    from engine.training.source import BatchSource
     from engine.training.supervised import SupervisedTask
     from engine.training.task import Run, Task
 
 __all__ = [
+    "BatchSource",
     "Config",
     "InputError",
     "Run",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "BatchSource": "training.source",
     "Config": "config.sections",
     "InputError": "errors",
     "Run": "training.task",

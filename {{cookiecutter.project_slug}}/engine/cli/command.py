@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import io
 import os
 import re
 import sys
@@ -17,6 +18,8 @@ from engine.run.logs import log_to_stderr
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are JSON and CSV, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     stop.listen()
     atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
     sys.exit(exit_status(lambda: _quiet_on_closed_pipe(main)))

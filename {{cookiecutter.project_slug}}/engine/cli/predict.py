@@ -1,4 +1,4 @@
-"""Predict with a run's best model, and write CSV."""
+"""Predict with the best model of a run or a sweep, and write CSV."""
 
 import contextlib
 import io
@@ -8,22 +8,35 @@ import sys
 from pathlib import Path
 
 from engine.cli import command
+from engine.config.layers import Layer
+from engine.config.load import check_engine_keys
 from engine.errors import InputError
 from engine.run import files
 from engine.run.folder import RunFolder
 from engine.run.tables import write_csv
+from engine.sweep.folder import SweepFolder
+from engine.sweep.results import winning_runs
 
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("predict.py", __doc__)
-    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run folder")
+    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="whatever the task reads")
     parser.add_argument(
         "-o", "--output", type=command.path, metavar="FILE", help="instead of stdout"
     )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a key of data, loader or hardware, such as the inputs' data.encoding",
+    )
     args = parser.parse_intermixed_args(argv)
-    folder = RunFolder(args.dir.absolute())
-    folder.saved_layers()
+    key, runs = None, {"": RunFolder(args.dir.absolute())}
+    if (sweep := SweepFolder(args.dir.absolute())).record():
+        key, runs = winning_runs(sweep)
+    check_engine_keys([*runs.values()][0].saved_layers() + list(map(Layer, args.set)))
     if args.output:
         _check_output(args.output, args.inputs)
 
@@ -32,7 +45,7 @@ def main(argv: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         out = sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # for what the task prints
-        rows = predict_rows(folder, args.inputs)
+        rows = predict_rows(runs, key, args.inputs, args.set)
         if (first := next(rows, None)) is None:
             raise InputError(f"There is nothing to predict in {', '.join(args.inputs)}.")
         if args.output:

@@ -53,7 +53,8 @@ def _is_declaration(statement: ast.stmt) -> bool:
         case ast.Import(names=names):
             return all(alias.name.partition(".")[0] in light for alias in names)
         case ast.ImportFrom(module=str(module), level=0):
-            return module.partition(".")[0] in light
+            is_shared_keys = module.startswith("tasks._") and module.endswith(".config")
+            return module.partition(".")[0] in light or is_shared_keys
         case ast.ClassDef():
             fields = [each for each in statement.body if isinstance(each, ast.AnnAssign)]
             statement.body = [*_NO_DOCSTRINGS.body, *fields]

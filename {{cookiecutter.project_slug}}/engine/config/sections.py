@@ -254,8 +254,8 @@ class Sweep(Section):
     """Stop when this many trials have failed and none has completed."""
     start: Literal["fork", "fresh"] = "fork"
     """fork from a warm process where that is safe, or always start a fresh interpreter."""
-    for_each: None = None
-    """Only null is supported."""
+    for_each: str | None = None
+    """A separate search for each value of this key: those in the space, or those in the data."""
     backend: Literal["local"] = "local"
     """Where trials run."""
 

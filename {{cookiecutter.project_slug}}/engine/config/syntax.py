@@ -237,5 +237,10 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def quoted(text: str) -> str:
+    """What to type after `KEY=` for exactly this text."""
+    return yaml.dump(text, default_style='"', allow_unicode=True, width=10**9).strip()
+
+
 def dump(data: dict[str, Any]) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**9)

@@ -71,9 +71,9 @@ def check() -> None:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
+def deferred(deferring: bool = True) -> Iterator[None]:
     global _deferring
-    before, _deferring = _deferring, True
+    before, _deferring = _deferring, deferring
     try:
         yield
     finally:

@@ -81,6 +81,12 @@ def read_record(path: Path, supported_version: int) -> dict[str, Any]:
     return record
 
 
+def size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
 def tail(path: Path, lines: int) -> str:
     with contextlib.suppress(OSError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 200 * lines))

@@ -125,6 +125,10 @@ class RunFolder(Folder):
         status: str | None = self.record().get("status")
         return "interrupted" if status == "running" and not self.is_live() else status
 
+    def is_finished(self) -> bool:
+        """False for a completed trial whose `Task.finish` has not run, as it was no winner."""
+        return self.record().get("finished") is not False
+
     def record_ending(self, status: str, error: str, **fields: Any) -> None:
         """Best effort: on a full disk, the first error matters more than this one."""
         with contextlib.suppress(RunError):

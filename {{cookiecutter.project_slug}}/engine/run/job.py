@@ -1,6 +1,6 @@
 """An order to train, as the command line or a sweep hands it to `training.session.train`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,4 +17,5 @@ class Job:
     run_dir: Path | None = None  # None asks for a new folder under output_dir
     cores: int | None = None  # a trial's share; None is all that we may use
     sweep_dir: Path | None = None
-    prepared: frozenset[str] = frozenset()  # the data that a sweep has prepared already
+    # The data that a sweep has prepared already, and what `Task.prepare` said of each.
+    prepared: dict[str, str | None] = field(default_factory=dict)

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 from engine.config.sections import Select
 from engine.run import files
+from engine.sweep.backend import Watch
 from engine.sweep.folder import Trial, brief, described
-from engine.sweep.results import Standing
-from engine.sweep.watch import Watch
+from engine.sweep.results import Standing, columns_of
 
 log = logging.getLogger(__name__)
 ROWS = 8
+_BOOKKEEPING = ("group", "trial", "run", "config", "error")
 
 
 class Display:
@@ -74,9 +75,7 @@ class Display:
         for watch in running[:ROWS]:
             trial = watch.trial
             epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
-            state = f"running {self.shown - watch.started:.0f} s" + (
-                f", epoch {epoch}" if epoch else ""
-            )
+            state = watch.state() + (f", epoch {epoch}" if epoch else "")
             table.add_row(
                 *map(Text, [str(trial.number), state, brief(score), described(trial.point)])
             )
@@ -91,6 +90,20 @@ def log_leaderboard(standings: Sequence[Standing], select: Select) -> None:
     for standing in standings[:ROWS]:
         trial = standing.trials[0]
         log.info(f"  trial {trial.number:<4} {standing!s:<8} {described(trial.point)}")
+
+
+def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None:
+    """A line for each group: its winner's scores, folder and point."""
+    log.info(f"\nBest by {select.metric} ({select.mode}) for each {key}:")
+    names = columns_of(rows)
+    scores = [name for name in names if name == select.metric or name.startswith("test/")]
+    swept = [name for name in names if "/" not in name and name not in _BOOKKEEPING]
+    columns = ["group", *scores, "run", *swept]
+    lines = [columns, *([brief(row.get(name)) for name in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for cells, row in zip(lines, [{}, *rows], strict=True):
+        line = "  ".join(map(str.ljust, cells, widths)).rstrip().ljust(widths[0])
+        log.info(f"  {line}  {row.get('error', '')}".rstrip())
 
 
 def first_error(trial: Trial) -> str:

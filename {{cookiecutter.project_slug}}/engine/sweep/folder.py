@@ -25,6 +25,7 @@ class Trial:
     seconds: float | None = None
     peak_memory_mb: float | None = None
     error: str = ""
+    logged_bytes: int = 0
 
     def save(self) -> None:
         with files.writing(self.folder.path):
@@ -41,8 +42,19 @@ class Trial:
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
         self.error = record.get("error") or ""
 
+    def group(self, key: str | None) -> str:
+        return self.point[key] if key else ""
+
     def has_progress(self) -> bool:
         return self.status == "completed" or (self.folder.path / "last.pt").exists()
+
+    def has_logged_more(self) -> bool:
+        """Since this was last asked."""
+        before, self.logged_bytes = (
+            self.logged_bytes,
+            files.size(self.folder.path / "metrics.jsonl"),
+        )
+        return self.logged_bytes != before
 
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric, math.nan)

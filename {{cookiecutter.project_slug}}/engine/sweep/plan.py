@@ -9,7 +9,7 @@ from typing import Any
 from engine.config import changes
 from engine.config.layers import Layer, merge, split_override
 from engine.config.load import check_engine_keys
-from engine.config.syntax import Node
+from engine.config.syntax import Node, quoted
 from engine.errors import InputError
 from engine.sweep.space import Choice, Dimension, Interval, parse_space
 
@@ -24,18 +24,25 @@ CHANGEABLE = (
 )
 
 Point = dict[str, str]  # for each swept key, a value as it would be typed
+Found = tuple[str, list[str]]  # what `Task.values_of` gave for `sweep.for_each`
 
 
 class Plan:
-    def __init__(self, layers: list[Layer], space: list[Layer]) -> None:
+    """Trials are numbered seed by seed, then group by group, then point by point.
+
+    So raising `sweep.trials` only adds numbers. A sweep without `for_each` has one group, "".
+    """
+
+    def __init__(self, layers: list[Layer], space: list[Layer], found: Found | None = None) -> None:
         """Each layer of `space` is a KEY=SPACE. Makes the checks that need no task code."""
-        self.layers, self.space = layers, space
+        self.layers, self.space, self.found = layers, space, found
         self.dimensions: dict[str, Dimension] = {}
+        self.sources: dict[str, Layer] = {}
         problems = []
         for layer in space:
             try:
                 key, text = split_override(layer.text)
-                self.dimensions[key] = _parse(layer) or Choice((text,))
+                self.dimensions[key], self.sources[key] = _parse(layer) or Choice((text,)), layer
                 if key.partition(".")[0] in FIXED:
                     hint = f" A list is written [{text}]." if key == "sweep.seeds" else ""
                     problems.append(f"{layer.place}: {key} cannot be swept.{hint}")
@@ -50,10 +57,11 @@ class Plan:
             raise InputError("\n".join(dict.fromkeys(problems)))
         self.settings = self.config.sweep
         self.seeds: Sequence[int | None] = self.settings.seeds or [None]
+        self.group_key, self.groups = self._take_groups()
         counts = [dimension.count for dimension in self.dimensions.values()]
         self.size = None if None in counts else math.prod(filter(None, counts))
         self.points = self._count_points()
-        self.trials = self.points * len(self.seeds)
+        self.trials = self.points * len(self.groups) * len(self.seeds)
 
     @classmethod
     def from_arguments(cls, layers: list[Layer], arguments: Sequence[str]) -> "Plan":
@@ -70,9 +78,35 @@ class Plan:
                 space.pop(key, None)
         return cls(layers, list(space.values()))
 
+    def _take_groups(self) -> tuple[str | None, list[str]]:
+        """The key that `for_each` divides by leaves the space: it is not searched over."""
+        key, values = self.found or (self.settings.for_each, [])
+        if key and key in self.dimensions:
+            dimension = self.dimensions.pop(key)
+            if isinstance(dimension, Interval) or dimension.count > MAX_GRID:
+                raise InputError(f"sweep.for_each needs a list of up to {MAX_GRID:,} {key} values.")
+            return key, [dimension.at(index) for index in range(dimension.count)]
+        if key and values:
+            self.sources[key] = Layer("", "sweep.for_each")
+            return key, list(map(quoted, values))
+        return None, [""]
+
+    def lacks_groups(self) -> bool:
+        """Whether the task has yet to be asked for them."""
+        return bool(self.settings.for_each and not self.group_key and not self.found)
+
+    def locate(self, number: int) -> tuple[int, str, int | None]:
+        """A trial's place in its group's search, its group, and its seed if the sweep sets one."""
+        rest, repeat = divmod(number, len(self.seeds))
+        index, group = divmod(rest, len(self.groups))
+        return index, self.groups[group], self.seeds[repeat]
+
+    def in_group(self, group: str, point: Point) -> Point:
+        return {self.group_key: group} | point if self.group_key else point
+
     def _count_points(self) -> int:
         settings = self.settings
-        if not self.dimensions and not settings.seeds:
+        if not (self.dimensions or settings.seeds or self.group_key or self.lacks_groups()):
             raise InputError(
                 "There is nothing to sweep. Give a space such as optim.lr=0.01,0.001, "
                 "or set sweep.space or sweep.seeds."
@@ -111,16 +145,17 @@ class Plan:
         for key, dimension in self.dimensions.items():
             yield from (first | {key: value} for value in dimension.bounds()[1:])
 
-    def points_to_check(self) -> list[Point]:
+    def points_to_check(self) -> list[tuple[str, Point]]:
+        """Each with its group: all of them for the first group, and one for each other."""
+        points = list(self.corners())
         if self.settings.sampler == "grid":
-            return [self.grid_point(index) for index in range(self.points)]
-        return list(self.corners())
+            points = [self.grid_point(index) for index in range(self.points)]
+        pairs = [(self.groups[0], point) for point in points]
+        pairs += [(group, points[0]) for group in self.groups[1:]]
+        return [(group, self.in_group(group, point)) for group, point in pairs]
 
     def overrides(self, point: Point, seed: int | None = None) -> list[Layer]:
-        layers = [
-            replace(layer, text=f"{key}={point[key]}")
-            for key, layer in zip(self.dimensions, self.space, strict=True)
-        ]
+        layers = [replace(self.sources[key], text=f"{key}={text}") for key, text in point.items()]
         # Names go first: a later change of name would quietly drop a file's swept key.
         layers.sort(key=lambda layer: not layer.text.partition("=")[0].endswith(".name"))
         return layers if seed is None else [*layers, Layer(f"seed={seed}")]
@@ -130,10 +165,11 @@ class Plan:
         differences = changes.diff(saved.outline(), self.outline())
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
         changes.refuse_changes(differences, CHANGEABLE, place, advice)
-        if self.trials >= trials_so_far:
-            return self
+        plan = Plan(self.layers, self.space, saved.found) if saved.found else self
+        if plan.trials >= trials_so_far:
+            return plan
         log.info(f"{place} has {trials_so_far} trials already, so its total stays {saved.trials}.")
-        return Plan([*self.layers, Layer(f"sweep.trials={saved.points}")], self.space)
+        return Plan([*self.layers, Layer(f"sweep.trials={saved.points}")], self.space, saved.found)
 
     def outline(self) -> dict[str, Any]:
         """The keys as written, over the engine's defaults: enough to tell two plans apart."""
@@ -146,7 +182,8 @@ class Plan:
 
     def to_record(self) -> dict[str, Any]:
         layers, space = list(map(asdict, self.layers)), list(map(asdict, self.space))
-        return {"layers": layers, "space": space, "seeds": len(self.seeds)}
+        groups = {"found": self.found, "group_key": self.group_key, "groups": self.groups}
+        return {"layers": layers, "space": space, "seeds": len(self.seeds), **groups}
 
     @classmethod
     def from_record(cls, record: dict[str, Any], overrides: Sequence[str] = ()) -> "Plan":
@@ -154,7 +191,7 @@ class Plan:
         swept = {split_override(layer.text)[0] for layer in space}
         if clash := [t for t in overrides if split_override(t)[0] in swept or _parse(Layer(t))]:
             raise InputError(f"{clash[0]}: a sweep's space cannot change. Start a new sweep.")
-        return cls(layers + list(map(Layer, overrides)), space)
+        return cls(layers + list(map(Layer, overrides)), space, record.get("found"))
 
 
 def _parse(layer: Layer) -> Dimension | None:

@@ -41,8 +41,10 @@ def curves(lines: Mapping[str, Mapping[int, float]], x_label: str, y_label: str)
     return _svg(axes)
 
 
-def against(key: str, values: Sequence[str], metric: str, scores: Sequence[float]) -> str:
-    """The first point is the winner's."""
+def against(
+    key: str, values: Sequence[str], metric: str, scores: Sequence[float], winners: int
+) -> str:
+    """The winners' points come first."""
     axes = _axes(key, metric)
     numbers = [float(n) for n in map(scalar, values) if type(n) in (int, float) and n is not None]
     if len(numbers) < len(values):
@@ -58,8 +60,8 @@ def against(key: str, values: Sequence[str], metric: str, scores: Sequence[float
             axes.xaxis.set_major_formatter("{x:g}")
         if len(set(numbers)) <= 8:
             axes.set_xticks(sorted(set(numbers)), [f"{n:.3g}" for n in sorted(set(numbers))])
-    axes.scatter(numbers[1:], scores[1:], s=18, alpha=0.6)
-    axes.scatter(numbers[:1], scores[:1], s=90, marker="*", color="#d9480f")
+    axes.scatter(numbers[winners:], scores[winners:], s=18, alpha=0.6)
+    axes.scatter(numbers[:winners], scores[:winners], s=90, marker="*", color="#d9480f")
     return _svg(axes)
 
 

@@ -39,16 +39,24 @@ def write_report(path: Path) -> Path:
 def _sweep(folder: SweepFolder) -> list[str]:
     record, trials = folder.record(), list(folder.trials().values())
     select = Select(**record["select"])
-    keys = list(trials[0].point) if trials else []
+    keys, group_key = list(trials[0].point) if trials else [], record.get("group_key")
     standings = results.rank(trials, select, record["seeds"])
+    places = _places(standings, group_key)
+    standings.sort(key=lambda standing: places[standing.trials[0].number])
     ranked = [trial for standing in standings for trial in standing.trials]
-    places = {trial.number: place for place, s in enumerate(standings, 1) for trial in s.trials}
     ranked += [trial for trial in trials if trial.number not in places]
     counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
     parts = [
         _text("p", f"{len(trials)} trials: {counts}. Ranked by {select.metric} ({select.mode}).")
     ]
-    if standings:
+    if group_key:
+        winners = results.winners(standings, group_key)
+        rows = results.group_rows(group_key, record["groups"], winners, trials, record["skipped"])
+        parts += [
+            _text("h2", f"The best for each {group_key}"),
+            _table(results.columns_of(rows), rows),
+        ]
+    elif standings:
         best = standings[0].trials[0]
         summary = (
             f"Best: trial {best.number}, {select.metric} {standings[0]}, {described(best.point)}"
@@ -56,7 +64,7 @@ def _sweep(folder: SweepFolder) -> list[str]:
         parts.append(_text("p", summary, "best"))
     parts += [
         _text("h2", "Leaderboard"),
-        _leaderboard(trials, keys, standings, select, record["seeds"]),
+        _leaderboard(trials, keys, standings, places, select, record["seeds"]),
     ]
     lines = {
         metric: {
@@ -73,12 +81,18 @@ def _sweep(folder: SweepFolder) -> list[str]:
     parts += _figures(
         title, [plots.curves(each, unit, name) for name, each in lines.items() if each]
     )
-    means = [standing.mean for standing in standings]
+    # Scores do not compare between groups, and ranks do.
+    quality = "rank in its group" if group_key else select.metric
+    means = [places[s.trials[0].number] if group_key else s.mean for s in standings]
+    stars = sum(places[standing.trials[0].number] == 1 for standing in standings)
     figures = [
-        plots.against(key, [shown(s.trials[0].point[key]) for s in standings], select.metric, means)
-        for key in (keys if standings else [])
+        plots.against(
+            key, [shown(s.trials[0].point[key]) for s in standings], quality, means, stars
+        )
+        for key in keys
+        if standings and key != group_key
     ]
-    parts += _figures(f"{select.metric} against each parameter", figures)
+    parts += _figures(f"{quality} against each parameter", figures)
     if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
         parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
     if failed := [trial for trial in trials if trial.status in FAILURES]:
@@ -93,18 +107,28 @@ def _sweep(folder: SweepFolder) -> list[str]:
     return parts
 
 
+def _places(standings: list[results.Standing], group_key: str | None) -> dict[int, int]:
+    """Each trial's rank within its group."""
+    seen, places = Counter[str](), dict[int, int]()
+    for standing in standings:
+        seen[group := standing.trials[0].group(group_key)] += 1
+        places |= {trial.number: seen[group] for trial in standing.trials}
+    return places
+
+
 def _leaderboard(
     trials: list[Trial],
     keys: list[str],
     standings: list[results.Standing],
+    places: Mapping[int, int],
     select: Select,
     seeds: int,
 ) -> str:
     columns, rows = results.table(trials, keys)
     mean, spread = f"mean {select.metric}", "spread"
     of_point = {
-        trial.number: {"rank": place, mean: standing.mean, spread: standing.spread}
-        for place, standing in enumerate(standings, 1)
+        trial.number: {"rank": places[trial.number], mean: standing.mean, spread: standing.spread}
+        for standing in standings
         for trial in standing.trials
     }
     rows = [row | of_point.get(row["trial"], {}) for row in rows]

@@ -1,13 +1,17 @@
-"""Ranking the points, and the files that say so: results.csv and best.yaml."""
+"""Ranking the points, and the files that say so: results.csv, best.yaml and best.csv."""
 
+import hashlib
 import io
+import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine.config.sections import Select
+from engine.errors import InputError
 from engine.run import files
+from engine.run.folder import RunFolder
 from engine.run.tables import write_csv
 from engine.sweep.folder import SweepFolder, Trial, brief, shown
 
@@ -44,6 +48,64 @@ def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[Standing]:
     return sorted(points.values(), key=lambda each: (-len(each.scores), sign * each.mean))
 
 
+def winners(standings: Iterable[Standing], key: str | None) -> dict[str, Standing]:
+    """The best of each group."""
+    found: dict[str, Standing] = {}
+    for standing in standings:
+        found.setdefault(standing.trials[0].group(key), standing)
+    return found
+
+
+def winning_runs(folder: SweepFolder) -> tuple[str | None, dict[str, RunFolder]]:
+    """The key of the sweep's `for_each`, and the best run for each of its values."""
+    record = folder.record()
+    standings = rank(folder.trials().values(), Select(**record["select"]), record["seeds"])
+    if not (best := winners(standings, key := record.get("group_key"))):
+        raise InputError(f"The sweep in {folder.path} has no completed trial with a score.")
+    return key, {shown(group): standing.trials[0].folder for group, standing in best.items()}
+
+
+def group_rows(
+    key: str | None,
+    groups: Iterable[str],
+    best: Mapping[str, Standing],
+    trials: Iterable[Trial],
+    problems: Mapping[str, str],
+) -> list[dict[str, Any]]:
+    """For each group its winner, or why it has none."""
+    errors = {trial.group(key): trial.error for trial in trials if trial.error}
+    rows = []
+    for group in groups:
+        row: dict[str, Any] = {"group": shown(group)}
+        if standing := best.get(group):
+            trial = standing.trials[0]
+            row |= {"trial": trial.number} | _mean_metrics(standing)
+            row |= {name: shown(text) for name, text in trial.point.items() if name != key}
+            row |= {"run": f"trials/{trial.number}", "config": _config_name(group)}
+        problem = problems.get(group) or ("" if standing else errors.get(group, "no score"))
+        rows.append(row | {"error": problem.partition("\n")[0][:500]})
+    return rows
+
+
+def _mean_metrics(standing: Standing) -> dict[str, float]:
+    """Over the seeds that have each."""
+    names = dict.fromkeys(name for trial in standing.trials for name in trial.metrics)
+    return {
+        name: statistics.fmean(t.metrics[name] for t in standing.trials if name in t.metrics)
+        for name in names
+    }
+
+
+def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)
+
+
+def _config_name(group: str) -> str:
+    """Safe whatever the group is called, also where file names ignore case."""
+    name = re.sub(r"[^\w-]+", "_", shown(group))[:40]
+    return f"best/{name}-{hashlib.sha256(group.encode()).hexdigest()[:8]}.yaml"
+
+
 def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns and rows of results.csv."""
     trials = sorted(trials, key=lambda trial: trial.number)
@@ -70,8 +132,16 @@ def write_results(folder: SweepFolder, trials: Iterable[Trial], keys: Sequence[s
     files.write_text(folder.path / "results.csv", text.getvalue())
 
 
-def write_best(folder: SweepFolder, best: Standing, select: Select) -> None:
+def write_groups(folder: SweepFolder, rows: list[dict[str, Any]]) -> None:
+    write_csv(text := io.StringIO(), columns_of(rows), rows)
+    files.write_text(folder.path / "best.csv", text.getvalue())
+
+
+def write_best(folder: SweepFolder, best: Standing, select: Select, key: str | None) -> None:
     trial = best.trials[0]
     config = trial.folder.config_file.read_text(encoding="utf-8")
     heading = f"# The best point: trials/{trial.number}, {select.metric!r} {best}\n"
-    files.write_text(folder.path / "best.yaml", heading + config)
+    path = folder.path / (_config_name(trial.group(key)) if key else "best.yaml")
+    with files.writing(path):
+        path.parent.mkdir(exist_ok=True)
+    files.write_text(path, heading + config)

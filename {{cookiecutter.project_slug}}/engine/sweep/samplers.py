@@ -2,9 +2,10 @@
 
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from engine.sweep.folder import Trial
 from engine.sweep.plan import Plan, Point
 
 if TYPE_CHECKING:
@@ -12,9 +13,11 @@ if TYPE_CHECKING:
 
 
 class Sampler:
+    """One group's search. The points that it gives lack the group's own key."""
+
     def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None" = None) -> None:
         self.plan, self.study = plan, study
-        self.taken = {tuple(point.values()) for point in taken}
+        self.taken = {tuple(point[key] for key in plan.dimensions) for point in taken}
 
     def point(self, index: int) -> Point:
         plan = self.plan
@@ -30,3 +33,12 @@ class Sampler:
         point = next(each for each in candidates if tuple(each.values()) not in self.taken)
         self.taken.add(tuple(point.values()))
         return point
+
+
+def samplers_for(
+    plan: Plan, trials: Iterable[Trial], new_study: "Callable[[], Study | None]" = lambda: None
+) -> dict[str, Sampler]:
+    taken: dict[str, list[Point]] = {group: [] for group in plan.groups}
+    for trial in trials:
+        taken[trial.group(plan.group_key)].append(trial.point)
+    return {group: Sampler(plan, points, new_study()) for group, points in taken.items()}

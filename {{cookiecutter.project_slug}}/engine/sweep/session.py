@@ -17,11 +17,12 @@ from engine.process.launcher import TORCH, Launcher
 from engine.run.folder import new_folder
 from engine.run.job import Job
 from engine.sweep import capacity
-from engine.sweep.display import first_error, log_leaderboard
+from engine.sweep.display import first_error, log_groups, log_leaderboard
 from engine.sweep.driver import Driver
 from engine.sweep.folder import FAILURES, SweepFolder, Trial, shown
-from engine.sweep.plan import Plan, Point
-from engine.sweep.samplers import Sampler
+from engine.sweep.local import LocalBackend
+from engine.sweep.plan import Plan
+from engine.sweep.samplers import samplers_for
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +49,16 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
             folder.refuse_foreign()
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
+        plan = _with_groups(launcher, plan)
         checked = _check(launcher, plan, earlier, dry=False)
-        data_mb, data = _try_data(launcher, plan, earlier)
+        skipped = checked["skipped"]
+        for group, reason in skipped.items():
+            log.warning(f"{plan.group_key}={shown(group)} is left out: {reason}")
+        groups = [group for group in plan.groups if group not in skipped]
+        data_mb, data = _try_data(launcher, plan, groups[0], earlier)
+        total = plan.trials // len(plan.groups) * len(groups)
         needs = {key: checked[key] for key in ("cores", "devices", "gpus")}
-        room = capacity.divide(plan.settings, plan.trials, **needs, data_mb=data_mb)
+        room = capacity.divide(plan.settings, total, **needs, data_mb=data_mb)
 
         label = f"{plan.config.task}-sweep"
         folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
@@ -67,14 +74,19 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
             select=checked["select"].model_dump(),
             first_config=checked["config"],
             data=data,
+            checksum=checked["checksum"],
+            skipped=skipped,
             **plan.to_record(),
         )
         job = replace(job, layers=plan.layers, originals=folder.originals())
         job = replace(job, sweep_dir=folder.path, prepared=checked["prepared"])
-        driver = Driver(folder, plan, checked["select"], room, job, retry_failed)
-        driver.run(launcher)
+        driver = Driver(folder, plan, checked["select"], room, job, retry_failed, skipped)
+        driver.run(LocalBackend(launcher, plan.settings))
 
-        log_leaderboard(driver.standings(), driver.select)
+        if plan.group_key:
+            log_groups(driver.group_rows(), str(plan.settings.for_each), driver.select)
+        else:
+            log_leaderboard(driver.standings(), driver.select)
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])
         if stop.requested():
             log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with: {resume}")
@@ -88,7 +100,8 @@ def _continuing(
 ) -> tuple[Plan, dict[str, Any]]:
     """The plan to go on with, and the record that new trials must match once any has trained."""
     saved = folder.record()
-    plan = plan.continuing(Plan.from_record(saved), len(trials), folder.path)
+    so_far = max((trial.number + 1 for trial in trials), default=0)
+    plan = plan.continuing(Plan.from_record(saved), so_far, folder.path)
     return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
@@ -102,18 +115,30 @@ def _trials_at_rest(folder: SweepFolder) -> list[Trial]:
     return trials
 
 
-def _check(launcher: Launcher, plan: Plan, earlier: dict[str, Any], dry: bool) -> Any:
+def _ask_task(launcher: Launcher, plan: Plan, function: str, *arguments: Any) -> Any:
     """In a disposable child, since it takes the task's code and with it torch."""
-    points = [plan.overrides(point) for point in plan.points_to_check()]
-    target = "engine.training.preflight:check_sweep"
     try:
-        return call(launcher, target, plan.layers, points, dry, earlier.get("first_config"))
+        return call(launcher, f"engine.training.preflight:{function}", *arguments)
     except ChildProcessError as error:
         raise RunError(f"Importing or preparing tasks/{plan.config.task} failed. {error}") from None
 
 
-def _try_data(launcher: Launcher, plan: Plan, earlier: dict[str, Any]) -> Any:
-    layers, data = [*plan.layers, *plan.overrides(next(plan.corners()))], earlier.get("data", {})
+def _with_groups(launcher: Launcher, plan: Plan) -> Plan:
+    if not plan.lacks_groups():
+        return plan
+    layers = [*plan.layers, *plan.overrides(next(plan.corners()))]
+    found = _ask_task(launcher, plan, "find_values", layers, plan.settings.for_each)
+    return Plan(plan.layers, plan.space, found)
+
+
+def _check(launcher: Launcher, plan: Plan, earlier: dict[str, Any], dry: bool) -> Any:
+    points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
+    return _ask_task(launcher, plan, "check_sweep", plan.layers, points, dry, earlier)
+
+
+def _try_data(launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any]) -> Any:
+    point = plan.in_group(group, next(plan.corners()))
+    layers, data = [*plan.layers, *plan.overrides(point)], earlier.get("data", {})
     target = "engine.training.preflight:try_data"
     try:
         return call(launcher, target, layers, data, timeout=plan.settings.timeout)
@@ -137,20 +162,30 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
         log.warning(f"{len(failed)} trial(s) failed. To run them again: {resume} --retry-failed")
     if unfinished := sum(trial.status == "interrupted" for trial in trials):
         log.warning(f"{unfinished} trial(s) were stopped from outside. To finish them: {resume}")
-    best = None
-    if not driver.best:
+    for group, standing in driver.winners.items():
+        if not standing.trials[0].folder.is_finished():
+            log.warning(f"{driver.problems.get(group, 'No final model')}\nTo try again: {resume}")
+    if not driver.winners:
         log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")
-    names = f"report.html, results.csv, {'best.yaml, ' if driver.best else ''}trials/"
-    log.info(f"Results are in {driver.folder.path}: {names}.")
-    if driver.best:
-        trial = driver.best.trials[0]
-        best = {
-            "run": str(trial.folder.path),
-            "point": {key: shown(text) for key, text in trial.point.items()},
-            driver.select.metric: driver.best.mean,
-            "spread": driver.best.spread,
-        }
-    return {"sweep": str(driver.folder.path), "best": best}
+    key, path = driver.plan.group_key, driver.folder.path
+    best_files = ["best.csv", "best/"] if key else ["best.yaml"] * bool(driver.winners)
+    names = ", ".join(["report.html", "results.csv", *best_files, "trials/"])
+    log.info(f"Results are in {path}: {names}.")
+    best = {shown(group): _summary(driver, group) for group in driver.plan.groups}
+    return {"sweep": str(path), "best": best if key else best[""]}
+
+
+def _summary(driver: Driver, group: str) -> dict[str, Any] | None:
+    if not (best := driver.winners.get(group)):
+        return None
+    trial = best.trials[0]
+    return {
+        "run": str(trial.folder.path),
+        "point": {key: shown(text) for key, text in trial.point.items()},
+        driver.select.metric: best.mean,
+        "spread": best.spread,
+        "metrics": trial.metrics,
+    }
 
 
 def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
@@ -160,20 +195,18 @@ def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
     if folder and folder.record():
         plan, earlier = _continuing(folder, plan, list(trials.values()))
     with Launcher() as launcher:
+        plan = _with_groups(launcher, plan)
         _check(launcher, plan, earlier, dry=True)
-    known: dict[int, Point] = {n // len(plan.seeds): trial.point for n, trial in trials.items()}
-    sampler = Sampler(plan, known.values())
-    for index in range(plan.points):
-        if index in known or plan.settings.sampler != "tpe":
-            point = known.get(index) or sampler.point(index)
-            words = [f"{key}={text}" for key, text in point.items()]
-        else:
-            words = [f"{layer.text} (TPE's choice)" for layer in plan.space]
-        for repeat, seed in enumerate(plan.seeds):
-            number = index * len(plan.seeds) + repeat
-            yield " ".join(
-                [f"trial {number}:", *words, *([] if seed is None else [f"seed={seed}"])]
-            )
+    known = {number // len(plan.seeds): trial.point for number, trial in trials.items()}
+    samplers = samplers_for(plan, trials.values())
+    for number in range(plan.trials):
+        index, group, seed = plan.locate(number)
+        if (slot := number // len(plan.seeds)) not in known and plan.settings.sampler != "tpe":
+            known[slot] = plan.in_group(group, samplers[group].point(index))
+        words = [f"{key}={text}" for key, text in known.get(slot, plan.in_group(group, {})).items()]
+        if slot not in known:
+            words += [f"{plan.sources[key].text} (TPE's choice)" for key in plan.dimensions]
+        yield " ".join([f"trial {number}:", *words, *([] if seed is None else [f"seed={seed}"])])
 
 
 def existing(path: Path) -> SweepFolder:

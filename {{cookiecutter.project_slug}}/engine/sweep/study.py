@@ -35,7 +35,7 @@ class Study:
             create_trial(
                 state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
                 value=score,
-                params={key: _to_param(self.dimensions[key], text) for key, text in point.items()},
+                params={key: _to_param(each, point[key]) for key, each in self.dimensions.items()},
                 distributions=self.distributions,
                 intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
             )

@@ -9,7 +9,7 @@ import shlex
 import shutil
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -45,9 +45,10 @@ class Attempt:
         config: Config,
         saved: Config | None,
         placement: Placement,
+        data: str | None,
     ) -> None:
         self.job, self.folder, self.config, self.saved = job, folder, config, saved
-        self.placement = placement
+        self.placement, self.data = placement, data
         self.before = folder.record() if saved and "resolved" in folder.record() else {}
         self.last_saved = self.last_checkpoint_time()
         self.started = time.monotonic()
@@ -65,6 +66,7 @@ class Attempt:
             "metrics": {},
             "error": None,
             "resolved": self.resolved(),
+            "data": self.data,
         }
         with stop.deferred():
             if self.saved and self.before:
@@ -131,9 +133,10 @@ class Attempt:
             usage["peak_gpu_memory_mb"] = torch.cuda.max_memory_reserved() // budget.MB
         return usage
 
-    def complete(self, metrics: dict[str, float]) -> None:
-        log.info("  ".join(["Completed:", *(f"{k} {v:.4g}" for k, v in metrics.items())]))
-        self.folder.update(status="completed", metrics=metrics, **self.usage())
+    def complete(self, metrics: Mapping[str, float], finished: bool) -> None:
+        """`finished` is false where `Task.finish` is left for a sweep's winner."""
+        metrics = announced(metrics)
+        self.folder.update(status="completed", metrics=metrics, finished=finished, **self.usage())
 
     def leave_now(self, signum: int) -> None:
         try:
@@ -184,6 +187,12 @@ class Attempt:
         if folder.path != Path.cwd():
             folder.path.rmdir()
         return True
+
+
+def announced(metrics: Mapping[str, float]) -> dict[str, float]:
+    metrics = {name: float(value) for name, value in metrics.items()}
+    log.info("  ".join(["Completed:", *(f"{k} {v:.4g}" for k, v in metrics.items())]))
+    return metrics
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ from engine.config.sections import Config
 from engine.errors import InputError
 from engine.training import nested, ranks
 from engine.training.seeding import derive, reseed
+from engine.training.source import BatchSource
+from engine.training.task import defines
 
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
@@ -35,6 +37,12 @@ class Batch(NamedTuple):
     size: int
     total: int = 0
     filler: bool = False
+
+    @classmethod
+    def whole(cls, inputs: Any, targets: Any = None) -> "Batch":
+        """One that no ticket has ordered: its first tensor tells its size."""
+        size = next(len(x) for x in nested.leaves((inputs, targets)) if isinstance(x, Tensor))
+        return cls(inputs, targets, size, size)
 
     def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
         """Near-equal pieces of at most `limit` samples, as far as the batch can be cut."""
@@ -84,17 +92,36 @@ class Reader:
     def __init__(self, task: "SupervisedTask") -> None:
         reseed(task.config.seed, "data")
         self.task = task
-        self.splits: Mapping[str, Any] = task.load_data()
-        _check_splits(self.splits, task.config.task)
-        own_collate = type(task).collate.__qualname__ != "SupervisedTask.collate"
+        self.splits: dict[str, Any] = dict(task.load_data())
+        _check_splits(self.splits, task)
+        self.source: BatchSource | None = None
+        if isinstance(self.splits["train"], BatchSource):
+            self.source = self.splits.pop("train")
         self.in_memory = {
             split: found
             for split, dataset in self.splits.items()
-            if not own_collate and (found := _as_tensors(dataset))
+            if not defines(task, "collate") and (found := _as_tensors(dataset))
         }
 
     def __str__(self) -> str:
-        return ", ".join(f"{self.size(split):,} {split}" for split in self.splits)
+        own = [f"{len(self.source):,} batches an epoch from the task"] if self.source else []
+        return ", ".join(own + [f"{self.size(split):,} {split}" for split in self.splits])
+
+    def batches_per_epoch(self) -> int:
+        size = self.task.config.loader.batch_size
+        return len(self.source or batch_starts(self.size("train"), size))
+
+    def from_source(self, number: int, device: torch.device) -> Batch:
+        assert self.source
+        reseed(self.task.config.seed, "source", number, device=device.type)
+        return Batch.whole(*self.source.next_batch(number))
+
+    def example(self) -> Batch:
+        """A few samples, to call a new model with."""
+        if self.source and "val" not in self.splits:
+            return Batch.whole(self.source.example())
+        split = "val" if "val" in self.splits else "train"
+        return self[Ticket(split, 0, np.arange(min(2, self.size(split))))]
 
     def size(self, split: str) -> int:
         return len(self.splits[split])
@@ -118,6 +145,8 @@ class Reader:
             index = index if rows is None else rows[index]
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[ticket.split], []
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(ticket.epoch)
         for number in ticket.indices.tolist():
             reseed(self.task.config.seed, ticket.split, ticket.epoch, number)
             samples.append(dataset[number])
@@ -134,11 +163,17 @@ def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Tensor | Non
     return None
 
 
-def _check_splits(splits: Mapping[str, Any], task: str) -> None:
-    if not {"train", "val"} <= set(splits) <= {"train", "val", "test"}:
-        raise InputError(f'tasks/{task}: load_data() must give "train", "val" and perhaps "test".')
+def _check_splits(splits: Mapping[str, Any], task: "SupervisedTask") -> None:
+    name, needed = task.config.task, {"train"} if defines(task, "score") else {"train", "val"}
+    if not needed <= set(splits) <= {"train", "val", "test"}:
+        raise InputError(f'tasks/{name}: load_data() must give "train", "val" and perhaps "test".')
+    if isinstance(splits["train"], BatchSource) and ranks.count() > 1:
+        raise InputError(
+            f"The {name} task makes its batches in one process, so it cannot train with ddp. "
+            "For several GPUs, set hardware.strategy=dp."
+        )
     for split, dataset in splits.items():
         if isinstance(dataset, IterableDataset):
-            raise InputError(f"tasks/{task}: the {split} set needs a length and access by index.")
+            raise InputError(f"tasks/{name}: the {split} set needs a length and access by index.")
         if not len(dataset):
             raise InputError(f"The {split} set is empty.")

@@ -5,7 +5,6 @@ import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +15,13 @@ from engine.errors import InputError, Interrupted, did_you_mean
 from engine.hardware import budget
 from engine.process import stop
 from engine.training import nested, ranks
-from engine.training.batches import Batch, Reader, Ticket, evaluation_tickets
+from engine.training.batches import Batch, Reader, evaluation_tickets
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.memory import Splitter
 from engine.training.placement import tf32
 from engine.training.seeding import reseed
+from engine.training.task import defines
 
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
@@ -37,6 +37,11 @@ class Scorer:
         self.splitter = Splitter("at a time in evaluation")
 
     def score(self, loader: Loader, split: str) -> dict[str, float]:
+        """Empty if there is no such split."""
+        if defines(self.task, "score"):
+            return self._ask_task(split)
+        if split not in loader.reader.splits:
+            return {}
         size = loader.reader.size(split)
         shares = evaluation_tickets(self.task.config, size, split)
         batches = loader.load(shares[ranks.rank()])
@@ -59,6 +64,18 @@ class Scorer:
         metrics = {"loss": sum(loss for loss, _ in parts) / size, **self.task.summarize(whole)}
         return {f"{split}/{name}": float(value) for name, value in metrics.items()}
 
+    def _ask_task(self, split: str) -> dict[str, float]:
+        """On the first rank. A signal need not wait for it, since it changes nothing."""
+        metrics: Mapping[str, float] = {}
+        if ranks.rank() == 0:
+            reseed(self.task.config.seed, split, device=self.device.type)
+            with inferring(self.model), contextlib.suppress(Interrupted), stop.deferred(False):
+                stop.check()
+                metrics = self.task.score(self.model, split)
+        if signum := ranks.highest(stop.requested())[0]:
+            raise Interrupted(signum)
+        return ranks.gather({name: float(value) for name, value in metrics.items()})[0]
+
     def _measure(self, pieces: list[Batch]) -> list[tuple[float, dict[str, Tensor]]]:
         results = []
         for piece in pieces:
@@ -77,8 +94,10 @@ class Scorer:
 
     def check_select_metric(self, reader: Reader) -> None:
         """Find a misspelt metric now, rather than after the first epochs."""
+        if defines(self.task, "score"):  # only a whole pass would tell
+            return
         with inferring(self.model):
-            _, measured = self.splitter.run(self._measure, [sample_batch(reader)])[0]
+            _, measured = self.splitter.run(self._measure, [reader.example()])[0]
         try:
             with warnings.catch_warnings(action="ignore"):
                 names = ["loss", *self.task.summarize(measured)]
@@ -147,42 +166,34 @@ def evaluate(
     reader = Reader(task)
     refuse_other_data(fingerprint(reader), trained_on)
     task.info = info
-    if split not in reader.splits:
-        raise InputError(f"The {task.config.task} task has no {split} set. Try --split val.")
     workers = task.config.loader.num_workers
     if workers == "auto":  # one pass does not repay a measurement
         spare = budget.cpu_cores() // ranks.count() - 1
         workers = 0 if split in reader.in_memory else max(0, min(4, spare))
     with Loader(reader, workers, device_of(model)) as loader:
-        return Scorer(task, model).score(loader, split)
+        metrics = Scorer(task, model).score(loader, split)
+    if not metrics:
+        raise InputError(f"The {task.config.task} task has no {split} set. Try --split val.")
+    return {name: value for name, value in metrics.items() if name.startswith(f"{split}/")}
 
 
 def predict(
     task: "SupervisedTask", model: nn.Module, inputs: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Lazy, so that memory does not grow with the number of inputs."""
-    device, splitter = device_of(model), Splitter("at a time")
     size = task.config.loader.eval_batch_size or task.config.loader.batch_size
-    samples = iter(task.read_inputs(inputs))
+    samples, splitter = iter(task.read_inputs(inputs)), Splitter("at a time")
     while chunk := list(itertools.islice(samples, size)):
         features, _ = task.collate([(sample, 0) for _, sample in chunk])
-        with inferring(model):
-            batch = Batch(features, None, len(chunk))
-            outputs = splitter.run(partial(_forward, task, model, device), [batch])
-        for (name, _), output in zip(chunk, outputs, strict=True):
-            yield {"input": name, **task.describe(output)}
+        outputs = infer(task, model, Batch(features, None, len(chunk)), splitter)
+        for row, (name, _) in enumerate(chunk):
+            yield {"input": name, **task.describe(nested.take(outputs, row))}
 
 
-def _forward(
-    task: "SupervisedTask", model: nn.Module, device: torch.device, pieces: list[Batch]
-) -> list[Any]:
-    rows = []
-    for piece in pieces:
-        outputs = nested.to_device(task.forward(model, nested.to_device(piece.inputs, device)), CPU)
-        rows += [nested.take(outputs, row) for row in range(piece.size)]
-    return rows
+def infer(task: "SupervisedTask", model: nn.Module, batch: Batch, splitter: Splitter) -> Any:
+    def forward(pieces: list[Batch]) -> list[Any]:
+        inputs = (nested.to_device(piece.inputs, device_of(model)) for piece in pieces)
+        return [nested.to_device(task.forward(model, each), CPU) for each in inputs]
 
-
-def sample_batch(reader: Reader) -> Batch:
-    """Two samples, to call a new model with."""
-    return reader[Ticket("val", 0, torch.arange(min(2, reader.size("val"))).numpy())]
+    with inferring(model):
+        return nested.concatenate(splitter.run(forward, [batch]))

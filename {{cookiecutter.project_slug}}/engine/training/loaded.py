@@ -1,6 +1,7 @@
 """Using a trained run. Everything comes from its folder, wherever that is now."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,12 @@ from torch import nn
 from engine.config import changes
 from engine.config.layers import Layer
 from engine.config.sections import Config, Hardware
-from engine.errors import RunError
+from engine.errors import InputError, RunError
 from engine.run.folder import RunFolder
 from engine.training import memory, ranks
 from engine.training.local_ranks import on_each_rank
 from engine.training.placement import Placement, occupy, place
-from engine.training.session import prepare
+from engine.training.preparation import prepare
 from engine.training.task import Task, find_task, load_task
 
 
@@ -29,7 +30,7 @@ class LoadedRun:
         """The config that the run was trained with."""
         self.metrics: dict[str, float] = folder.record().get("metrics", {})
         """Its final metrics; empty until it has completed."""
-        self.model: Any = task.load_model(folder.path)
+        self.model: Any = _load_model(task, folder)
         """Its best model, on the CPU and in evaluation mode."""
 
     def predict(self, inputs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
@@ -44,10 +45,10 @@ def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
 
 
 def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Mapping[str, float]:
-    task = _task_for_here(folder, overrides)
+    task = _task_for_here(folder, overrides, "data.path")
     config = task.config
     placement = place(config.hardware)
-    prepare(task)
+    prepare(task, folder.record().get("data"))
     if ranks.under_torchrun() and placement.ranks > 1:
         ranks.join(placement.device)
     return on_each_rank(
@@ -63,17 +64,22 @@ def _evaluate(
         return task.evaluate(_placed_model(task, folder, placement), split)
 
 
-def predict_rows(folder: RunFolder, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-    task = _task_for_here(folder, [])
+def predict_rows(
+    runs: Mapping[str, RunFolder], key: str | None, inputs: Sequence[str], overrides: Sequence[str]
+) -> Iterator[Mapping[str, Any]]:
+    """With a `key`, there is a run for each of its values. Otherwise there is one."""
+    tasks = {value: _task_for_here(run, overrides, "data.*") for value, run in runs.items()}
+    task = next(iter(tasks.values()))
     try:
         placement = place(task.config.hardware)
     except RunError:  # every GPU is full
         placement = place(Hardware(device="cpu"))
     with memory.explained():
-        yield from task.predict(_placed_model(task, folder, placement), inputs)
+        models = {value: _placed_model(tasks[value], run, placement) for value, run in runs.items()}
+        yield from task.predict(task.combine(key, models) if key else [*models.values()][0], inputs)
 
 
-def _task_for_here(folder: RunFolder, overrides: Sequence[str]) -> Task:
+def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) -> Task:
     """The run's task, on one device of this machine unless the overrides say otherwise."""
     layers = folder.saved_layers()
     saved = load_task(layers).config
@@ -82,13 +88,23 @@ def _task_for_here(folder: RunFolder, overrides: Sequence[str]) -> Task:
         f"hardware={{device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0}}"
     )
     task = load_task([*layers, *map(Layer, [here, *overrides])])
-    free = ["loader.*", "hardware.*", "data.path"]
-    advice = f"An evaluation can change {', '.join(free)} only."
+    free = ["loader.*", "hardware.*", data_keys]
+    advice = f"This command can change {', '.join(free)} only."
     changes.refuse_changes(changes.diff(saved, task.config), free, folder.path, advice)
     return task
 
 
 def _placed_model(task: Task, folder: RunFolder, placement: Placement) -> Any:
     device = occupy(placement, task.config)
-    model = task.load_model(folder.path)
+    model = _load_model(task, folder)
     return model.to(device) if isinstance(model, nn.Module) else model
+
+
+def _load_model(task: Task, folder: RunFolder) -> Any:
+    if not folder.is_finished():
+        raise InputError(
+            f"{folder.path} is a trial without its final model, which a sweep makes at its end and "
+            "for its winners only. To make it: "
+            + shlex.join(["python", "train.py", "--resume", str(folder.path)])
+        )
+    return task.load_model(folder.path)

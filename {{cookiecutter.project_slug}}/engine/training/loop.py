@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from engine.errors import Interrupted, RunError
 from engine.process import stop
 from engine.run.folder import RunFolder
 from engine.training import checkpoint, inference, ranks
-from engine.training.batches import Reader, batch_starts, training_tickets
+from engine.training.batches import Batch, Reader, training_tickets
 from engine.training.fingerprint import fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.losses import LossMeter, diverged
@@ -38,6 +39,7 @@ class Position:
     step: int = 0  # optimizer steps that are finished
     best: dict[str, Any] = field(default_factory=dict)  # best.pt's epoch, step and metrics
     validations_since_best: int = 0
+    best_test: dict[str, float] = field(default_factory=dict)  # if its validation gave them too
 
     def has_passed(self, row: dict[str, Any]) -> bool:
         """Whether a logged row is behind us. An epoch's last row comes after its validation."""
@@ -57,7 +59,9 @@ class Trainer:
         self.model = new_model(self.reader, run.dir, saved)
         self.stepper = Stepper(task, self.model, self.device, run._placement.strategy)
         self.scorer = inference.Scorer(task, self.model)
-        batches = len(batch_starts(self.reader.size("train"), self.config.loader.batch_size))
+        if self.reader.source:
+            self.reader.source.start(self.model)
+        batches = self.reader.batches_per_epoch()
         self.steps_per_epoch = math.ceil(batches / self.config.train.accumulate)
         self.schedule = RateSchedule(self.config, self.steps_per_epoch)
         self.at = Position()
@@ -95,9 +99,7 @@ class Trainer:
 
     def train_epoch(self, loader: Loader, progress: Progress) -> dict[str, float]:
         train, at = self.config.train, self.at
-        tickets = training_tickets(self.config, self.reader.size("train"), at.epoch)
-        skipped = (at.step - at.epoch * self.steps_per_epoch) * train.accumulate
-        source = loader.load(tickets[skipped:])
+        source = self.rest_of_epoch(loader)
         label, last_step = self.label(), (at.epoch + 1) * self.steps_per_epoch
         started, waited = time.perf_counter(), 0.0
         while at.step < last_step:
@@ -120,12 +122,21 @@ class Trainer:
         seconds = time.perf_counter() - started
         return {"time/epoch_seconds": seconds, "time/data_wait_share": waited / (seconds or 1)}
 
+    def rest_of_epoch(self, loader: Loader) -> Iterator[Batch]:
+        reader, epoch = self.reader, self.at.epoch
+        done = (self.at.step - epoch * self.steps_per_epoch) * self.config.train.accumulate
+        if reader.source:
+            numbers = range(epoch * len(reader.source) + done, (epoch + 1) * len(reader.source))
+            return (reader.from_source(number, self.device) for number in numbers)
+        return loader.load(training_tickets(self.config, reader.size("train"), epoch)[done:])
+
     def end_epoch(self, loader: Loader, progress: Progress, timings: dict[str, float]) -> None:
         train, select, at = self.config.train, self.config.select, self.at
         self.losses.read()
         validating = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
         # A signal during validation leaves from here, before anything has changed.
         scores = self.scorer.score(loader, "val") if validating else {}
+        unseen = {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}
         metrics = {"train/loss": self.losses.take_mean("epoch")} | scores
         row = metrics | self.training_row() | timings
         if validating:
@@ -135,7 +146,7 @@ class Trainer:
                 scores[select.metric], at.best.get("metrics", {}).get(select.metric)
             ):
                 at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
-                at.validations_since_best = 0
+                at.validations_since_best, at.best_test = 0, unseen
             self.schedule.validated(at.validations_since_best)
         self.log_row(row)
         progress.report(at.step, self.label(), row)
@@ -150,8 +161,8 @@ class Trainer:
             )
         metrics: dict[str, float] = self.at.best["metrics"]
         log.info(f"The best model is that of epoch {self.at.best['epoch']}.")
-        if "test" not in self.reader.splits:
-            return metrics
+        if self.at.best_test:
+            return metrics | self.at.best_test
         self.stepper.optimizer.zero_grad()
         ranks.barrier()  # rank 0 has finished writing
         self.model.load_state_dict(checkpoint.load(self.run.dir / "best.pt")["model"])
@@ -159,7 +170,12 @@ class Trainer:
 
     def rehearse(self) -> int:
         """Try steps that leave no trace, to settle the micro-batch. Returns the worker count."""
+        if self.reader.source:
+            self.record(num_workers=0)
+            return 0
         tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
+        if (busy := max(ticket.total for ticket in tickets)) < ranks.count():
+            log.warning(f"Only {busy} of {ranks.count()} ranks get work. See loader.batch_size.")
         if ranks.count() > 1:
             self.stepper.settle_micro_batch(self.reader[max(tickets, key=lambda t: len(t.indices))])
         rehearse, placement = self.stepper.rehearse, self.run._placement
@@ -222,13 +238,17 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"schedule": self.schedule.state_dict(), "losses": self.losses.state_dict()}
+        if self.reader.source:
+            state["source"] = self.reader.source.state_dict()
         return self.portable_model() | self.stepper.state_dict() | state | asdict(self.at)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.stepper.load_state_dict(saved)
         self.schedule.load_state_dict(saved["schedule"])
         self.losses.load_state_dict(saved["losses"])
-        self.at = Position(**{name: saved[name] for name in asdict(self.at)})
+        if self.reader.source:
+            self.reader.source.load_state_dict(saved["source"])
+        self.at = Position(**{name: saved[name] for name in asdict(self.at) if name in saved})
         log.info(f"Continuing after step {self.at.step}.")
         if self.at.best.get("step") == self.at.step:
             self.save_if_best()

@@ -16,7 +16,7 @@ from engine.training.weights import init_from
 def new_model(reader: Reader, run_dir: Path | None, saved: dict[str, Any] | None) -> nn.Module:
     task = reader.task
     checkpoint.check_plain(task.info, task.config.task)
-    inputs = inference.sample_batch(reader).inputs
+    inputs = reader.example().inputs
     reseed(task.config.seed, "model")
     model = task.build_model()
     if not model.training:  # otherwise submodules keep their modes: a frozen one stays frozen

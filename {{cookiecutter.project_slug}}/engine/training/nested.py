@@ -1,5 +1,6 @@
 """Tensors inside tuples, lists and dicts, as batches and checkpoints hold them."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,3 +45,17 @@ def has_rows(data: Any, rows: int) -> bool:
 
 def take(data: Any, rows: slice | int) -> Any:
     return map_leaves(lambda leaf: None if leaf is None else leaf[rows], data)
+
+
+def concatenate(pieces: list[Any]) -> Any:
+    """The reverse of cutting with `take`."""
+    if len(pieces) == 1:
+        return pieces[0]
+    found: list[list[Any]] = [[] for _ in pieces]
+    for piece, own in zip(pieces, found, strict=True):
+        map_leaves(own.append, piece)
+    joined = (
+        torch.cat(same) if isinstance(same[0], Tensor) else same[0] and [*itertools.chain(*same)]
+        for same in zip(*found, strict=True)
+    )
+    return map_leaves(lambda _: next(joined), pieces[0])

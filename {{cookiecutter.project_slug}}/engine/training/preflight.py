@@ -20,7 +20,7 @@ from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_d
 from engine.training.inference import Scorer
 from engine.training.model import new_model
 from engine.training.placement import occupy, place, torch_build
-from engine.training.session import data_key, prepare
+from engine.training.preparation import data_key, prepare, preparing, refuse_other_checksum
 from engine.training.step import Stepper
 from engine.training.supervised import SupervisedTask
 from engine.training.task import config_type, find_task, load_task
@@ -28,15 +28,29 @@ from engine.training.task import config_type, find_task, load_task
 MAX_MISTAKES = 20
 
 
-def check_sweep(
-    layers: list[Layer], points: Sequence[list[Layer]], dry: bool, earlier: str | None
-) -> dict[str, Any]:
-    """Validate every point and prepare their data. Returns what the driver needs for planning."""
+def find_values(layers: list[Layer], key: str) -> tuple[str, list[str]]:
+    """For `sweep.for_each`."""
     log_to_stderr()
-    task_type = find_task(check_engine_keys([*layers, *points[0]]).task)
+    with preparing(task := load_task(layers)):
+        picking, values = task.values_of(key)
+    return picking, list(dict.fromkeys(map(str, values)))
+
+
+def check_sweep(
+    layers: list[Layer],
+    points: Sequence[tuple[str, list[Layer]]],
+    dry: bool,
+    earlier: dict[str, Any],
+) -> dict[str, Any]:
+    """Validate every point and prepare their data. Returns what the driver needs for planning.
+
+    Each point comes with its group. `earlier` is the record of a sweep that has begun.
+    """
+    log_to_stderr()
+    task_type = find_task(check_engine_keys([*layers, *points[0][1]]).task)
     declared, tree = config_type(task_type), merge(layers, [])
     configs, mistakes = [], []
-    for point in points:
+    for _, point in points:
         try:
             configs.append(resolve(point, declared, onto=tree))
         except InputError as error:
@@ -44,7 +58,7 @@ def check_sweep(
     if mistakes:
         raise InputError("\n".join(list(dict.fromkeys(mistakes))[:MAX_MISTAKES]))
     if earlier:  # the task's defaults may have changed since the sweep began
-        then = resolve([Layer(earlier, "sweep.json", is_file=True)], declared)
+        then = resolve([Layer(earlier["first_config"], "sweep.json", is_file=True)], declared)
         free = [*changes.MOVABLE, "sweep.*", "output_dir"]
         advice = "Its trials would not compare. Set the old values again, or start a new sweep."
         changes.refuse_changes(changes.diff(then, configs[0]), free, "The sweep", advice)
@@ -52,15 +66,26 @@ def check_sweep(
     warn_of_surprises(configs[0])
     if dry:
         return {}
-    by_data = {data_key(config): config for config in configs}
-    for config in by_data.values():
-        prepare(task_type(config))
+    prepared: dict[str, str | None] = {}
+    skipped: dict[str, str] = {}
+    for (group, _), config in zip(points, configs, strict=True):
+        try:
+            if data_key(config) not in prepared and group not in skipped:
+                prepared[data_key(config)] = prepare(task_type(config))
+        except InputError as error:  # such as a group that is too small: the others can go on
+            skipped[group] = str(error)
+    if len(skipped) == len({group for group, _ in points}):
+        raise InputError(next(iter(skipped.values())))
+    checksum = next(filter(None, prepared.values()), None)
+    refuse_other_checksum(checksum, earlier.get("checksum"))
     gpu_count = _count_gpus(configs[0])
     needs = [_needs(config, gpu_count) for config in configs]
     return {
         "config": to_yaml(configs[0]),
         "select": configs[0].select,
-        "prepared": frozenset(by_data),
+        "prepared": prepared,
+        "checksum": checksum,
+        "skipped": skipped,
         "gpus": gpu_count,
         "devices": max(devices for devices, _ in needs),
         "cores": max(cores for _, cores in needs),
@@ -119,12 +144,15 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
     reader = Reader(task)
     stepper = Stepper(task, new_model(reader, None, None), device, "single")
     Scorer(task, stepper.model).check_select_metric(reader)
-    ticket = training_tickets(config, reader.size("train"), 0)[0]
-    share = ticket.indices[: max(2, len(ticket.indices) // placement.devices)]
     started = time.perf_counter()
-    loss = stepper.step(
-        [reader[ticket._replace(indices=share, total=len(share))]], 0, config.optim.lr
-    )
+    if reader.source:
+        reader.source.start(stepper.model)
+        batch = reader.from_source(0, device)
+    else:
+        ticket = training_tickets(config, reader.size("train"), 0)[0]
+        share = ticket.indices[: max(2, len(ticket.indices) // placement.devices)]
+        batch = reader[ticket._replace(indices=share, total=len(share))]
+    loss = stepper.step([batch], 0, config.optim.lr)
     report = {
         "data": str(reader),
         "placement": str(placement),

@@ -2,31 +2,30 @@
 
 import contextlib
 import logging
-import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from engine.config import changes
-from engine.config.declared import PROJECT
 from engine.config.load import check_engine_keys, check_saves, resolve, warn_of_surprises
 from engine.config.sections import Config, Sweep
 from engine.errors import InputError, RunError
-from engine.hardware import locks
 from engine.process import stop
 from engine.run.folder import RunFolder, new_folder
 from engine.run.job import RUN_VARIABLE, Job
 from engine.run.logs import log_to_file, log_to_stderr
-from engine.run.metrics import MetricsLog
+from engine.run.metrics import MetricsLog, scalars
 from engine.training import memory, ranks
-from engine.training.attempt import Attempt, amend_after_ranks
+from engine.training.attempt import Attempt, amend_after_ranks, announced
 from engine.training.inference import require_metric
 from engine.training.local_ranks import on_each_rank
 from engine.training.placement import Placement, occupy, place
+from engine.training.preparation import data_key, prepare
 from engine.training.supervised import SupervisedTask
-from engine.training.task import Run, Task, find_task, load_task
+from engine.training.task import Run, Task, defines, find_task, load_task
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +37,25 @@ def train(job: Job) -> RunFolder:
     folder = RunFolder(job.run_dir.absolute()) if job.run_dir else None
     config, saved = config_for(folder, config)
     earlier: Mapping[str, Any] = {}
+    trained, checksum = False, job.prepared.get(data_key(config))
     if folder and saved:
-        if folder.status() == "completed" and config.train.epochs == saved.train.epochs:
+        trained = folder.status() == "completed" and config.train.epochs == saved.train.epochs
+        if trained and folder.is_finished():
             log.info(f"{folder.path} is already complete.")
             return folder
         earlier = _choices_to_repeat(folder, saved, config)
+        if trained or (folder.path / "last.pt").exists():
+            checksum = folder.record().get("data")
     check_saves(config)
     task = type(task)(config)
     placement = place(config.hardware, job.cores, earlier, job.sweep_dir)
     if placement.devices > 1 and not isinstance(task, SupervisedTask):
         raise InputError(f"The {config.task} task trains in its own way, on one device only.")
-    if data_key(config) not in job.prepared:
-        prepare(task)
+    if checksum or data_key(config) not in job.prepared:
+        checksum = prepare(task, checksum)
+    if folder and trained:
+        _finish_later(task, folder, replace(placement, devices=1, strategy="single"))
+        return folder
     if ranks.under_torchrun() and placement.ranks > 1:
         ranks.join(placement.device)
     if folder is None:
@@ -58,7 +64,8 @@ def train(job: Job) -> RunFolder:
     ranks.barrier()  # every rank has read the folder before rank 0 writes in it
     os.environ[RUN_VARIABLE] = str(folder.path)
     with amend_after_ranks(folder, placement):
-        on_each_rank(placement, config.task, partial(_fit, job, folder, config, saved, placement))
+        fit = partial(_fit, job, folder, config, saved, placement, checksum)
+        on_each_rank(placement, config.task, fit)
     return folder
 
 
@@ -67,25 +74,13 @@ def is_other_rank() -> bool:
     return ranks.under_torchrun() and os.environ["RANK"] != "0"
 
 
-def prepare(task: Task) -> None:
-    path = getattr(getattr(task.config, "data", None), "path", None)
-    lock = locks.cache_file("prepare", path or (PROJECT, task.config.task))
-    if not locks.acquire(lock, wait_seconds=2):
-        log.info("Waiting for another run that is preparing this data.")
-        locks.acquire(lock, wait_seconds=math.inf)
-    try:
-        task.prepare()
-    finally:
-        locks.release(lock)
-
-
-def data_key(config: Config) -> str:
-    """Configs with the same key need their data prepared only once."""
-    return repr(getattr(config, "data", None))
-
-
 def _fit(
-    job: Job, folder: RunFolder, config: Config, saved: Config | None, placement: Placement
+    job: Job,
+    folder: RunFolder,
+    config: Config,
+    saved: Config | None,
+    placement: Placement,
+    data: str | None,
 ) -> None:
     """On each rank. Only rank 0 writes in the folder."""
     writer = ranks.rank() == 0
@@ -93,7 +88,7 @@ def _fit(
         if writer:
             stack.enter_context(folder.owned())
             stack.enter_context(log_to_file(folder.log_file))
-            attempt = stack.enter_context(Attempt(job, folder, config, saved, placement))
+            attempt = stack.enter_context(Attempt(job, folder, config, saved, placement, data))
             warn_of_surprises(config)
         stop.check()
         ranks.barrier()  # the folder is ours
@@ -103,12 +98,25 @@ def _fit(
             with memory.explained(advice):
                 device = str(occupy(placement, config))
                 run = Run(folder.path, device, placement.threads, placement, metrics_log)
-                metrics = find_task(config.task)(config).fit(run)
+                task = find_task(config.task)(config)
+                metrics = dict(task.fit(run) or {})
+                require_metric(config.select.metric, list(metrics))
+                if writer and not job.sweep_dir:
+                    metrics |= task.finish(run, metrics)
         except SystemExit as leaving:
             raise RunError(f"The task called sys.exit({leaving.code!r}).") from None
-        require_metric(config.select.metric, list(metrics or {}))
         if writer:
-            attempt.complete({name: float(value) for name, value in metrics.items()})
+            attempt.complete(metrics, finished=not (job.sweep_dir and defines(task, "finish")))
+
+
+def _finish_later(task: Task, folder: RunFolder, placement: Placement) -> None:
+    """For a trial. Should this fail, the trial stays as it was: completed, with its score."""
+    with folder.owned(), log_to_file(folder.log_file), memory.explained():
+        metrics, metrics_log = scalars(folder.record()["metrics"]), MetricsLog(folder.path)
+        metrics_log.rewind(keep=lambda row: True)
+        device = str(occupy(placement, task.config))
+        run = Run(folder.path, device, placement.threads, placement, metrics_log)
+        folder.update(metrics=announced({**metrics, **task.finish(run, metrics)}), finished=True)
 
 
 def config_for(folder: RunFolder | None, wanted: Config) -> tuple[Config, Config | None]:

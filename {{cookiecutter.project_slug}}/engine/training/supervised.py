@@ -11,7 +11,10 @@ from torch.utils.data import Dataset, default_collate
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.training import checkpoint, inference, loop
+from engine.training.batches import Batch
+from engine.training.memory import Splitter
 from engine.training.placement import tf32
+from engine.training.source import BatchSource
 from engine.training.task import Run, Task
 
 
@@ -27,9 +30,10 @@ class SupervisedTask(Task):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.info = {}
+        self._splitter = Splitter("at a time in infer()")
 
     @abstractmethod
-    def load_data(self) -> Mapping[str, Dataset[Any]]:
+    def load_data(self) -> Mapping[str, Dataset[Any] | BatchSource]:
         """The "train", "val" and, if there is one, "test" sets of `(inputs, target)` samples."""
 
     @abstractmethod
@@ -47,6 +51,14 @@ class SupervisedTask(Task):
     def summarize(self, values: Mapping[str, Tensor]) -> Mapping[str, float]:
         """A split's metrics from all that `measure` gave. Override it for RMSE, AUC and so on."""
         return {name: each.double().mean().item() for name, each in values.items()}
+
+    def score(self, model: nn.Module, split: str) -> Mapping[str, float]:
+        """Override it where "val" and "test" are no sets of samples: graphs, games.
+
+        Returns metrics named `split/name`, or none if there is no such split. Those of "val" may
+        include the test metrics, which stay unseen until the best model's are reported.
+        """
+        raise NotImplementedError
 
     def collate(self, samples: list[Any]) -> tuple[Any, Any]:
         """Samples -> `(inputs, targets)` of a batch."""
@@ -68,6 +80,13 @@ class SupervisedTask(Task):
     def describe(self, output: Any) -> Mapping[str, Any]:
         """For predict.py: the model's output for one sample, on the CPU -> CSV columns."""
         return {f"output_{index}": value for index, value in enumerate(output.flatten().tolist())}
+
+    def infer(self, model: nn.Module, inputs: Any) -> Any:
+        """To call, not to override: `forward` in evaluation mode, with the outputs on the CPU.
+
+        It keeps no gradients, and takes the samples in pieces if memory runs out.
+        """
+        return inference.infer(self, model, Batch.whole(inputs), self._splitter)
 
     # The engine's side of `Task`.
 

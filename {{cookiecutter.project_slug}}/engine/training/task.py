@@ -52,16 +52,27 @@ class Task(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> str | None:
         """Download, convert or check the data, if that is still to do.
 
         It runs under a lock before a run or an evaluation, and before a sweep's first trial once
         for each `data` section. That may be in another process, so leave its results on disk.
+
+        It may return a checksum of the data. Then it runs before each trial too, and data with
+        another checksum is refused in the same sweep, in a resume and in an evaluation.
         """
+        return None
 
     @abstractmethod
     def fit(self, run: Run) -> Mapping[str, float]:
         """Train, and return the final metrics, `select.metric` among them."""
+
+    def finish(self, run: Run, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """Work after `fit` that a sweep's losers can do without. Returns further metrics.
+
+        For a winner it runs later, in another process, with the `metrics` that `fit` gave.
+        """
+        return {}
 
     def load_model(self, run_dir: Path) -> Any:
         """The best model that `fit` saved, on the CPU."""
@@ -74,6 +85,27 @@ class Task(ABC):
     def predict(self, model: Any, inputs: Sequence[str]) -> Iterable[Mapping[str, Any]]:
         """Rows of predict.py's CSV, for the INPUT arguments that it was given."""
         raise InputError(f"The {self.config.task} task does not define predict().")
+
+    def values_of(self, key: str) -> tuple[str, Sequence[str]]:
+        """For `sweep.for_each`, from the data: the key that picks one value, and the values.
+
+        With no values there is one search.
+        """
+        raise InputError(
+            f"sweep.for_each is {key}, and the {self.config.task} task finds no values of that in "
+            f"its data. Name them in the space: {key}=a,b"
+        )
+
+    def combine(self, key: str, models: Mapping[str, Any]) -> Any:
+        """A model for `predict`, from the best one for each value of a `sweep.for_each`."""
+        raise InputError(
+            f"This sweep has a winner for each {key}. Give one of the folders in its best.csv."
+        )
+
+
+def defines(task: Task, method: str) -> bool:
+    """Whether the task has its own version of a method."""
+    return not getattr(type(task), method).__module__.startswith("engine.")
 
 
 def find_task(name: str) -> type[Task]:

@@ -1,40 +1,80 @@
-"""One attempt at a trial: holding it to its limits, and recording how it ended."""
+"""Trials on this machine: holding each to its limits, and recording how it ended."""
 
-import contextlib
+import logging
 import os
 import signal
 import time
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from engine.config.sections import Sweep
-from engine.errors import InputError
+from engine.errors import InputError, Interrupted
 from engine.hardware.budget import MB
-from engine.process import trees
+from engine.process import stop, trees
 from engine.process.launcher import Launcher
 from engine.run import files
 from engine.run.job import Job
 from engine.sweep.folder import FAILURES, Trial
 
+log = logging.getLogger(__name__)
+
 KEPT_LOG_BYTES = 256 * 1024  # of each end of a flooded log
 
 
-class Watch:
+class LocalBackend:
+    def __init__(self, launcher: Launcher, settings: Sweep) -> None:
+        self.launcher, self.settings = launcher, settings
+        self.next_scan = 0.0
+
+    def start(self, trial: Trial, job: Job) -> "LocalWatch":
+        return LocalWatch(self.launcher, trial, job, self.settings)
+
+    def supervise(self, watches: Sequence[Any]) -> None:
+        self.launcher.wait(0.05)
+        live: list[LocalWatch] = [watch for watch in watches if not watch.has_ended()]
+        if signum := stop.requested():
+            if any(watch.verdict is None for watch in live):
+                log.info("Stopping: the trials are saving. A second signal ends them at once.")
+            for watch in live:
+                watch.end("interrupted", str(Interrupted(signum)), signum)
+        if (started := time.monotonic()) >= self.next_scan:
+            memory = trees.descendants_mb(watch.child.pid for watch in live)
+            for watch in live:
+                watch.descendants_mb = memory[watch.child.pid]
+            # Scanning is slow on a machine with thousands of processes, so it gets a share of time.
+            pause = (time.monotonic() - started) * (10 if self.settings.memory_limit_mb else 100)
+            self.next_scan = started + max(0.1, pause)
+        for watch in live:
+            watch.measure()
+            watch.enforce()
+
+    def abort(self) -> None:
+        self.launcher.kill_all()
+
+
+class LocalWatch:
     def __init__(self, launcher: Launcher, trial: Trial, job: Job, settings: Sweep) -> None:
         self.launcher, self.trial, self.settings = launcher, trial, settings
         self.verdict: tuple[str, str] | None = None  # the status and cause, if we ended it
         self.kill_at: float | None = None
         self.peak_mb = self.descendants_mb = 0.0
-        self.logged_bytes = 0
+        self.is_finishing = trial.status == "completed"
         before = trial.folder.record()
         self.pid_before, self.seconds_before = before.get("pid"), before.get("seconds", 0)
-        trial.save()
-        trial.status, trial.error = "running", ""
+        if not self.is_finishing:
+            trial.save()
+            trial.status, trial.error = "running", ""
         log_file = trial.folder.log_file
         self.child = launcher.start(
             "engine.training.session:train", job, output=(log_file, log_file)
         )
         self.started = time.monotonic()
+
+    def state(self) -> str:
+        return f"running {time.monotonic() - self.started:.0f} s"
+
+    def has_ended(self) -> bool:
+        return self.child.exit_status is not None
 
     def end(
         self, status: str, cause: str, signum: int = signal.SIGTERM, grace: bool = True
@@ -50,13 +90,6 @@ class Watch:
     def measure(self) -> None:
         now = round(trees.own_mb(self.child.pid) + self.descendants_mb, 1)
         self.peak_mb = max(self.peak_mb, now)
-
-    def has_logged_more(self) -> bool:
-        before, self.logged_bytes = (
-            self.logged_bytes,
-            _size(self.trial.folder.path / "metrics.jsonl"),
-        )
-        return self.logged_bytes != before
 
     def enforce(self) -> None:
         settings = self.settings
@@ -76,9 +109,9 @@ class Watch:
             self.launcher.kill(self.child)
 
     def is_flooding(self) -> bool:
-        return _size(self.trial.folder.log_file) > self.settings.output_limit_mb * MB
+        return files.size(self.trial.folder.log_file) > self.settings.output_limit_mb * MB
 
-    def conclude(self) -> None:
+    def conclude(self) -> str:
         """Once the tree is gone: complete the record with what the trial could not say itself."""
         folder = self.trial.folder
         try:
@@ -90,6 +123,9 @@ class Watch:
         self.enforce()  # a short trial can pass a limit between two looks
         if self.is_flooding():
             self.trim_log()
+        if self.is_finishing:  # whatever became of it, the trial keeps its score
+            self.trial.refresh()
+            return self.verdict[1] if self.verdict else self.last_words()
         status, error = self.outcome(record)
         peak_mb = max(self.peak_mb, record.get("peak_memory_mb", 0))
         fields = {"status": status, "error": error, "peak_memory_mb": peak_mb}
@@ -101,6 +137,7 @@ class Watch:
         if record | fields != record:
             folder.update(**fields)
         self.trial.refresh()
+        return self.trial.error
 
     def outcome(self, record: dict[str, Any]) -> tuple[str, str | None]:
         completed = record.get("status") == "completed"
@@ -114,20 +151,17 @@ class Watch:
         began = record.get("pid") != self.pid_before  # or else the record is an earlier attempt's
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
-        if not began and self.child.exit_status in (1, 2):
-            return "failed", files.tail(self.trial.folder.log_file, 1)
-        return "failed", f"the process {self.child.ending()}"
+        return "failed", f"the process {self.child.ending()}" if began else self.last_words()
+
+    def last_words(self) -> str:
+        if self.child.exit_status in (1, 2):
+            return files.tail(self.trial.folder.log_file, 1)
+        return f"the process {self.child.ending()}"
 
     def trim_log(self) -> None:
-        with self.trial.folder.log_file.open("r+b") as log:
-            log.seek(-KEPT_LOG_BYTES, os.SEEK_END)
-            end = log.read()
-            log.seek(KEPT_LOG_BYTES)
-            log.write(b"\n[... cut ...]\n" + end)
-            log.truncate()
-
-
-def _size(path: Path) -> int:
-    with contextlib.suppress(OSError):
-        return path.stat().st_size
-    return 0
+        with self.trial.folder.log_file.open("r+b") as file:
+            file.seek(-KEPT_LOG_BYTES, os.SEEK_END)
+            end = file.read()
+            file.seek(KEPT_LOG_BYTES)
+            file.write(b"\n[... cut ...]\n" + end)
+            file.truncate()

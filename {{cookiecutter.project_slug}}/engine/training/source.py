@@ -1,0 +1,36 @@
+"""Training batches that depend on the model, as in self-play, and so cannot be a data set."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import nn
+
+
+class BatchSource(ABC):
+    """What `load_data` may give as "train". It runs in the training process, on one rank."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+
+    @abstractmethod
+    def example(self) -> Any:
+        """Inputs of two samples, for the model's summary."""
+
+    @abstractmethod
+    def start(self, model: nn.Module) -> None:
+        """Receive the model that will be trained, on its device, before any call below."""
+
+    @abstractmethod
+    def next_batch(self, number: int) -> tuple[Any, Any]:
+        """The `(inputs, targets)` of the run's batch `number`, counted from 0.
+
+        `random`, NumPy and torch are seeded for it, so a checkpoint needs no random state.
+        """
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All else that later batches depend on, as numbers, text, lists, dicts and tensors."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
