@@ -67,6 +67,9 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/sweep_leak.py
 	"$(PYTHON)" benchmarks/loader.py
 	"$(PYTHON)" benchmarks/inference_memory.py
+	"$(PYTHON)" benchmarks/graph_speed.py
+	"$(PYTHON)" benchmarks/reversi.py
+	"$(PYTHON)" benchmarks/tabular.py
 
 soak: $(READY)
 	"$(PYTHON)" benchmarks/soak.py

@@ -6,14 +6,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import harness
 
-__all__ = ["harness", "in_project", "start", "timed"]
+__all__ = ["chosen", "harness", "in_project", "start", "timed"]
+
+
+def chosen(*parts: Callable[[], None]) -> list[Callable[[], None]]:
+    """Those that the command line names, or else all."""
+    named = {part.__name__: part for part in parts}
+    if unknown := set(sys.argv[1:]) - named.keys():
+        sys.exit(f"There is no part {unknown.pop()}, only {', '.join(named)}.")
+    return [named[name] for name in sys.argv[1:] or named]
 
 
 @contextlib.contextmanager
@@ -26,9 +34,9 @@ def in_project() -> Iterator[None]:
 
 
 def start(*arguments: object) -> subprocess.Popen[bytes]:
-    with open("stderr.txt", "w") as log:
+    with open("stdout.txt", "w") as out, open("stderr.txt", "w") as log:
         command = [sys.executable, *map(str, arguments)]
-        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
+        return subprocess.Popen(command, stdout=out, stderr=log)
 
 
 def timed(*arguments: object, status: int = 0) -> float:

@@ -7,11 +7,14 @@ from pathlib import Path
 
 # cookiecutter has checked this answer against the list of choices, so it is safe between quotes.
 CHOICE = "{{ cookiecutter.tasks }}"
-OPTIONAL_TASKS = ["image"]
+OPTIONAL_TASKS = ["image", "graph", "reversi", "tabular"]
+SHARED = {"_files": {"graph", "tabular"}}  # packages in tasks/, and the tasks that need each
+PAGES = {"_files": "csv"}
 
 
 def files_of(task: str) -> list[Path]:
-    patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{task}.md"]
+    page = PAGES.get(task, task)
+    patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{page}.md"]
     return [path for pattern in patterns for path in sorted(Path().glob(pattern), reverse=True)]
 
 
@@ -24,15 +27,19 @@ def main() -> None:
             shutil.rmtree(cache)
     shutil.rmtree("__pycache__", ignore_errors=True)
 
+    kept = {t for t in OPTIONAL_TASKS if CHOICE in (t, "all") or Path("tasks", t) in existing}
+    unwanted = [task for task in OPTIONAL_TASKS if task not in kept]
+    unwanted += [name for name, users in SHARED.items() if not users & kept]
+    for path in (path for name in unwanted for path in files_of(name)):
+        if path not in existing:
+            path.rmdir() if path.is_dir() else path.unlink()
+
     pyproject = Path("pyproject.toml")
-    text = pyproject.read_text(encoding="utf-8")
-    for task in OPTIONAL_TASKS:
-        if CHOICE in (task, "all") or Path("tasks", task) in existing:
-            continue
-        for path in files_of(task):
-            if path not in existing:
-                path.rmdir() if path.is_dir() else path.unlink()
-        text = re.sub(rf'(?m)^ +".*",  # for the {task} task\n', "", text)
+    text = re.sub(
+        r'(?m)^ +".*",  # for the (.*) task\n',
+        lambda line: line[0] if kept & set(line[1].split(" or ")) else "",
+        pyproject.read_text(encoding="utf-8"),
+    )
     pyproject.write_text(text, encoding="utf-8", newline="\n")
     print(f"Created {Path.cwd()}. In that folder, run `make train`.")
 

@@ -20,10 +20,16 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def warm():
-    with Launcher(
-        [*TORCH, "torchvision", "pydantic", "tensorboard.compat.proto.event_pb2"]
-    ) as launcher:
+    libraries = ["torchvision", "pydantic", "tensorboard.compat.proto.event_pb2", "lightgbm"]
+    with Launcher([*TORCH, *libraries, "sklearn.metrics", "torch_geometric"]) as launcher:
         yield launcher
+
+
+@pytest.fixture
+def data_cache(tmp_path, monkeypatch):
+    """For tests that call a task's code directly: its cache must stay out of the template."""
+    monkeypatch.setattr("tasks._files.cache.FOLDER", tmp_path / "cache")
+    return tmp_path / "cache"
 
 
 @pytest.fixture(autouse=True)

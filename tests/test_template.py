@@ -9,13 +9,15 @@ import pytest
 
 from harness import ROOT, generate, results
 
-CHOICES = {"starter": ["starter"], "image": ["image", "starter"], "all": ["image", "starter"]}
+TASKS = ["graph", "image", "reversi", "starter", "tabular"]
+CHOICES = {task: sorted({task, "starter"}) for task in TASKS} | {"all": TASKS}
+ONLY_FOR = {"torchvision": "image", "torch-geometric": "graph", "lightgbm": "tabular"}
 
 
-def make(project, *arguments, status=0):
+def make(project, *arguments, status=0, **more):
     command = ["make", "-C", project, f"PYTHON={sys.executable}", *arguments]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment | more)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -35,23 +37,22 @@ def test_each_choice_holds_only_its_tasks_and_passes_its_own_suite(choice):
     generate(".", f"tasks={choice}").check_returncode()
     project = Path("my_project")
     tasks = sorted(path.stem for path in project.glob("tasks/[!_]*"))
-    assert (
-        tasks == CHOICES[choice] == sorted(path.stem for path in project.glob("configs/sweeps/*"))
-    )
+    configs = {path.stem.partition("_")[0] for path in project.glob("configs/**/*.*")}
+    assert tasks == CHOICES[choice] == sorted(configs)
+    assert (project / "tasks/_files").exists() == bool({"graph", "tabular"} & set(tasks))
     needs = " ".join(
         tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"]
     )
-    assert (
-        ("torchvision" in needs)
-        == ("image" in tasks)
-        == ("image.yaml" in (project / "README.md").read_text())
-    )
+    for library, task in ONLY_FOR.items():
+        mentioned = f"docs/{task}.md" in (project / "README.md").read_text()
+        assert (library in needs) == (task in tasks) == mentioned
     for path in files_in(project):
         text = path.read_text()
         assert not re.search(r"\{\{ *[\"a-z]+[. ]|\{%|\{#|cookiecutter\.", text), path
         for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if path.suffix == ".md" else []:
             assert (path.parent / link).exists(), f"{path} links to {link}"
-    assert " passed" in make(project, "test").stdout
+    chosen = f"-k 'validates or {choice}'"  # so that no task is trained by two of these tests
+    assert " passed" in make(project, "test", PYTEST_ADDOPTS=chosen).stdout
 
 
 @pytest.mark.parametrize(

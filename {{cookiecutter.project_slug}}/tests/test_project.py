@@ -45,7 +45,8 @@ def test_every_task_trains_and_resumes_exactly(name, tmp_path):
     task = load_task(read_layers(path)[0])
     if getattr(getattr(task.config, "data", None), "path", None):
         pytest.skip(f"{path} needs data from outside the project")
-    first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu", "train.epochs=1"]
+    first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu"]
+    first += ["train.epochs=1"] if isinstance(task, SupervisedTask) else []
     assert math.isfinite(command("train.py", *first)["metrics"][task.config.select.metric])
     if isinstance(task, SupervisedTask):
         command("train.py", "--resume", tmp_path / "parts", "train.epochs=2")

@@ -1,0 +1,71 @@
+"""Reversi: the environment beside OpenSpiel's, and what the shipped config learns.
+
+Arguments choose among: steps (1 minute) and learning (12).
+"""
+
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyspiel
+
+from scratch import chosen, harness, in_project, timed
+
+sys.path.insert(0, str(harness.TEMPLATE))
+
+from tasks.reversi import board
+from tasks.reversi.games import Games
+
+GAMES, MOVES = 256, 600
+
+
+def ours(observe: bool) -> None:
+    games, rng = Games(GAMES), np.random.default_rng(0)
+    for _ in range(MOVES):
+        if observe:
+            board.planes(games.own, games.other), board.action_mask(games.legal)
+        games.step(board.random_actions(games.legal, rng.random(GAMES)))
+
+
+def openspiel(observe: bool) -> None:
+    othello, rng = pyspiel.load_game("othello"), random.Random(0)
+    states = [othello.new_initial_state() for _ in range(GAMES)]
+    for _ in range(MOVES):
+        for game, state in enumerate(states):
+            if observe:
+                state.observation_tensor()
+            state.apply_action(rng.choice(state.legal_actions()))
+            if state.is_terminal():
+                states[game] = othello.new_initial_state()
+
+
+def steps() -> None:
+    for observe in (False, True):
+        rates: dict[str, list[float]] = {"ours": [], "openspiel": []}
+        for side in [ours, openspiel] * 5:
+            started = time.perf_counter()
+            side(observe)
+            rates[side.__name__].append(GAMES * MOVES / (time.perf_counter() - started))
+        for name, each in rates.items():
+            print(
+                f"{name}, {'with' if observe else 'without'} observations: "
+                f"{statistics.median(each):,.0f} steps/s ({min(each):,.0f} to {max(each):,.0f})"
+            )
+
+
+def learning() -> None:
+    with in_project():
+        for key in ("seed=0", "seed=1", "seed=2", "dqn.lookahead=1"):
+            seconds = timed("train.py", "-c", "configs/reversi.yaml", "--run-dir", key, key)
+            found = harness.record(Path(key))["metrics"]
+            print(
+                f"{key}: wins {found['test/win_rate']:.1%} against random and "
+                f"{found['test/win_rate_greedy']:.1%} against greedy, after {seconds:.0f} s"
+            )
+
+
+for part in chosen(steps, learning):
+    part()

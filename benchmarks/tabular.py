@@ -1,0 +1,96 @@
+"""The tabular task: beside RandomizedSearchCV, at a million rows, and over many groups.
+
+Arguments choose among: search (15 minutes), scale (3), groups (2) and weather (1).
+"""
+
+import json
+import os
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+
+from scratch import chosen, harness, in_project, start, timed
+
+PEER = Path(__file__).with_name("tabular_sklearn.py").absolute()
+SWEEP = ["sweep.py", "-c", "configs/sweeps/tabular.yaml"]
+DATA = ["data.name=csv", "data.path=table.csv", "data.target=y", "data.time=date"]
+ROUNDS = 200
+
+
+def write_table(rows: int, groups: int = 0) -> None:
+    """20 numbers a row, five of which decide the target: Friedman's first problem."""
+    from sklearn.datasets import make_friedman1
+
+    x, y = make_friedman1(rows, 20, noise=1.0, random_state=0)
+    frame = pd.DataFrame(x.round(4)).add_prefix("x").assign(y=y.round(4))
+    frame["date"] = np.datetime64("2020-01-01") + np.arange(rows) * 1200 // rows
+    if groups:
+        frame["ticker"] = [f"T{row % groups}" for row in range(rows)]
+    frame.to_csv("table.csv", index=False)
+
+
+def search() -> None:
+    """The peer cannot stop early, so one comparison turns that off here too."""
+    times: dict[str, list[float]] = {"ours": [], "ours, every round": [], "scikit-learn": []}
+    keys, scores = [*DATA, "sweep.trials=12", f"model.rounds={ROUNDS}"], {}
+    for repeat in range(3):
+        for name, more in (("ours", []), ("ours, every round", ["model.patience=null"])):
+            write_table(100_000)  # anew, so that no run finds it in the cache
+            folder = Path(f"{name}-{repeat}")
+            times[name].append(timed(*SWEEP, "--sweep-dir", folder, *keys, *more))
+            scores[name] = json.loads(Path("stdout.txt").read_text())["best"]["metrics"][
+                "test/rmse"
+            ]
+        times["scikit-learn"].append(timed(PEER, "table.csv", folder / "results.csv", ROUNDS))
+        scores["scikit-learn"] = float(Path("stdout.txt").read_text())
+    for name, seconds in times.items():
+        low, middle, high = sorted(seconds)
+        print(f"{name}: {middle:.1f} s ({low:.1f} to {high:.1f}), test RMSE {scores[name]:.3f}")
+
+
+def scale() -> None:
+    for rows in (100_000, 300_000, 1_000_000):
+        write_table(rows)
+        keys = [*DATA, "model.rounds=100", "model.patience=null"]
+        seconds = timed("train.py", "-c", "configs/tabular.yaml", "--run-dir", rows, *keys)
+        peak = harness.record(Path(str(rows)))["peak_memory_mb"]
+        print(f"{rows:,} rows: {seconds:.1f} s, peak {peak:,.0f} MiB")
+
+
+def groups() -> None:
+    write_table(24_000, groups=20)
+    keys = [*DATA, "data.group=ticker", "sweep.trials=10", "model.rounds=100"]
+    sweep = start(*SWEEP, "--sweep-dir", "groups", *keys)
+    driver, sizes, seen = psutil.Process(sweep.pid), [], set()
+    while sweep.poll() is None:
+        seen |= set(driver.children(recursive=True))
+        if Path("groups/results.csv").exists() and (size := driver.memory_info().rss):
+            sizes.append(size / 2**20)
+        time.sleep(0.05)
+    rows = harness.results(Path("groups"))
+    peaks = [float(row["peak_memory_mb"]) for row in rows if row["status"] == "completed"]
+    print(f"{len(peaks)} trials completed, {len(list(Path('groups').rglob('model.txt')))} models")
+    first, last = statistics.fmean(peaks[:20]), statistics.fmean(peaks[-20:])
+    print(f"a trial's peak: {first:.0f} MiB in the first 20, {last:.0f} in the last 20")
+    print(f"the driver: {sizes[0]:.1f} MiB at first, at most {max(sizes):.1f}")
+    print(f"processes left: {sum(map(harness.alive, seen))} of {len(seen)} seen")
+
+
+def weather() -> None:
+    if "REAL_DATA" not in os.environ:
+        return print("The weather is left out: REAL_DATA names no folder with weather.csv")
+    keys = [f"data.path={os.environ['REAL_DATA']}/weather.csv", "data.target=temp_max"]
+    seconds = timed(*SWEEP, "--sweep-dir", "weather", *DATA, *keys, "data.group=location")
+    for row in harness.results(Path("weather"), "best.csv"):
+        print(f"{row['group']}: test RMSE {float(row['test/rmse']):.2f}")
+    print(f"both cities in {seconds:.0f} s")
+
+
+parts = chosen(search, scale, groups, weather)
+with in_project():
+    for part in parts:
+        part()

@@ -1,0 +1,17 @@
+# yaml-language-server: $schema=schemas/tabular.json
+task: tabular
+seed: 0
+data:
+  name: diabetes # or breast_cancer, wine, iris; or csv, with these:
+  # path: sales.csv
+  # target: units
+  # time: date # folds then move forward in time
+  # group: shop # a sweep then searches for each shop
+  # drop: [id]
+  folds: 5
+  test_fraction: 0.15
+model:
+  name: gbdt # or dart
+  learning_rate: 0.05
+  num_leaves: 31
+  params: {} # any other of LightGBM's parameters, such as max_bin: 63

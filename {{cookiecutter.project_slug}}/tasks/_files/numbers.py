@@ -1,0 +1,98 @@
+"""Numbers as people write them: either decimal mark, thousands separators, currency and percent.
+
+A column is judged by its cells' shapes, in which every digit is a 9. A million cells have few.
+"""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", ".", "\\n"}
+MISSING |= {"-", "--", "\u2013", "\u2014"}
+SWITCHES = {"true": 1.0, "false": 0.0}
+MARKS = ".,"
+
+_SHAPE = str.maketrans("012345678", "9" * 9)
+_SIGNS = "$€£¥₩₹円"
+
+
+def _pattern(mark: str) -> re.Pattern[str]:
+    other, mark = MARKS.replace(mark, ""), re.escape(mark)
+    whole = rf"9+|9{{1,3}}(?:[{other} '’]999)+|99?(?:,99)+,999(?!,)"
+    number = rf"(?:(?:{whole})(?:{mark}9*)?|{mark}9+)(?:e[-+]?9+)?"
+    sign = f"(?:[{_SIGNS}] ?)?"
+    amount = rf"{sign}{number}(?: ?[%{_SIGNS}])?"
+    return re.compile(rf"[-+]?{amount}|{sign}-{number}|{number}-|\({amount}\)")
+
+
+_PATTERNS = {mark: _pattern(mark) for mark in MARKS}
+
+
+class Numbers:
+    def __init__(self, joined: str) -> None:
+        """`joined` holds a column's cells, each after a NUL."""
+        if not joined.isascii():
+            joined = unicodedata.normalize("NFKC", joined).replace("\u2212", "-")
+        self.joined = joined
+        shapes = Counter(joined.translate(_SHAPE).lower().split("\0")[1:])
+        self.shapes = {shape: count for shape, count in shapes.items() if shape not in MISSING}
+        self.is_switch = bool(self.shapes) and self.shapes.keys() <= SWITCHES.keys()
+        self.fitting = {m: set(filter(_PATTERNS[m].fullmatch, self.shapes)) for m in MARKS}
+        for mark, other in (".,", ",."):  # no number's thousands begin with a zero
+            if re.search(rf"\0[-+]?0[{mark}][0-9]", joined):
+                self.fitting[other] -= {s for s in self.fitting[mark] if mark in s}
+        self.counts = {m: sum(map(self.shapes.__getitem__, self.fitting[m])) for m in MARKS}
+
+    def is_numeric(self) -> bool:
+        """Most cells are, and none is a code: 007, or more digits than a float holds."""
+        if self.is_switch or not self.shapes:
+            return True
+        if 2 * max(self.counts.values()) <= sum(self.shapes.values()):
+            return False
+        is_whole = all(set(shape) == {"9"} for shape in self.fitting["."] | self.fitting[","])
+        return not (is_whole and re.search(r"\0(0[0-9]+|[0-9]{16,})(?![^\0])", self.joined))
+
+    def own_mark(self) -> str | None:
+        """The decimal mark, if this column shows it."""
+        return (
+            None if len(set(self.counts.values())) == 1 else max(MARKS, key=self.counts.__getitem__)
+        )
+
+    def first_ambiguous(self) -> int | None:
+        """The first cell that each mark reads as another number, such as 1,234."""
+        both = self.fitting["."] & self.fitting[","]
+        return self._first({shape for shape in both if "." in shape or "," in shape})
+
+    def first_stray(self, mark: str) -> int | None:
+        return None if self.is_switch else self._first(self.shapes.keys() - self.fitting[mark])
+
+    def _first(self, shapes: set[str]) -> int | None:
+        if not shapes:
+            return None
+        cells = self.joined.translate(_SHAPE).lower().split("\0")[1:]
+        return next(row for row, shape in enumerate(cells) if shape in shapes)
+
+    def values(self, mark: str) -> NDArray[np.float64]:
+        """Once no cell is stray. A missing value is NaN."""
+        text = self.joined.lower()
+        for unwanted in MARKS.replace(mark, "") + " '’" + _SIGNS:
+            text = text.replace(unwanted, "")
+        cells = text.replace(mark, ".").split("\0")[1:]
+        return np.fromiter(map(_number, cells), np.float64, len(cells))
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        if cell in MISSING:
+            return math.nan
+        if cell in SWITCHES:
+            return SWITCHES[cell]
+        if cell.endswith("%"):
+            return _number(cell[:-1]) / 100
+        return -_number(cell.strip("()").removesuffix("-"))  # as accountants write it

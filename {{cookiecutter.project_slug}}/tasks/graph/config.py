@@ -1,0 +1,117 @@
+"""The graph task's keys."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from engine import Config, Section, Select
+from tasks._files.config import CsvFormat
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Data(Section):
+    name: str
+    parts: PositiveInt = 1
+    """Train on this many random parts of the graph, drawn anew each epoch; 1 is full-batch."""
+    eval_parts: PositiveInt = 1
+    """Above 1, evaluate on parts too. That drops most edges, and changes the scores."""
+
+
+class Karate(Data):
+    name: Literal["karate"] = "karate"
+
+
+class Planetoid(Data):
+    name: Literal["cora", "citeseer", "pubmed"] = "cora"
+    path: Path = Path("data")
+    """Holds Cora/raw/ and so on."""
+
+
+class Ogb(Data):
+    name: Literal["ogbn-proteins", "ogbn-arxiv"] = "ogbn-proteins"
+    path: Path = Path("data")
+    """Holds ogbn_proteins/ or ogbn_arxiv/."""
+
+
+class Csv(Data, CsvFormat):
+    name: Literal["csv"] = "csv"
+    path: Path
+    """The folder of the two files."""
+    nodes: str = "nodes.csv"
+    """A row for each node. Its other columns are the features."""
+    edges: str = "edges.csv"
+    """A row for each edge."""
+    id: str | None = None
+    """The nodes' id column; null takes one named id or node, or else the first."""
+    ends: tuple[str, str] | None = None
+    """The edges' two columns; null takes source and target, or else the first two."""
+    directed: bool = False
+    """Messages pass from the first end to the second only."""
+    target: str | Annotated[tuple[str, ...], Field(min_length=1)] = "label"
+    """The column of classes; or, for multi-label, a list of columns of 0 and 1."""
+    split: str | None = None
+    """A column of train, val and test; null takes one named split, or else splits at random."""
+    drop: tuple[str, ...] = ()
+    """Columns of the nodes that are no features."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Of the labelled nodes, in a random split."""
+    test_fraction: Share = 0.2
+    """Likewise."""
+    split_seed: NonNegativeInt = 0
+    """Apart from seed, so that runs of different seeds are scored on the same nodes."""
+
+    @model_validator(mode="after")
+    def _leaves_training_data(self) -> Self:
+        if self.val_fraction + self.test_fraction >= 1:
+            raise ValueError("val_fraction and test_fraction leave nothing to train on")
+        return self
+
+
+class Model(Section):
+    name: Literal["gcn", "sage", "gat"] = "gcn"
+    """The kind of layer; see make_layer in tasks/graph/model.py."""
+    hidden: PositiveInt = 64
+    """The width between layers."""
+    layers: PositiveInt = 2
+    """Rounds of message passing."""
+    dropout: Share = 0.5
+    """Between layers."""
+    input_dropout: Share = 0.0
+    """Of the node features."""
+    batch_norm: bool = False
+    """Between layers."""
+
+
+def is_multi_label(data: Data) -> bool:
+    return data.name == "ogbn-proteins" or isinstance(getattr(data, "target", None), tuple)
+
+
+class GraphConfig(Config):
+    data: Karate | Planetoid | Ogb | Csv = Karate()
+    model: Model = Model()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A batch is one part, and the metric follows from the labels."""
+        data, loader, select = (given.get(key) for key in ("data", "loader", "select"))
+        if loader and "batch_size" not in loader.model_fields_set:
+            given["loader"] = loader.model_copy(update={"batch_size": 1})
+        if data and select and "metric" not in select.model_fields_set:
+            metric = "val/rocauc" if is_multi_label(data) else "val/accuracy"
+            given["select"] = Select(metric=metric, **select.model_dump(exclude_unset=True))
+        return given
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        known = ["val/loss", "val/rocauc" if is_multi_label(self.data) else "val/accuracy"]
+        if self.select.metric not in known:
+            raise ValueError(f"select.metric must be {' or '.join(known)} for this data")
+        if self.hardware.strategy == "dp":
+            raise ValueError(
+                "hardware.strategy dp cannot cut a graph between cards. Use ddp, with data.parts "
+                "and loader.batch_size of at least hardware.devices"
+            )
+        return self

@@ -1,0 +1,100 @@
+"""Message passing. Each layer is called with the node features and an `Adjacency`."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tasks.graph.adjacency import Adjacency, from_edges
+
+log = logging.getLogger(__name__)
+
+CHUNK_MESSAGES = 2**25  # numbers in a PyG layer's messages at a time, in evaluation
+
+
+class Gcn(nn.Module):
+    """PyG's GCNConv, with its parameter names: D^-1/2 (A + I) D^-1/2 x W + b."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.lin = nn.Linear(inputs, outputs, bias=False)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        nn.init.xavier_uniform_(self.lin.weight)
+
+    def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        degrees = adjacency.incoming.degrees().to(x.device, self.bias.dtype)
+        scale = (degrees + 1).rsqrt()[:, None]
+
+        def propagate(x: Tensor) -> Tensor:
+            x = x * scale
+            return (adjacency.neighbour_sum(x) + x) * scale
+
+        return _on_narrower_side(propagate, self.lin, x) + self.bias
+
+
+class Sage(nn.Module):
+    """PyG's SAGEConv, with its parameter names: mean(neighbours) W_l + b + x W_r."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.lin_l = nn.Linear(inputs, outputs)
+        self.lin_r = nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        weight, bias = self.lin_l.weight, self.lin_l.bias
+        loops = adjacency.loops.to(x.device, weight.dtype)[:, None]
+        degrees = (adjacency.incoming.degrees().to(x.device)[:, None] + loops).clamp(min=1)
+
+        def mean(x: Tensor) -> Tensor:
+            x = x.to(weight.dtype)  # a sum of hundreds can overflow half precision
+            return torch.addcmul(adjacency.neighbour_sum(x), x, loops) / degrees
+
+        out: Tensor = _on_narrower_side(mean, self.lin_l, x) + bias + self.lin_r(x)
+        return out
+
+
+def _on_narrower_side(aggregate: Callable[[Tensor], Tensor], lin: nn.Linear, x: Tensor) -> Tensor:
+    """Aggregating and the weights commute, and the cost of an edge is its message's width."""
+    weigh = partial(nn.functional.linear, weight=lin.weight)
+    return weigh(aggregate(x)) if lin.in_features <= lin.out_features else aggregate(weigh(x))
+
+
+class PygLayer(nn.Module):
+    """Any PyG layer that is called as `conv(x, edge_index)`. Leave its `cached` off."""
+
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        if not torch.is_grad_enabled():
+            width = max(x.shape[1], getattr(self.conv, "out_channels", 1))
+            edges = CHUNK_MESSAGES // (width * getattr(self.conv, "heads", 1))
+            is_large = adjacency.chunk_nodes or len(adjacency.incoming.nodes) > edges
+            if is_large and self._is_local(x):
+                return self._in_chunks(x, adjacency, edges)
+        out: Tensor = self.conv(x, adjacency.edge_index().to(x.device))
+        return out
+
+    def _in_chunks(self, x: Tensor, adjacency: Adjacency, edges: int) -> Tensor:
+        outputs = []
+        for first, chunk in adjacency.incoming.chunks(edges, adjacency.chunk_nodes):
+            out = self.conv(x, adjacency.edge_index(first, chunk).to(x.device))
+            outputs.append(out[first : first + len(chunk.starts) - 1].clone())
+        return torch.cat(outputs)
+
+    def _is_local(self, x: Tensor) -> bool:
+        """Whether a node's output needs only the edges into it. GCNConv's needs others' degrees."""
+        rng = np.random.default_rng(0)
+        small = from_edges(rng.integers(12, size=(2, 40), dtype=np.int32), 12, directed=True)
+        x = torch.from_numpy(rng.normal(size=(12, x.shape[1]))).to(x)
+        whole = self.conv(x, small.edge_index().to(x.device))
+        if torch.allclose(self._in_chunks(x, small, edges=5), whole, rtol=1e-4, atol=1e-5):
+            return True
+        log.warning(
+            f"Chunks would change {type(self.conv).__name__}'s result, so it takes all edges."
+        )
+        return False

@@ -1,0 +1,112 @@
+"""Training LightGBM: on all folds in step, and once more for the final model."""
+
+import contextlib
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import lightgbm as lgb
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import InputError
+from tasks.tabular.folds import Splits
+from tasks.tabular.rows import Rows
+
+lgb.register_logger(logging.getLogger(__name__))
+
+Params = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    rounds: int
+    loss: float  # LightGBM's own metric for the objective, over all validation rows
+    truth: NDArray[Any]
+    predicted: NDArray[Any]
+
+
+def feature_names(schema: dict[str, Any]) -> list[str]:
+    return ["_".join(filter(None, [f["column"], f.get("calendar")])) for f in schema["features"]]
+
+
+def binned(rows: Rows, numbers: NDArray[np.intp], params: Params) -> lgb.Dataset:
+    features = rows.schema["features"]
+    # LightGBM refuses some characters in names, and equal names.
+    names = [re.sub(r"\W", "_", name) for name in feature_names(rows.schema)]
+    names = [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]
+    is_prefix = numbers[-1] == len(numbers) - 1  # which needs no copy
+    return lgb.Dataset(
+        rows.x[: len(numbers)] if is_prefix else rows.x[numbers],
+        rows.y[numbers],
+        feature_name=names,
+        categorical_feature=[at for at, feature in enumerate(features) if "categories" in feature],
+        params=params,
+    )
+
+
+def cross_validate(
+    rows: Rows,
+    splits: Splits,
+    params: Params,
+    rounds: int,
+    patience: int | None,
+    report: Callable[[int, float], None],
+) -> Outcome:
+    """The folds stop together, at the round that is best for all: the final model needs one number.
+
+    The test rows are not even binned.
+    """
+    whole, boosters = binned(rows, splits.train, params).construct(), []
+    for train, val in splits.folds:
+        boosters.append(lgb.Booster(params, whole.subset(train.tolist())))
+        boosters[-1].add_valid(whole.subset(val.tolist()), "val")
+    sizes = [len(val) for _, val in splits.folds]
+    best_round, best_loss, predictions = 0, math.inf, []
+    for number in range(1, rounds + 1):
+        for booster in boosters:
+            booster.update()
+        if patience or number % 10 == 0 or number == rounds:
+            losses, now = zip(*map(_validate, boosters), strict=True)
+            report(number, loss := float(np.average(losses, weights=sizes)))
+            if loss < best_loss or not patience or not best_round:
+                best_round, best_loss, predictions = number, loss, list(now)
+            elif number - best_round >= patience:
+                break
+    truth = rows.y[splits.train[np.concatenate([val for _, val in splits.folds])]]
+    return Outcome(best_round, best_loss, truth, np.concatenate(predictions))
+
+
+def _validate(booster: lgb.Booster) -> tuple[float, NDArray[Any]]:
+    """The loss, and the predictions that LightGBM keeps current: far cheaper than `predict`."""
+    seen = []
+
+    def keep(predicted: NDArray[Any], data: lgb.Dataset) -> list[Any]:
+        seen.append(predicted.copy())
+        return []
+
+    return booster.eval_valid(keep)[0][2], seen[0]
+
+
+def refit(rows: Rows, splits: Splits, params: Params, rounds: int) -> lgb.Booster:
+    return lgb.train(params, binned(rows, splits.train, params), rounds)
+
+
+@contextlib.contextmanager
+def explained(params: Params) -> Iterator[None]:
+    """What LightGBM refuses is a mistake in the config or the data."""
+    try:
+        yield
+    except lgb.basic.LightGBMError as error:
+        reason, device = str(error).strip().splitlines()[0], params["device_type"]
+        if "bad_alloc" in reason:
+            raise MemoryError(reason) from None
+        if device != "cpu" and re.search("GPU|CUDA|OpenCL", reason):
+            raise InputError(
+                f"This LightGBM cannot use the {device} device here: {reason}\n"
+                "Train on the CPU, without hardware.device and model.params.device_type; or "
+                "install a build for your GPU. cuda needs one made with USE_CUDA, and gpu an "
+                "OpenCL driver."
+            ) from None
+        raise InputError(f"LightGBM refuses these parameters or this data: {reason}") from None

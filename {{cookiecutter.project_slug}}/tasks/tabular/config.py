@@ -1,0 +1,132 @@
+"""The tabular task's keys."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from engine import Config, Section
+from tasks._files.config import CsvFormat
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Scalar = bool | int | float | str
+
+
+class Data(Section):
+    name: str
+    kind: Literal["auto", "regression", "classification"] = "auto"
+    """auto takes text, or up to 10 different whole numbers, for classes."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Of the rows that are not held out for the test."""
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    """With data.time, the newest rows. With 0, the final model learns from every row."""
+    split_seed: NonNegativeInt = 0
+    """Apart from seed, so that runs of different seeds are scored on the same rows."""
+
+
+class Bundled(Data):
+    name: Literal["diabetes", "breast_cancer", "wine", "iris"] = "diabetes"
+
+
+class Csv(Data, CsvFormat):
+    name: Literal["csv"] = "csv"
+    path: Path
+    """The file."""
+    target: str
+    """The column to predict."""
+    time: str | None = None
+    """A column of dates, or of numbers that rise with time. Folds then move forward in time."""
+    gap: NonNegativeInt = 0
+    """Timestamps left out between the rows that a model learns from and those it is scored on."""
+    group: str | None = None
+    """A column such as the ticker. A sweep searches for each of its values."""
+    only: str | None = None
+    """Use the rows of this group alone; null trains one model on all groups."""
+    drop: tuple[str, ...] = ()
+    """Columns that are no features."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.only is not None and not self.group:
+            raise ValueError("data.only names a group, so set data.group to their column")
+        if not self.time and (self.gap or self.date_format):
+            raise ValueError("data.gap and data.date_format need data.time")
+        return self
+
+
+class Booster(Section):
+    """The keys have LightGBM's names."""
+
+    name: str
+    objective: str | None = None
+    """Such as l1, huber or poisson; null is squared error, or for classes the log loss."""
+    learning_rate: PositiveFloat = 0.05
+    """Each tree counts this much."""
+    num_leaves: Annotated[int, Field(ge=2, le=131_072)] = 31
+    """In a tree, at most."""
+    max_depth: PositiveInt | Literal[-1] = -1
+    """-1 is no limit."""
+    min_data_in_leaf: PositiveInt = 20
+    """Rows."""
+    lambda_l1: NonNegativeFloat = 0.0
+    """The L1 penalty on the leaves' values."""
+    lambda_l2: NonNegativeFloat = 0.0
+    """The L2 penalty on the leaves' values."""
+    bagging_fraction: Fraction = 1.0
+    """Of the rows, drawn anew for each tree."""
+    feature_fraction: Fraction = 1.0
+    """Of the columns, drawn anew for each tree."""
+    params: dict[str, Scalar | tuple[Scalar, ...]] = {}
+    """Any other of LightGBM's parameters."""
+
+    @model_validator(mode="after")
+    def _params_fit(self) -> Self:
+        from tasks.tabular.params import check_params
+
+        check_params(self)
+        return self
+
+
+class Gbdt(Booster):
+    name: Literal["gbdt"] = "gbdt"
+    rounds: PositiveInt = 2000
+    """At most; the folds decide how many."""
+    patience: PositiveInt | None = 50
+    """Stop after so many rounds without a better validation loss; null keeps every round."""
+
+
+class Dart(Booster):
+    name: Literal["dart"] = "dart"
+    rounds: Annotated[int, Field(ge=1, le=2000)] = 200
+    """Exactly so many: dart cannot stop early, and each round is slower than the last."""
+
+
+class TabularConfig(Config):
+    data: Bundled | Csv = Bundled()
+    model: Gbdt | Dart = Gbdt()
+
+    @model_validator(mode="after")
+    def _has_no_optimizer(self) -> Self:
+        usual = Config(task=self.task)
+        if (self.optim, self.schedule) != (usual.optim, usual.schedule):
+            raise ValueError(
+                "optim and schedule are for networks. Here, set model.learning_rate or "
+                "model.lambda_l2"
+            )
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prefers_the_cpu(cls, given: dict[str, Section]) -> dict[str, Section]:
+        """LightGBM from PyPI cannot use CUDA, so auto must not take a card from anyone."""
+        hardware = given.get("hardware")
+        if hardware and getattr(hardware, "device", None) == "auto":
+            given["hardware"] = hardware.model_copy(update={"device": "cpu"})
+        return given

@@ -1,0 +1,120 @@
+"""The `model` section as LightGBM's parameters. LightGBM ignores a misspelt or overridden one."""
+
+import difflib
+import functools
+import re
+from typing import Any
+
+from lightgbm.basic import _ConfigAliases
+
+from tasks.tabular.config import Booster, Gbdt
+
+# Parameters that another key decides.
+_DECIDED_BY = {
+    "boosting": "model.name",
+    "num_iterations": "model.rounds",
+    "early_stopping_round": "model.patience",
+    "metric": "model.objective and select.metric",
+    "num_class": "data.target",
+    "label_column": "data.target",
+    "ignore_column": "data.drop",
+    "categorical_feature": "data.categorical",
+    "num_threads": "hardware.threads",
+    "seed": "seed",
+}
+_DART_ONLY = {
+    "drop_rate",
+    "max_drop",
+    "skip_drop",
+    "xgboost_dart_mode",
+    "uniform_drop",
+    "drop_seed",
+}
+_FOR_CLASSES = {"binary", "multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr"}
+_FOR_NUMBERS = {"regression", "regression_l2", "l2", "mse", "rmse", "regression_l1", "l1", "mae"}
+_FOR_NUMBERS |= {
+    "huber",
+    "fair",
+    "poisson",
+    "quantile",
+    "mape",
+    "gamma",
+    "tweedie",
+    "cross_entropy",
+}
+_OWN = [key for key in Booster.model_fields if key not in ("name", "params")]
+
+
+@functools.cache
+def _main_names() -> dict[str, str]:
+    """Every name that this LightGBM knows, and the parameter that it stands for."""
+    aliases = _ConfigAliases._get_all_param_aliases()
+    return {alias: main for main, names in aliases.items() for alias in names}
+
+
+def check_params(model: Booster) -> None:
+    if model.objective not in (None, *_FOR_CLASSES, *_FOR_NUMBERS):
+        known = ", ".join(sorted(_FOR_NUMBERS | _FOR_CLASSES))
+        raise ValueError(f"objective must be one of {known}, got {model.objective}")
+    seen: dict[str, str] = {}
+    for name, value in model.params.items():
+        if not (main := _main_names().get(name)):
+            close = difflib.get_close_matches(name.lower(), _main_names(), n=1)
+            hint = f". Did you mean {close[0]}?" if close else ""
+            raise ValueError(f"LightGBM has no parameter {name}{hint}")
+        if key := f"model.{main}" if main in _OWN else _DECIDED_BY.get(main):
+            raise ValueError(f"params.{name} conflicts with {key}. Set that instead")
+        if seen.setdefault(main, name) != name:
+            raise ValueError(f"params.{seen[main]} and params.{name} are one parameter. Keep one")
+        if main in _DART_ONLY and model.name != "dart":
+            raise ValueError(f"params.{name} applies only when model.name is dart")
+        if re.search(
+            r"[\s=]", ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        ):
+            raise ValueError(f"params.{name} cannot hold a space or =")
+    extra = _extra(model)
+    is_goss = extra.get("data_sample_strategy") == "goss"
+    if model.bagging_fraction < 1 and (is_goss or extra.get("bagging_freq") == 0):
+        raise ValueError("bagging_fraction conflicts with goss, and with a bagging_freq of 0")
+    if extra.get("is_unbalance") and "scale_pos_weight" in extra:
+        raise ValueError("is_unbalance conflicts with scale_pos_weight. Keep one")
+
+
+def _extra(model: Booster) -> dict[str, Any]:
+    return {_main_names()[name]: value for name, value in model.params.items()}
+
+
+def suits(objective: str | None, classes: int) -> bool:
+    if objective == "binary":
+        return classes == 2
+    return objective is None or objective in (_FOR_CLASSES if classes else _FOR_NUMBERS)
+
+
+def lightgbm_params(
+    model: Booster, classes: int, seed: int, threads: int, gpu: bool
+) -> dict[str, Any]:
+    objective = model.objective or {0: "regression", 2: "binary"}.get(classes, "multiclass")
+    defaults = {
+        "device_type": "cuda" if gpu else "cpu",
+        "verbosity": -1,
+        "bagging_freq": int(model.bagging_fraction < 1),  # at 0, the fraction is ignored
+        "deterministic": True,
+        # Left to itself, LightGBM times both ways, and they round differently.
+        "force_col_wise": not _extra(model).get("force_row_wise", False),
+    }
+    return (
+        defaults
+        | _extra(model)
+        | model.model_dump(include=set(_OWN))
+        | {
+            "objective": objective,
+            "num_class": classes if classes and objective != "binary" else 1,
+            "boosting": model.name,
+            "num_threads": threads,
+            "seed": seed % 2**31,
+        }
+    )
+
+
+def patience(model: Booster) -> int | None:
+    return model.patience if isinstance(model, Gbdt) else None

@@ -1,0 +1,125 @@
+"""The tabular task. It trains in its own way, so it is a plain `Task`."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightgbm as lgb
+import numpy as np
+
+from engine import Config, InputError, Run, Task
+from tasks._files.config import CsvFormat
+from tasks.tabular import boosting
+from tasks.tabular.config import Csv, TabularConfig
+from tasks.tabular.folds import split
+from tasks.tabular.models import Model, predict_file
+from tasks.tabular.params import lightgbm_params, patience, suits
+from tasks.tabular.rows import Rows, groups, load_rows
+from tasks.tabular.scores import metric_names, scores
+
+log = logging.getLogger(__name__)
+
+LOG_EVERY_ROUNDS = 10
+
+
+class TabularTask(Task):
+    config: TabularConfig
+
+    def prepare(self) -> str:
+        config, rows = self.config, load_rows(self.config.data)
+        classes = len(rows.schema["classes"])
+        kind = f"{classes} classes" if classes else "regression"
+        known = [f"val/{name}" for name in metric_names(classes)]
+        if config.select.metric not in known:
+            raise InputError(f"For {kind}, select.metric must be one of {', '.join(known)}.")
+        if not suits(config.model.objective, classes):
+            raise InputError(f"model.objective is {config.model.objective}, and data.kind {kind}.")
+        split(rows, config.data)
+        return rows.digest
+
+    def values_of(self, key: str) -> tuple[str, Sequence[str]]:
+        data = self.config.data
+        if key not in ("data.group", "data.only"):
+            return super().values_of(key)
+        if not isinstance(data, Csv) or not data.group:
+            return "data.only", []
+        return "data.only", groups(data) if data.only is None else [data.only]
+
+    def params(self, rows: Rows, threads: int, gpu: bool = False) -> dict[str, Any]:
+        classes = len(rows.schema["classes"])
+        return lightgbm_params(self.config.model, classes, self.config.seed, threads, gpu)
+
+    def fit(self, run: Run) -> dict[str, float]:
+        def report(number: int, loss: float) -> None:
+            if number % LOG_EVERY_ROUNDS == 0:
+                run.log({"val/loss": loss}, number)
+
+        usual = Config(task=self.config.task)
+        if (self.config.train, self.config.loader) != (usual.train, usual.loader):
+            log.warning("The keys of train and loader are for networks, and do nothing here.")
+        return self.validate(run.threads, run.device != "cpu", report)
+
+    def validate(self, threads: int, gpu: bool, report: Any) -> dict[str, float]:
+        model, rows = self.config.model, load_rows(self.config.data)
+        splits, params = split(rows, self.config.data), self.params(rows, threads, gpu)
+        classes, names = rows.schema["classes"], boosting.feature_names(rows.schema)
+        log.info(
+            f"Data: {len(splits.train):,} rows in {len(splits.folds)} folds, {len(splits.test):,} "
+            f"for the test; {f'{len(classes)} classes' if classes else 'regression'} (data.kind); "
+            f"features {', '.join(names[:30])}{', ...' if names[30:] else '.'}"
+        )
+        with boosting.explained(params):
+            best = boosting.cross_validate(
+                rows, splits, params, model.rounds, patience(model), report
+            )
+        if np.ptp(best.predicted[-len(splits.folds[-1][1]) :], axis=0).max() == 0:
+            log.warning(
+                "The model predicts a constant. With few rows, lower model.min_data_in_leaf."
+            )
+        found = {"loss": best.loss} | scores(best.truth, best.predicted, len(classes))
+        return {f"val/{name}": value for name, value in found.items()} | {
+            "train/rounds": best.rounds
+        }
+
+    def finish(self, run: Run, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        data, rows = self.config.data, load_rows(self.config.data)
+        params = self.params(rows, run.threads, run.device != "cpu")
+        with boosting.explained(params):
+            booster = boosting.refit(rows, split(rows, data), params, int(metrics["train/rounds"]))
+        only = data.only if isinstance(data, Csv) else None
+        Model(booster, rows.schema, rows.schema["groups"] if only is None else [only]).save(run.dir)
+        return self.test(booster, run.threads) if data.test_fraction else {}
+
+    def test(self, booster: lgb.Booster, threads: int) -> dict[str, float]:
+        rows = load_rows(self.config.data)
+        numbers = split(rows, self.config.data).test
+        predicted = np.asarray(booster.predict(rows.x[numbers], num_threads=threads))
+        found = scores(rows.y[numbers], predicted, len(rows.schema["classes"]))
+        return {f"test/{name}": value for name, value in found.items()}
+
+    # A trained run
+
+    def load_model(self, run_dir: Path) -> Model:
+        return Model.load(run_dir)
+
+    def evaluate(self, model: Model, split: str) -> Mapping[str, float]:
+        threads = int(os.environ.get("OMP_NUM_THREADS", "0"))  # the engine has set it
+        if split == "val":  # the final model has seen those rows, so the folds are trained again
+            metrics = self.validate(threads, self.config.hardware.device != "cpu", lambda *_: None)
+            return {name: value for name, value in metrics.items() if name.startswith("val/")}
+        if not self.config.data.test_fraction:
+            raise InputError("data.test_fraction is 0, so there is no test set. Try --split val.")
+        return self.test(model.booster, threads)
+
+    def combine(self, key: str, models: Mapping[str, Model]) -> Any:
+        return dict(models) if key == "data.only" else super().combine(key, models)
+
+    def predict(self, model: Any, inputs: Sequence[str]) -> Iterator[dict[str, Any]]:
+        data = self.config.data
+        if isinstance(model, Model):
+            model = dict.fromkeys(model.groups, model) or {None: model}
+        for text in inputs:
+            format = data if isinstance(data, Csv) else CsvFormat()
+            yield from predict_file(model, Path(os.path.expanduser(text)), format)
