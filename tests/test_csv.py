@@ -123,7 +123,7 @@ def test_spellings_of_numbers(cell, value):
 
 @pytest.mark.parametrize(
     "format",
-    ["%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%-m/%-d/%y", "%d.%m.%Y", "%d.%m.%y"]
+    ["%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%-m/%-d/%y", "%d.%m.%Y"]
     + [
         "%d-%b-%y",
         "%b %-d, %Y",
@@ -151,6 +151,39 @@ def test_ambiguous_dates_are_not_guessed():
         days(["13/01/2024", "14/01/2024", "01/13/2024"])
     with pytest.raises(InputError, match="row 3, column a: '2023-02-29' is no date"):
         days(["2023-02-28", "2023-02-29"])
+
+
+def test_two_digit_years_are_never_far_in_the_future(monkeypatch):
+    monkeypatch.setattr("tasks._files.dates.this_year", lambda: 2025)
+    assert days(["01/15/62", "03/16/11"]).tolist() == ["1962-01-15", "2011-03-16"]
+    assert days(["23.01.31"]) == days(["31.01.23"]) == ["2023-01-31"]
+    with pytest.raises(InputError, match="no row shows which"):
+        days(["23.01.21"])
+
+
+@pytest.mark.parametrize(
+    "cells", ["12.2019 01.2020 10.2020", "2019.12 2020.1 2020.10", "Dec-19 Jan-20 Oct-20"]
+)
+def test_months_that_look_like_numbers_are_months(cells):
+    assert days(cells.split()).tolist() == ["2019-12-01", "2020-01-01", "2020-10-01"]
+
+
+def test_other_dates_that_look_like_numbers_are_not_sorted_as_numbers():
+    with pytest.raises(InputError, match="data.date_format"):
+        days(["31012023", "15022023"])
+    assert days(["31012023"], date_format="%d%m%Y") == ["2023-01-31"]
+    with pytest.raises(InputError, match="row 4, column a: 'foo'"):
+        days(["1", "2", "foo"])
+
+
+def test_a_row_of_data_that_holds_the_targets_name_is_not_the_header():
+    table = read(",rain,sky\n0,0.5,sun\n1,10.9,rain\n", "rain")
+    assert table.numbers("rain").tolist() == [0.5, 10.9]
+
+
+def test_a_number_for_missing_is_found_however_it_is_spelt():
+    values = column(["-999.0", "-999", "-999.5"], missing=("-999",)).numbers("a")
+    np.testing.assert_array_equal(values, [np.nan, np.nan, -999.5])
 
 
 def test_numbers_are_dates_only_when_the_key_says_so():

@@ -202,7 +202,8 @@ def test_unlabelled_nodes_are_in_no_split_and_repeated_edges_count_once(own):
     assert graph_of(*OWN, "data.directed=true").adjacency.edge_index().shape[1] == 40 + 1
     assert graph.x.shape == (41, 4) and graph.x[-1].tolist() == [0, 1, 0, 0]
     edges = Path("own/edges.csv")
-    edges.write_text(edges.read_text().removeprefix("source,target\n").replace(",", ";"))
+    edges.write_text(edges.read_text().replace("source,target", "007,007").replace(",", ";"))
+    Path("own/nodes.csv").write_text(Path("own/nodes.csv").read_text().removeprefix("id"))
     assert graph_of(*OWN).digest == graph.digest
 
 
@@ -211,6 +212,7 @@ def test_unlabelled_nodes_are_in_no_split_and_repeated_edges_count_once(own):
     [
         ("edges", "n4,n6", "n4,n99", r"edges.csv, row 6, column target: 'n99' is not a node"),
         ("edges", "007,007", "7,007", r"row 42, column source: '7' is not a node"),
+        ("edges", "source,target", "n99,n4", r"row 1, column #1: 'n99' is not a node"),
         ("nodes", "n5,", "n4,", r"nodes.csv, row 7, column id: 'n4' is the id of row 6"),
         ("nodes", "n5,105", "n5,big", r"row 7, column size: 'big' is not a number"),
         ("nodes", "label", "lable", r"no column label \(data.target\).*Did you mean lable"),

@@ -1,5 +1,7 @@
 """The sparse path and the partitions, against PyG."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,7 @@ def test_fast_layers_train_in_mixed_precision_and_without_any_edge(layer):
 @pytest.mark.parametrize(
     "conv, is_local",
     [(pyg.GATConv, True), (pyg.GraphConv, True), (pyg.TransformerConv, True)]
+    + [(partial(pyg.SAGEConv, aggr="max"), True)]
     + [(pyg.GCNConv, False), (pyg.TAGConv, False)],
 )
 def test_any_pyg_layer_drops_in_and_chunks_never_change_its_result(conv, is_local, monkeypatch):
@@ -76,6 +79,10 @@ def test_any_pyg_layer_drops_in_and_chunks_never_change_its_result(conv, is_loca
     with torch.no_grad():
         torch.testing.assert_close(layer(x, adjacency), expected)
     assert (max(sizes[1:]) < edge_index.shape[1]) == is_local
+
+
+def test_edges_reach_pyg_in_the_order_of_their_targets():
+    assert (example(directed=True)[0].edge_index()[1].diff() >= 0).all()
 
 
 def labelled(directed, training):

@@ -13,9 +13,12 @@ from sklearn import datasets, metrics
 from engine import InputError
 from harness import alive, config_of, real_data, record, results, table, until
 from tasks.tabular import boosting
+from tasks.tabular.columns import feature_names
 from tasks.tabular.folds import split
+from tasks.tabular.models import Model
 from tasks.tabular.params import lightgbm_params
 from tasks.tabular.rows import load_rows
+from tasks.tabular.scores import score
 from tasks.tabular.task import TabularTask
 
 pytestmark = pytest.mark.usefixtures("data_cache")
@@ -105,6 +108,7 @@ def test_cross_validation_agrees_with_lightgbms_own_and_never_sees_the_test_rows
     np.testing.assert_allclose(ours.predicted, np.concatenate(expected), rtol=1e-9)
     loss = metrics.log_loss if classes else metrics.mean_squared_error
     assert ours.loss == pytest.approx(loss(ours.truth, ours.predicted))
+    assert score("loss", ours.truth, ours.predicted, classes) == pytest.approx(ours.loss)
 
 
 # Config and data
@@ -124,6 +128,9 @@ def test_cross_validation_agrees_with_lightgbms_own_and_never_sees_the_test_rows
         ("model.bagging_fraction=0.5 model.params.subsample_freq=0", "bagging_fraction conflicts"),
         ("model.name=dart model.rounds=100000", "less than or equal to 2000"),
         ("model.name=dart model.patience=5", "only when model.name is gbdt"),
+        ("model.params.weight_column=1", "has no effect"),
+        ("model.params.top_rate=0.1", "only with data_sample_strategy"),
+        ("model.params.monotone_constraints=[1]", "for each feature"),
         ("model.objective=binary", "data.kind regression"),
         ("select.metric=val/accuracy", "must be one of val/loss, val/rmse"),
         ("optim.lr=0.1", "model.learning_rate"),
@@ -138,7 +145,7 @@ def test_an_exported_file_gives_the_same_arrays_as_a_clean_one():
     frame = write_sales(SHOPS | {"東京": 5}, days=40)
     clean = rows_and_splits(*SALES)[0]
     assert clean.schema["groups"] == sorted([*SHOPS, "東京"])
-    assert boosting.feature_names(clean.schema) == ["shop", "sky", "price"] + [
+    assert feature_names(clean.schema) == ["shop", "sky", "price"] + [
         f"date_{part}" for part in ("month", "day", "day_of_week", "day_of_year")
     ]
     frame["date"] = pd.to_datetime(frame.date).dt.strftime("%d.%m.%Y")
@@ -166,6 +173,44 @@ def test_the_kind_follows_from_the_target_or_the_key(cells, kind, classes):
     Path("sales.csv").write_text("x,units\n" + "".join(f"1,{cell}\n" for cell in cells.split()))
     data = config_of("tabular", *CSV, f"data.kind={kind}").data
     assert load_rows(data).schema["classes"] == classes
+
+
+def test_rows_without_a_target_and_dates_without_data_time_are_warned_of():
+    frame = write_sales(days=30)
+    frame.astype({"units": object}).replace({"units": {frame.units.iloc[0]: "－"}}).to_csv(
+        "sales.csv", index=False
+    )
+    rows = rows_and_splits(*CSV)[0]
+    assert len(rows.y) < 150 and np.isfinite(rows.y).all()
+    left_out, dates = rows.schema["notes"]
+    assert "row 2 is one" in left_out and "set data.time=date" in dates
+
+
+def test_the_loss_compares_between_objectives_and_class_bagging_is_not_ignored():
+    def validated(*keys):
+        return TabularTask(config_of("tabular", *QUICK, *keys)).validate(1, gpu=False)
+
+    poisson = validated(
+        "model.objective=poisson", "model.params.interaction_constraints=[[2,3],[8]]"
+    )
+    assert poisson["val/loss"] == pytest.approx(poisson["val/rmse"] ** 2)
+    assert poisson["val/objective_loss"] < 0
+    plain = validated("data.name=breast_cancer")
+    assert validated("data.name=breast_cancer", "model.params.neg_bagging_fraction=0.2") != plain
+
+
+def test_each_groups_rows_are_encoded_for_its_own_model():
+    write_sales({"a": 0, "b": 100})
+    models, found = {}, {}
+    for shop, unused in (("a", "price"), ("b", "sky")):
+        keys = [*SALES, *QUICK, f"data.only={shop}", f"data.drop=[{unused}]"]
+        (rows, splits), task = rows_and_splits(*keys), TabularTask(config_of("tabular", *keys))
+        models[shop] = Model(
+            boosting.refit(rows, splits, task.params(rows, 1), 20), rows.schema, [shop]
+        )
+        found[shop] = sorted(models[shop].booster.predict(rows.x))
+    predicted = list(task.predict(models, ["sales.csv"]))
+    assert found == {s: sorted(r["prediction"] for r in predicted if r["shop"] == s) for s in "ab"}
 
 
 # Whole runs

@@ -6,7 +6,7 @@ data:
   # path: sales.csv
   # target: units
   # time: date # folds then move forward in time
-  # group: shop # a sweep then searches for each shop
+  # group: shop # sweeps/tabular.yaml then searches for each shop
   # drop: [id]
   folds: 5
   test_fraction: 0.15

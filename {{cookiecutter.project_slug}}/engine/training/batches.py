@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from engine.config.sections import Config
 from engine.errors import InputError
@@ -41,8 +41,10 @@ class Batch(NamedTuple):
     @classmethod
     def whole(cls, inputs: Any, targets: Any = None) -> "Batch":
         """One that no ticket has ordered: its first tensor tells its size."""
-        size = next(len(x) for x in nested.leaves((inputs, targets)) if isinstance(x, Tensor))
-        return cls(inputs, targets, size, size)
+        for leaf in nested.leaves((inputs, targets)):
+            if isinstance(leaf, Tensor):
+                return cls(inputs, targets, len(leaf), len(leaf))
+        raise TypeError(f"A batch needs a tensor with a row for each sample, not {type(inputs)}.")
 
     def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
         """Near-equal pieces of at most `limit` samples, as far as the batch can be cut."""
@@ -145,12 +147,19 @@ class Reader:
             index = index if rows is None else rows[index]
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[ticket.split], []
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(ticket.epoch)
+        _set_epoch(dataset, ticket.epoch)
         for number in ticket.indices.tolist():
             reseed(self.task.config.seed, ticket.split, ticket.epoch, number)
             samples.append(dataset[number])
         return self.task.collate(samples)
+
+
+def _set_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            _set_epoch(inner, epoch)
 
 
 def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Tensor | None] | None:

@@ -89,8 +89,9 @@ def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) 
     )
     task = load_task([*layers, *map(Layer, [here, *overrides])])
     free = ["loader.*", "hardware.*", data_keys]
-    advice = f"This command can change {', '.join(free)} only."
-    changes.refuse_changes(changes.diff(saved, task.config), free, folder.path, advice)
+    advice = f"This command can change {', '.join(free)} only, and never data.name."
+    changed = changes.diff(saved, task.config)
+    changes.refuse_changes(changed, [] if "data.name" in changed else free, folder.path, advice)
     return task
 
 

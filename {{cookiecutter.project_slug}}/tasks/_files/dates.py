@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 _CLEAR = ["%Y-%m-%d", "%Y%m%d", "%Y-%m", "%m-%Y", "%Y年%m月%d日", "%Y年%m月", "%Y-%b-%d"]
 _CLEAR += [
     spelling.replace("%b", month)
-    for spelling in ("%d %b %Y", "%b %d %Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %y", "%b %Y", "%b-%Y")
+    for spelling in ("%d %b %Y", "%b %d %Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %y", "%d%b%Y")
+    + ("%b %Y", "%b-%Y", "%b-%y")
     for month in ("%b", "%B")
 ]
 ORDERS = {
@@ -76,6 +77,10 @@ def from_numbers(numbers: NDArray[np.float64], format: str | None) -> Dates | No
     return Dates(clock, clock, None)
 
 
+def this_year() -> int:
+    return datetime.date.today().year
+
+
 def _without_offset(cell: str) -> tuple[str, int]:
     if not (found := _OFFSET.search(cell)):
         return cell, 0
@@ -85,7 +90,8 @@ def _without_offset(cell: str) -> tuple[str, int]:
 
 def _by_any_order(cells: Sequence[str], usual: str | None) -> tuple[Any, str | None]:
     texts = np.array([_tidied(cell) for cell in cells], dtype=object)
-    orders = ["day first"] if all(re.match(r"\d\d?\.", cell) for cell in cells) else ORDERS
+    is_dotted = all(re.match(r"\d\d?\.", cell) for cell in cells)  # nobody writes 12.31.2024
+    orders = [order for order in ORDERS if not (is_dotted and order == "month first")]
     readings = {}
     for order in orders:
         spellings = itertools.product([*_CLEAR, *ORDERS[order]], _CLOCKS)
@@ -96,6 +102,9 @@ def _by_any_order(cells: Sequence[str], usual: str | None) -> tuple[Any, str | N
         _require_all(
             furthest, "is no date, or is not spelt like the others. Fix it, or set data.date_format"
         )
+    # The 31 of 31/01/24 is no year, as long as 2031 is far off.
+    soon = np.datetime64(f"{this_year() + 2}")
+    whole = {order: clock for order, clock in whole.items() if clock.max() < soon} or whole
     (order, clock), *others = whole.items()
     differing = [(name, other) for name, other in others if (other != clock).any()]
     if not differing:
@@ -117,7 +126,7 @@ def _by_any_order(cells: Sequence[str], usual: str | None) -> tuple[Any, str | N
 def _tidied(cell: str) -> str:
     text = " ".join(_DECORATION.sub(" ", unicodedata.normalize("NFKC", cell)).split())
     text = re.sub(r"(?<=\d)T(?=\d)|(?<=\d)(?=[AaPp][Mm]$)", " ", text)
-    return text.replace("/", "-").replace(".", "-").replace("- ", "-")
+    return text.replace("/", "-").replace(".", "-").replace("- ", "-").rstrip("-")
 
 
 def _read(texts: NDArray[Any], formats: list[str]) -> Any:
@@ -128,6 +137,10 @@ def _read(texts: NDArray[Any], formats: list[str]) -> Any:
         if not (format := next((f for f in formats if _fits(texts[first], f)), None)):
             break
         parsed = pd.to_datetime(texts[unread], format=format, errors="coerce")
+        if "%y" in format:  # 62 is 1962, where strptime says 2062
+            parsed = parsed.where(
+                parsed.year <= this_year() + 20, parsed - pd.DateOffset(years=100)
+            )
         clock[unread] = parsed.to_numpy("datetime64[us]")
         if np.isnat(clock[first]):
             break
@@ -135,14 +148,13 @@ def _read(texts: NDArray[Any], formats: list[str]) -> Any:
 
 
 def _fits(text: str, format: str) -> bool:
+    if format.startswith("%Y%m%d") and len(text.partition(" ")[0]) != 8:
+        return False  # strptime would take 201211 for the first of January
     with contextlib.suppress(ValueError, re.error):
-        # strptime would take 201211 for the first of January.
-        whole = format.partition(" ")[0] != "%Y%m%d" or len(text.partition(" ")[0]) == 8
-        return whole and bool(
-            datetime.datetime.strptime(
-                re.sub(r"(\d{6})\d+$", r"\1", text) if "%f" in format else text, format
-            )
-        )
+        datetime.datetime.strptime(
+            re.sub(r"([-.]\d{6})\d+$", r"\1", text), format
+        )  # no nanoseconds
+        return True
     return False
 
 

@@ -90,20 +90,24 @@ def _likelihood(rows: list[Row], expected: str | None) -> tuple[float, ...]:
 
 
 def _header_with(rows: list[Row], expected: str | None) -> int | None:
-    """Of the first rows that hold the name, the fullest: a title may hold it too."""
+    """A title may hold the name too, and is emptier. So may a row of data, which has numbers."""
     holding = [row for row in rows[:50] if expected and plain(expected) in map(plain, row[1])]
-    return max(holding, key=lambda row: _filled(row[1]))[0] if holding else None
+    return max(holding, key=lambda row: _words(row[1]))[0] if holding else None
 
 
 def _header(rows: list[Row]) -> int:
     """The first row that is about as full as the table, unless a fuller row of words follows."""
     usual = Counter(_filled(cells) for _, cells in rows[-50:]).most_common(1)[0][0]
     for (line, cells), (_, following) in itertools.pairwise(rows):
-        is_words = not any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in following)
+        is_words = _words(following) == _filled(following)
         is_wide = len(cells) >= usual and _filled(cells) > usual / 2
         if is_wide and not (is_words and _filled(following) > _filled(cells)):
             return line
     return rows[0][0]
+
+
+def _words(cells: list[str]) -> int:
+    return _filled([cell for cell in cells if not _NUMBER_OR_DATE.fullmatch(cell.strip())])
 
 
 def _filled(cells: list[str]) -> int:

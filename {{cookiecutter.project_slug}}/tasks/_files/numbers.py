@@ -22,11 +22,11 @@ _SIGNS = "$€£¥₩₹円"
 
 def _pattern(mark: str) -> re.Pattern[str]:
     other, mark = MARKS.replace(mark, ""), re.escape(mark)
-    whole = rf"9+|9{{1,3}}(?:[{other} '’]999)+|99?(?:,99)+,999(?!,)"
+    whole = rf"9+|9{{1,3}}(?:[{other} '’]999)+" + ("|99?(?:,99)+,999" if other == "," else "")
     number = rf"(?:(?:{whole})(?:{mark}9*)?|{mark}9+)(?:e[-+]?9+)?"
     sign = f"(?:[{_SIGNS}] ?)?"
     amount = rf"{sign}{number}(?: ?[%{_SIGNS}])?"
-    return re.compile(rf"[-+]?{amount}|{sign}-{number}|{number}-|\({amount}\)")
+    return re.compile(rf"[-+]?{amount}|{sign}-{number}|{number}-|{sign}\({amount}\)")
 
 
 _PATTERNS = {mark: _pattern(mark) for mark in MARKS}

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -23,13 +23,30 @@ CHUNK_ROWS = 2_000
 
 
 class Table:
-    def __init__(self, path: Path, format: CsvFormat, expected: str | None = None) -> None:
-        """`expected` names one of the columns, which helps to find the header."""
+    def __init__(
+        self,
+        path: Path,
+        format: CsvFormat,
+        expected: str | None = None,
+        is_data: Callable[[list[str]], bool] = lambda cells: False,
+        index: str = "",
+    ) -> None:
+        """`expected` names one of the columns, which helps to find the header.
+
+        `is_data` tells from the first row that there is no header. `index` names a first column
+        that has no name, as pandas and R write it; otherwise that is left out.
+        """
         self.path, self.format = path, format
+        self.usual_mark: str | None = None
+        """The decimal mark to take where the file does not show one."""
+        self.not_numbers: set[str] = set()
+        """Columns whose points and commas say nothing about that mark."""
         self.sep, rows = read_rows(path, format, expected)
-        self.header_line, header = next(rows)
-        self.header = [cell.strip() for cell in header]
-        named = {at: plain(cell) for at, cell in enumerate(header) if plain(cell)}
+        self.header_line, header = first = next(rows)
+        if is_data([cell.strip() for cell in header]):
+            rows, header = itertools.chain([first], rows), [f"#{n + 1}" for n in range(len(header))]
+        self.header = [header[0].strip() or index, *(cell.strip() for cell in header[1:])]
+        named = {at: plain(cell) for at, cell in enumerate(self.header) if plain(cell)}
         self.columns = list(named.values())
         """Their names in lower case, with _ for a space."""
         if twice := [name for name in self.columns if self.columns.count(name) > 1]:
@@ -104,7 +121,8 @@ class Table:
     def _present(self, column: str) -> str:
         joined = self._joined[column]
         for word in self.format.missing:
-            joined = re.sub(rf"\0{re.escape(word)}(?![^\0])", "\0", joined)
+            zeros = r"(?:[.,]0+)?" if word.removeprefix("-").isdecimal() else ""  # -999 is -999.0
+            joined = re.sub(rf"\0{re.escape(word)}{zeros}(?![^\0])", "\0", joined)
         return joined
 
     def _as_numbers(self, column: str) -> Numbers:
@@ -140,10 +158,12 @@ class Table:
             return mark
         if (row := numbers.first_ambiguous()) is None:
             return "."
-        if len(self._marks_shown) == 1:
-            return next(iter(self._marks_shown))
-        if self.sep == "," and "," not in self._marks_shown:
+        if len(self.marks_shown) == 1:
+            return next(iter(self.marks_shown))
+        if self.sep == "," and "," not in self.marks_shown:
             return "."
+        if self.usual_mark:
+            return self.usual_mark
         raise self.error(
             row,
             column,
@@ -152,6 +172,7 @@ class Table:
         )
 
     @cached_property
-    def _marks_shown(self) -> set[str]:
-        numeric = [self._as_numbers(name) for name in self.columns if self.is_numeric(name)]
+    def marks_shown(self) -> set[str]:
+        names = [name for name in self.columns if name not in self.not_numbers]
+        numeric = [self._as_numbers(name) for name in names if self.is_numeric(name)]
         return {mark for numbers in numeric if (mark := numbers.own_mark())}

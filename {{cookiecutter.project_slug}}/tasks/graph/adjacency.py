@@ -58,7 +58,9 @@ class Adjacency(NamedTuple):
         rows = chunk or self.incoming
         targets = torch.repeat_interleave(rows.degrees(), output_size=len(rows.nodes)) + first
         looped = self.loops[first : first + len(rows.starts) - 1].nonzero().T + first
-        return torch.cat([torch.stack([rows.nodes.long(), targets]), looped.expand(2, -1)], dim=1)
+        edges = torch.cat([torch.stack([rows.nodes.long(), targets]), looped.expand(2, -1)], dim=1)
+        # Some of PyG's aggregations need them in the order of their targets.
+        return edges[:, edges[1].argsort(stable=True)] if looped.numel() else edges
 
     def within(self, parts: Sequence[NDArray[np.int64]]) -> "Adjacency":
         """The edges inside each part, between the parts' nodes numbered one part after another."""

@@ -66,6 +66,8 @@ class Csv(Data, CsvFormat):
     def _leaves_training_data(self) -> Self:
         if self.val_fraction + self.test_fraction >= 1:
             raise ValueError("val_fraction and test_fraction leave nothing to train on")
+        if self.ends and self.ends[0] == self.ends[1]:
+            raise ValueError("ends must name two different columns")
         return self
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.layout import plain
+from tasks._files.numbers import MISSING
 from tasks._files.table import Table
 from tasks.graph.adjacency import Adjacency, from_edges
 from tasks.graph.config import Csv
@@ -19,6 +20,7 @@ from tasks.graph.graph import NO_SPLIT, SPLITS, Graph
 
 log = logging.getLogger(__name__)
 
+INDEX = "unnamed"  # a first column without a name: the ids, unless another has them
 ID_NAMES = ("id", "node", "node_id")
 END_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"), ("source", "destination"))
 SPLIT_WORDS = {"train": 0, "training": 0, "test": 2, "testing": 2, "": NO_SPLIT}
@@ -37,13 +39,19 @@ def files(data: Csv) -> list[Path]:
 
 def read(data: Csv) -> Graph:
     names = [data.target] if isinstance(data.target, str) else data.target
-    table = Table(files(data)[0], data, expected=names[0])
+    table = Table(files(data)[0], data, expected=names[0], index=INDEX)
     targets = [table.find(name, "data.target") for name in names]
     id_column, ids = node_ids(table, data.id)
     split = table.find(data.split, "data.split") if data.split else "split"
     for name in data.categorical:
         table.find(name, "data.categorical")
-    unused = {id_column, split, *targets, *(table.find(name, "data.drop") for name in data.drop)}
+    unused = {
+        INDEX,
+        id_column,
+        split,
+        *targets,
+        *(table.find(name, "data.drop") for name in data.drop),
+    }
     if id_column in targets:
         raise InputError(f"{table.path}: {id_column} is the target. Name the ids with data.id.")
     encoding = [_encoding(table, column) for column in table.columns if column not in unused]
@@ -56,6 +64,8 @@ def read(data: Csv) -> Graph:
         classes = sorted(set(cells) - {""})
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(cell, -1) for cell in cells])
+        if odd := [name for name in classes if name.lower() in MISSING]:
+            log.warning(f"{odd[0]} counts as a class. If it means no label, see data.missing.")
         if len(classes) < 2:
             raise InputError(f"{table.path}: column {targets[0]} must hold two classes or more.")
     else:
@@ -78,7 +88,9 @@ def read(data: Csv) -> Graph:
 
 def read_like(data: Csv, encoding: Encoding, names: list[str]) -> Graph:
     """For prediction: the files as they are now, encoded as in training. They need no labels."""
-    table = Table(files(data)[0], data, expected=encoding[0]["column"] if encoding else data.id)
+    table = Table(
+        files(data)[0], data, expected=encoding[0]["column"] if encoding else data.id, index=INDEX
+    )
     _, ids = node_ids(table, data.id)
     unknown = torch.full((len(ids),), NO_SPLIT)
     return Graph(_features(table, encoding, ids), unknown, unknown, _edges(data, ids), names, ids)
@@ -106,8 +118,12 @@ def node_ids(table: Table, name: str | None) -> tuple[str, list[str]]:
 
 
 def _edges(data: Csv, ids: list[str]) -> Adjacency:
-    table = Table(files(data)[1], data, expected=data.ends[0] if data.ends else None)
+    def is_edge(cells: list[str]) -> bool:
+        is_named = data.ends or any(set(pair) <= set(map(plain, cells)) for pair in END_NAMES)
+        return not is_named and any(cell in numbers for cell in cells[:2])
+
     numbers = {node: number for number, node in enumerate(ids)}
+    table = Table(files(data)[1], data, data.ends[0] if data.ends else None, is_data=is_edge)
     usual = (pair for pair in END_NAMES if set(pair) <= set(table.columns))
     ends = [table.find(name, "data.ends") for name in data.ends or next(usual, table.columns[:2])]
     if len(ends) < 2:
@@ -121,9 +137,6 @@ def _edges(data: Csv, ids: list[str]) -> Adjacency:
         more = f", and {len(strays) - 1} more rows have such an end" if strays[1:].size else ""
         column = ends[int(edges[0, strays[0]] >= 0)]
         raise table.error(strays[0], column, f"is not a node in {data.nodes}{more}")
-    headings = [cell for cell in table.header if plain(cell) in ends]
-    if all(cell in numbers for cell in headings):  # the file has no header, and this is an edge
-        edges = np.column_stack([np.array([numbers[cell] for cell in headings], np.int32), edges])
     return from_edges(edges, len(ids), data.directed)
 
 

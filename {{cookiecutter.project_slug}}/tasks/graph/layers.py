@@ -1,5 +1,6 @@
 """Message passing. Each layer is called with the node features and an `Adjacency`."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -82,8 +83,13 @@ class PygLayer(nn.Module):
     def _in_chunks(self, x: Tensor, adjacency: Adjacency, edges: int) -> Tensor:
         outputs = []
         for first, chunk in adjacency.incoming.chunks(edges, adjacency.chunk_nodes):
-            out = self.conv(x, adjacency.edge_index(first, chunk).to(x.device))
-            outputs.append(out[first : first + len(chunk.starts) - 1].clone())
+            edge_index = adjacency.edge_index(first, chunk).to(x.device)
+            targets = torch.arange(first, first + len(chunk.starts) - 1, device=x.device)
+            used, renumbered = torch.cat([targets, edge_index.flatten()]).unique(
+                return_inverse=True
+            )
+            out = self.conv(x[used], renumbered[len(targets) :].view(2, -1))
+            outputs.append(out[renumbered[: len(targets)]])
         return torch.cat(outputs)
 
     def _is_local(self, x: Tensor) -> bool:
@@ -91,9 +97,10 @@ class PygLayer(nn.Module):
         rng = np.random.default_rng(0)
         small = from_edges(rng.integers(12, size=(2, 40), dtype=np.int32), 12, directed=True)
         x = torch.from_numpy(rng.normal(size=(12, x.shape[1]))).to(x)
-        whole = self.conv(x, small.edge_index().to(x.device))
-        if torch.allclose(self._in_chunks(x, small, edges=5), whole, rtol=1e-4, atol=1e-5):
-            return True
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            whole = self.conv(x, small.edge_index().to(x.device))
+            if torch.allclose(self._in_chunks(x, small, edges=5), whole, rtol=1e-4, atol=1e-5):
+                return True
         log.warning(
             f"Chunks would change {type(self.conv).__name__}'s result, so it takes all edges."
         )

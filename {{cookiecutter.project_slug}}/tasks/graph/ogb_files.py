@@ -68,8 +68,12 @@ def read(data: Ogb) -> Graph:
     """Both graphs become undirected, as in OGB's baselines."""
     log.info(f"Converting {_folder(data)}. Later runs find the result in the cache.")
     paths = {role: _folder(data) / name for role, name in _names(data).items()}
-    nodes, edge_count = (_whole(paths[role], np.int64).item() for role in ("nodes", "edge count"))
+    nodes, edge_count = (
+        _whole(paths[role], np.int64, rows=1)[0, 0] for role in ("nodes", "edge count")
+    )
     edges = _whole(paths["edges"], np.int32, edge_count, below=nodes).T
+    if len(edges) != 2:
+        raise _damaged(paths["edges"], "it should have two columns")
     if data.name == "ogbn-arxiv":
         x = _whole(paths["features"], np.float32, nodes)
         labels = _whole(paths["labels"], np.int64, nodes, below=ARXIV_CLASSES)[:, 0]

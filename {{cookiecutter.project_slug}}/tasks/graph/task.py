@@ -1,5 +1,6 @@
 """The graph task: what the engine's loop asks of it."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from tasks.graph.model import GraphNet
 from tasks.graph.parts import Inputs, Part, Parts, Targets, deal, subgraph
 from tasks.graph.sources import load_graph
 
+log = logging.getLogger(__name__)
+
 
 class GraphTask(SupervisedTask):
     """A sample is one of the graph's random parts, so `loader.batch_size` counts parts."""
@@ -32,9 +35,22 @@ class GraphTask(SupervisedTask):
                 f"data.parts and data.eval_parts can be at most {len(graph.x) // 2}: "
                 f"this graph has {len(graph.x)} nodes."
             )
+        if (
+            self.config.select.metric == "val/rocauc"
+            and not _varying(graph.labels[graph.nodes("val")]).any()
+        ):
+            raise InputError(
+                "No label has both values among the validation nodes, so there is no ROC-AUC. "
+                "Give them more nodes, or set select.metric=val/loss."
+            )
 
     def load_data(self) -> dict[str, Parts]:
         self.graph = graph = load_graph(self.config.data)
+        sizes = ", ".join(f"{len(graph.nodes(split)):,} {split}" for split in SPLITS)
+        log.info(
+            f"Graph: {len(graph.x):,} nodes ({sizes}), {len(graph.adjacency.incoming.nodes):,} "
+            f"directed edges, {graph.x.shape[1]} features, {len(graph.names)} classes or labels."
+        )
         self.info = {"features": graph.x.shape[1], "names": graph.names, "graph": graph.digest}
         self.info["encoding"] = graph.encoding
         self.parts = Parts(graph, self.config.data.parts, self.config.seed)
@@ -96,7 +112,7 @@ class GraphTask(SupervisedTask):
                 pair = {"y_true": labels[:, None], "y_pred": predicted[:, None]}
                 return float(evaluator.eval(pair)["acc"])
             return (predicted == labels).double().mean().item()
-        if not (varying := (labels == 0).any(0) & (labels == 1).any(0)).any():
+        if not (varying := _varying(labels)).any():
             return math.nan
         if evaluator:
             return float(evaluator.eval({"y_true": labels, "y_pred": outputs})["rocauc"])
@@ -112,7 +128,7 @@ class GraphTask(SupervisedTask):
         data, names = self.config.data, self.info["names"]
         given = [Path(os.path.expanduser(text)) for text in inputs]
         if isinstance(data, Csv):
-            if len(given) == 1 and (given[0] / data.nodes).is_file():
+            if len(given) == 1 and os.path.isfile(given[0] / data.nodes):
                 data, inputs = data.model_copy(update={"path": given[0]}), []
             graph = csv_files.read_like(data, self.info["encoding"], names)
         else:
@@ -143,10 +159,18 @@ class GraphTask(SupervisedTask):
         if not os.path.isfile(path):
             raise InputError(f"{text!r} is not a node's id, a CSV file of ids, or the word all.")
         own = data if isinstance(data, Csv) else Csv(path=path)
-        table = Table(path, own, expected=own.id)
+
+        def is_node(cells: list[str]) -> bool:
+            return len(cells) == 1 and (cells[0] in numbers or cells[0].isdecimal())
+
+        table = Table(path, own, own.id, is_data=is_node, index=csv_files.INDEX)
         column = csv_files.id_column(table, own.id)
         nodes = table.text(column)
         if strays := [row for row, node in enumerate(nodes) if node not in numbers]:
             raise table.error(strays[0], column, "is not a node of the graph")
-        unheaded = [cell for cell in table.header if cell in numbers and len(table.header) == 1]
-        return [numbers[node] for node in [*unheaded, *nodes]]
+        log.info(f"{path}: {len(nodes):,} ids in column {column}.")
+        return [numbers[node] for node in nodes]
+
+
+def _varying(labels: Tensor) -> Tensor:
+    return (labels == 0).any(0) & (labels == 1).any(0)

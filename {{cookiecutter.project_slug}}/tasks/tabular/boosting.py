@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,10 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import InputError
+from tasks.tabular.columns import feature_names
 from tasks.tabular.folds import Splits
 from tasks.tabular.rows import Rows
 
 lgb.register_logger(logging.getLogger(__name__))
+
+REPORT_EVERY_ROUNDS = 10
 
 Params = dict[str, Any]
 
@@ -25,10 +27,6 @@ class Outcome(NamedTuple):
     loss: float  # LightGBM's own metric for the objective, over all validation rows
     truth: NDArray[Any]
     predicted: NDArray[Any]
-
-
-def feature_names(schema: dict[str, Any]) -> list[str]:
-    return ["_".join(filter(None, [f["column"], f.get("calendar")])) for f in schema["features"]]
 
 
 def binned(rows: Rows, numbers: NDArray[np.intp], params: Params) -> lgb.Dataset:
@@ -52,7 +50,7 @@ def cross_validate(
     params: Params,
     rounds: int,
     patience: int | None,
-    report: Callable[[int, float], None],
+    report: Callable[[Outcome], None],
 ) -> Outcome:
     """The folds stop together, at the round that is best for all: the final model needs one number.
 
@@ -63,19 +61,24 @@ def cross_validate(
         boosters.append(lgb.Booster(params, whole.subset(train.tolist())))
         boosters[-1].add_valid(whole.subset(val.tolist()), "val")
     sizes = [len(val) for _, val in splits.folds]
-    best_round, best_loss, predictions = 0, math.inf, []
+    truth = rows.y[splits.train[np.concatenate([val for _, val in splits.folds])]]
+    best = None
     for number in range(1, rounds + 1):
         for booster in boosters:
             booster.update()
-        if patience or number % 10 == 0 or number == rounds:
-            losses, now = zip(*map(_validate, boosters), strict=True)
-            report(number, loss := float(np.average(losses, weights=sizes)))
-            if loss < best_loss or not patience or not best_round:
-                best_round, best_loss, predictions = number, loss, list(now)
-            elif number - best_round >= patience:
+        is_reported = number % REPORT_EVERY_ROUNDS == 0
+        if patience or is_reported or number == rounds:
+            losses, predictions = zip(*map(_validate, boosters), strict=True)
+            loss = float(np.average(losses, weights=sizes))
+            now = Outcome(number, loss, truth, np.concatenate(predictions))
+            if is_reported:
+                report(now)
+            if not (best and patience) or loss < best.loss:
+                best = now
+            elif number - best.rounds >= patience:
                 break
-    truth = rows.y[splits.train[np.concatenate([val for _, val in splits.folds])]]
-    return Outcome(best_round, best_loss, truth, np.concatenate(predictions))
+    assert best
+    return best
 
 
 def _validate(booster: lgb.Booster) -> tuple[float, NDArray[Any]]:

@@ -1,6 +1,9 @@
 """A table's columns as numbers: the features, the times and the target."""
 
+import contextlib
 import logging
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,6 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files import dates
-from tasks._files.numbers import MISSING
 from tasks._files.table import Table
 
 log = logging.getLogger(__name__)
@@ -31,8 +33,7 @@ def read_times(table: Table, column: str, usual_order: str | None = None) -> Tim
     cells, format = table.text(column), table.format.date_format
     if "" in cells:
         raise table.error(cells.index(""), column, "is no time, and each row needs one")
-    is_compact_date = len(cells[0]) == 8 and cells[0].isdecimal() and cells[0][:2] in ("19", "20")
-    is_count = not format and not is_compact_date and all(_is_plain(cell) for cell in cells[:100])
+    is_count = format == "number" or (not format and _is_count(table, column))
     try:
         if is_count or format in ("excel", "unix"):
             numbers = table.numbers(column)
@@ -47,21 +48,43 @@ def read_times(table: Table, column: str, usual_order: str | None = None) -> Tim
     return Times(found.instant, found)
 
 
-def _is_plain(cell: str) -> bool:
-    return cell.removeprefix("-").replace(",", ".").replace(".", "", 1).isdecimal()
+def _is_count(table: Table, column: str) -> bool:
+    """Numbers that spell a date need not rise with it: 01.2020, 2020.10, 31012020."""
+    year = r"(19|20)\d\d"
+    spelt = re.compile(rf"{year}\d{{4}}|{year}\.\d\d?|\d\d?\.{year}|\d{{1,4}}{year}")
+    return table.is_numeric(column) and not all(map(spelt.fullmatch, table.text(column)))
 
 
 def features_of(table: Table, columns: list[str], as_text: str | None) -> list[Feature]:
-    features: list[Feature] = []
-    for column in columns:
-        if column != as_text and table.is_numeric(column):
-            features.append({"column": column})
-            continue
-        categories = sorted(set(table.text(column)) - {""})
-        if len(categories) > max(100, len(table) / 2):
-            log.warning(f"Column {column} is text that rarely repeats. Is it for data.drop?")
-        features.append({"column": column, "categories": categories})
-    return features
+    return [
+        {"column": column}
+        if column != as_text and table.is_numeric(column)
+        else {"column": column, "categories": sorted(set(table.text(column)) - {""})}
+        for column in columns
+    ]
+
+
+def feature_names(schema: dict[str, Any]) -> list[str]:
+    return ["_".join(filter(None, [f["column"], f.get("calendar")])) for f in schema["features"]]
+
+
+def doubts(features: list[Feature], rows: int, has_time: bool) -> Iterator[str]:
+    for feature in features:
+        column, values = feature["column"], feature.get("categories", [])
+        if values and not has_time and _are_dates(values[:: len(values) // 20 + 1]):
+            yield (
+                f"Column {column} holds dates, and data.time is not set. So the folds are random "
+                f"and learn from the future. For a forecast, set data.time={column}."
+            )
+        elif len(values) > max(100, rows / 2):
+            yield f"Column {column} is text that rarely repeats. Is it for data.drop?"
+
+
+def _are_dates(cells: list[str]) -> bool:
+    for order in dates.ORDERS:
+        with contextlib.suppress(dates.Unreadable):
+            return bool(dates.read_dates(cells, None, order))
+    return False
 
 
 def calendar_features(column: str, times: Times) -> list[Feature]:
@@ -99,9 +122,9 @@ def encode(table: Table, features: list[Feature], times: Times | None) -> NDArra
 
 def has_target(table: Table, column: str) -> NDArray[np.bool_]:
     """In a column of words, NA is a class like any other."""
-    cells = table.text(column)
-    missing = MISSING if table.is_numeric(column) else {""}
-    return np.array([cell.lower() not in missing for cell in cells], bool)
+    if table.is_numeric(column):
+        return ~np.isnan(table.numbers(column))
+    return np.array(list(map(bool, table.text(column))), bool)
 
 
 def read_target(table: Table, column: str, kind: str) -> tuple[NDArray[np.float64], list[str]]:
@@ -116,6 +139,12 @@ def read_target(table: Table, column: str, kind: str) -> tuple[NDArray[np.float6
     else:
         values = np.array(cells, dtype=object)
     _, first_rows, codes = np.unique(values, return_index=True, return_inverse=True)
+    if kind == "auto" and len(first_rows) > max(20, len(cells) / 2):
+        raise table.error(
+            0,
+            column,
+            "is not a number, and as classes the column's values rarely repeat. See data.kind",
+        )
     if not 2 <= len(first_rows) <= MAX_CLASSES:
         raise InputError(
             f"{table.path}: as classes, column {column} would have {len(first_rows):,}, and 2 to "

@@ -83,7 +83,7 @@ class Booster(Section):
     """Of the rows, drawn anew for each tree."""
     feature_fraction: Fraction = 1.0
     """Of the columns, drawn anew for each tree."""
-    params: dict[str, Scalar | tuple[Scalar, ...]] = {}
+    params: dict[str, Scalar | list[Scalar | list[int]]] = {}
     """Any other of LightGBM's parameters."""
 
     @model_validator(mode="after")

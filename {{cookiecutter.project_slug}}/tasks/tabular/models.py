@@ -15,7 +15,7 @@ from engine import InputError
 from tasks._files.config import CsvFormat
 from tasks._files.table import Table
 from tasks.tabular import columns
-from tasks.tabular.boosting import feature_names
+from tasks.tabular.columns import feature_names
 from tasks.tabular.rows import some
 from tasks.tabular.scores import chances
 
@@ -63,26 +63,34 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 def predict_file(
     models: Mapping[str | None, Model], path: Path, format: CsvFormat
 ) -> Iterator[dict[str, Any]]:
-    """Each row by its group's model, in the file's order. All the models have one schema."""
-    schema = next(iter(models.values())).schema
-    group, time, classes = schema["group"], schema["time"], schema["classes"]
-    table = Table(path, format, expected=schema["features"][0]["column"])
-    needed = dict.fromkeys(filter(None, [group, *(f["column"] for f in schema["features"])]))
+    """Each row by its group's model, in the file's order."""
+    schemas = [model.schema for model in models.values()]
+    group, time, classes = (schemas[0][key] for key in ("group", "time", "classes"))
+    if any(schema["classes"] != classes for schema in schemas):
+        raise InputError("These models do not predict the same thing. Give one trial's folder.")
+    table = Table(path, format, expected=schemas[0]["features"][0]["column"])
+    needed = dict.fromkeys(
+        filter(None, [group, *(f["column"] for s in schemas for f in s["features"])])
+    )
     if missing := [column for column in needed if column not in table.columns]:
         others = f"; nor has it {some(missing[1:])}" if missing[1:] else ""
         table.find(missing[0], f"the model needs it{others}")
     if not len(table):
         return
+    table.usual_mark = schemas[0].get("decimal")
+    table.not_numbers = {*table.columns} - {*needed} | {time, group}
     members: dict[str | None, list[int]] = {}
     for row, name in enumerate(table.text(group) if group else [None] * len(table)):
         if name not in models:
+            why = "has no model here" if name in schemas[0]["groups"] else "is not a group"
             known = some([each for each in models if each])
-            raise table.error(row, group, f"is not a group with a model. Those are {known}")
+            raise table.error(row, group, f"{why}. There are models for {known}")
         members.setdefault(name, []).append(row)
-    times = columns.read_times(table, time, schema["date_order"]) if time in needed else None
-    x = columns.encode(table, schema["features"], times)
-    predicted = np.empty((len(table), len(classes) or 1))
+    times = columns.read_times(table, time, schemas[0]["date_order"]) if time in needed else None
+    predicted, features = np.empty((len(table), len(classes) or 1)), None
     for name, rows in members.items():
+        if models[name].schema["features"] != features:  # as after a sweep over data.drop
+            x = columns.encode(table, features := models[name].schema["features"], times)
         own = np.asarray(models[name].booster.predict(x[rows]))
         predicted[rows] = chances(own) if classes else own[:, None]
 

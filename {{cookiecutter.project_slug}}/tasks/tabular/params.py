@@ -2,11 +2,14 @@
 
 import difflib
 import functools
+import json
 import re
 from typing import Any
 
 from lightgbm.basic import _ConfigAliases
 
+from engine import InputError
+from tasks.tabular.columns import feature_names
 from tasks.tabular.config import Booster, Gbdt
 
 # Parameters that another key decides.
@@ -30,6 +33,10 @@ _DART_ONLY = {
     "uniform_drop",
     "drop_seed",
 }
+# These serve LightGBM's own command line or `train`, and would do nothing here.
+_UNUSED = {"config", "task", "data", "valid", "input_model", "output_model", "output_result"}
+_UNUSED |= {"header", "weight_column", "group_column", "two_round", "save_binary", "snapshot_freq"}
+_UNUSED |= {"early_stopping_min_delta", "first_metric_only", "metric_freq", "eval_at"}
 _FOR_CLASSES = {"binary", "multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr"}
 _FOR_NUMBERS = {"regression", "regression_l2", "l2", "mse", "rmse", "regression_l1", "l1", "mae"}
 _FOR_NUMBERS |= {
@@ -66,15 +73,17 @@ def check_params(model: Booster) -> None:
             raise ValueError(f"params.{name} conflicts with {key}. Set that instead")
         if seen.setdefault(main, name) != name:
             raise ValueError(f"params.{seen[main]} and params.{name} are one parameter. Keep one")
+        if main in _UNUSED or "predict" in main or main.startswith("pred_"):
+            raise ValueError(f"params.{name} has no effect in this task")
         if main in _DART_ONLY and model.name != "dart":
             raise ValueError(f"params.{name} applies only when model.name is dart")
-        if re.search(
-            r"[\s=]", ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        ):
+        if re.search(r"[\s=]", json.dumps(value, separators=(",", ":")).replace("\\", " ")):
             raise ValueError(f"params.{name} cannot hold a space or =")
     extra = _extra(model)
     is_goss = extra.get("data_sample_strategy") == "goss"
-    if model.bagging_fraction < 1 and (is_goss or extra.get("bagging_freq") == 0):
+    if not is_goss and (rates := extra.keys() & {"top_rate", "other_rate"}):
+        raise ValueError(f"params.{min(rates)} applies only with data_sample_strategy: goss")
+    if _bags(model) and (is_goss or extra.get("bagging_freq") == 0):
         raise ValueError("bagging_fraction conflicts with goss, and with a bagging_freq of 0")
     if extra.get("is_unbalance") and "scale_pos_weight" in extra:
         raise ValueError("is_unbalance conflicts with scale_pos_weight. Keep one")
@@ -84,10 +93,32 @@ def _extra(model: Booster) -> dict[str, Any]:
     return {_main_names()[name]: value for name, value in model.params.items()}
 
 
-def suits(objective: str | None, classes: int) -> bool:
-    if objective == "binary":
-        return classes == 2
-    return objective is None or objective in (_FOR_CLASSES if classes else _FOR_NUMBERS)
+def _bags(model: Booster) -> bool:
+    by_class = _extra(model).keys() & {"pos_bagging_fraction", "neg_bagging_fraction"}
+    return model.bagging_fraction < 1 or bool(by_class)
+
+
+def check_against_data(model: Booster, schema: dict[str, Any]) -> None:
+    classes, features = len(schema["classes"]), schema["features"]
+    suitable = (
+        _FOR_NUMBERS if not classes else _FOR_CLASSES - ({"binary"} if classes > 2 else set())
+    )
+    if model.objective not in (None, *suitable):
+        kind = f"{classes} classes" if classes else "regression"
+        raise InputError(f"model.objective is {model.objective}, and data.kind {kind}.")
+    signs = _extra(model).get("monotone_constraints")  # a wrong one makes LightGBM abort
+    if signs is not None and not (
+        isinstance(signs, list)
+        and len(signs) == len(features)
+        and all(
+            s == 0 if "categories" in f else s in (-1, 0, 1)
+            for s, f in zip(signs, features, strict=True)
+        )
+    ):
+        raise InputError(
+            "model.params.monotone_constraints must list -1, 0 or 1 for each feature, with 0 for "
+            f"text: {', '.join(feature_names(schema))}."
+        )
 
 
 def lightgbm_params(
@@ -97,7 +128,7 @@ def lightgbm_params(
     defaults = {
         "device_type": "cuda" if gpu else "cpu",
         "verbosity": -1,
-        "bagging_freq": int(model.bagging_fraction < 1),  # at 0, the fraction is ignored
+        "bagging_freq": int(_bags(model)),  # at 0, the fraction is ignored
         "deterministic": True,
         # Left to itself, LightGBM times both ways, and they round differently.
         "force_col_wise": not _extra(model).get("force_row_wise", False),

@@ -1,6 +1,8 @@
 """From the `data` section to arrays, by way of the cache: a sweep reads its file only once."""
 
+import functools
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,8 @@ class Rows:
 
 def load_rows(data: Bundled | Csv) -> Rows:
     found = _converted(data)
+    for note in found["schema"].get("notes", []):
+        _warn_once(note)
     rows: Any = slice(None)
     if isinstance(data, Csv) and data.only is not None:
         if data.only not in (names := found["schema"]["groups"]):
@@ -45,6 +49,11 @@ def load_rows(data: Bundled | Csv) -> Rows:
     x, y = found["x"].numpy()[rows], found["y"].numpy()[rows]
     times = found["times"].numpy()[rows] if "times" in found else None
     return Rows(x, y, times, found["schema"], found["digest"])
+
+
+@functools.cache
+def _warn_once(note: str) -> None:
+    log.warning(note)
 
 
 def groups(data: Csv) -> list[str]:
@@ -90,7 +99,8 @@ def _from_csv(data: Csv) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
         table.find(name, "data.categorical")
     if target in (time, group) or (time and time == group):
         raise InputError("data.target, data.time and data.group must be different columns.")
-    _keep_rows_with_target(table, target)
+    table.not_numbers = {*dropped, time or "", group or ""}
+    notes = list(_keep_rows_with_target(table, target))
     if group and "" in (cells := table.text(group)):
         raise table.error(cells.index(""), group, "is no group, and each row needs one")
 
@@ -104,6 +114,8 @@ def _from_csv(data: Csv) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
     y, classes = columns.read_target(table, target, data.kind)
     arrays: dict[str, NDArray[Any]] = {"x": columns.encode(table, features, times), "y": y}
     schema = {"features": features, "classes": classes, "groups": [], "group": group, "time": time}
+    schema["notes"] = [*notes, *columns.doubts(features, len(table), has_time=bool(time))]
+    schema["decimal"] = min(table.marks_shown) if len(table.marks_shown) == 1 else None
     order: Any = slice(None)
     if times:
         schema["date_order"] = times.dates and times.dates.order
@@ -118,13 +130,11 @@ def _from_csv(data: Csv) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
     return arrays, schema
 
 
-def _keep_rows_with_target(table: Table, target: str) -> None:
+def _keep_rows_with_target(table: Table, target: str) -> Iterator[str]:
     known = columns.has_target(table, target)
     if not known.any():
         raise InputError(f"{table.path} has no row with a value of {target}.")
     if not known.all():
         first = table.lines[known.argmin()]
-        log.warning(
-            f"{(~known).sum():,} row(s) have no {target} and are left out; row {first} is one."
-        )
+        yield f"{(~known).sum():,} row(s) have no {target} and are left out; row {first} is one."
     table.keep(known)

@@ -19,14 +19,19 @@ def chances(predicted: NDArray[Any]) -> NDArray[Any]:
     return np.column_stack([1 - predicted, predicted]) if predicted.ndim == 1 else predicted
 
 
-def scores(truth: NDArray[Any], predicted: NDArray[Any], classes: int) -> dict[str, float]:
-    if not classes:
-        errors, variance = predicted - truth, truth.var()
-        square = float(np.mean(errors**2))
-        r2 = 1 - square / variance if variance else math.nan
-        return {"rmse": math.sqrt(square), "mae": float(np.abs(errors).mean()), "r2": r2}
-    found = {"accuracy": float(np.mean(chances(predicted).argmax(axis=1) == truth))}
-    if classes == 2:
+def score(name: str, truth: NDArray[Any], predicted: NDArray[Any], classes: int) -> float:
+    """The loss is the squared error or the log loss whatever the objective, so that it compares."""
+    if name == "rocauc":
         has_both = truth.min() < truth.max()
-        found["rocauc"] = roc_auc_score(truth, chances(predicted)[:, 1]) if has_both else math.nan
-    return found
+        return float(roc_auc_score(truth, chances(predicted)[:, 1])) if has_both else math.nan
+    if name == "accuracy":
+        return float(np.mean(chances(predicted).argmax(axis=1) == truth))
+    if classes:
+        right = chances(predicted)[np.arange(len(truth)), truth.astype(int)]
+        return float(-np.log(right.clip(min=1e-15)).mean())
+    if name == "mae":
+        return float(np.abs(predicted - truth).mean())
+    square = float(np.mean((predicted - truth) ** 2))
+    if name == "r2":
+        return 1 - square / float(truth.var()) if truth.var() else math.nan
+    return math.sqrt(square) if name == "rmse" else square

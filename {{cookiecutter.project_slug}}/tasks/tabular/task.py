@@ -12,16 +12,17 @@ import numpy as np
 from engine import Config, InputError, Run, Task
 from tasks._files.config import CsvFormat
 from tasks.tabular import boosting
+from tasks.tabular.columns import feature_names
 from tasks.tabular.config import Csv, TabularConfig
 from tasks.tabular.folds import split
 from tasks.tabular.models import Model, predict_file
-from tasks.tabular.params import lightgbm_params, patience, suits
+from tasks.tabular.params import check_against_data, lightgbm_params, patience
 from tasks.tabular.rows import Rows, groups, load_rows
-from tasks.tabular.scores import metric_names, scores
+from tasks.tabular.scores import metric_names, score
 
 log = logging.getLogger(__name__)
 
-LOG_EVERY_ROUNDS = 10
+OBJECTIVE = "objective_loss"  # LightGBM's own measure of model.objective
 
 
 class TabularTask(Task):
@@ -30,13 +31,17 @@ class TabularTask(Task):
     def prepare(self) -> str:
         config, rows = self.config, load_rows(self.config.data)
         classes = len(rows.schema["classes"])
-        kind = f"{classes} classes" if classes else "regression"
-        known = [f"val/{name}" for name in metric_names(classes)]
+        known = [f"val/{name}" for name in [*metric_names(classes), OBJECTIVE]]
         if config.select.metric not in known:
+            kind = f"{classes} classes" if classes else "regression"
             raise InputError(f"For {kind}, select.metric must be one of {', '.join(known)}.")
-        if not suits(config.model.objective, classes):
-            raise InputError(f"model.objective is {config.model.objective}, and data.kind {kind}.")
-        split(rows, config.data)
+        check_against_data(config.model, rows.schema)
+        learnt, leaf = len(split(rows, config.data).train), config.model.min_data_in_leaf
+        if getattr(config.data, "only", None) is not None and learnt < 2 * leaf:
+            raise InputError(
+                f"{learnt} training rows are too few for a tree with two leaves of {leaf} "
+                "(model.min_data_in_leaf)."
+            )
         return rows.digest
 
     def values_of(self, key: str) -> tuple[str, Sequence[str]]:
@@ -52,36 +57,38 @@ class TabularTask(Task):
         return lightgbm_params(self.config.model, classes, self.config.seed, threads, gpu)
 
     def fit(self, run: Run) -> dict[str, float]:
-        def report(number: int, loss: float) -> None:
-            if number % LOG_EVERY_ROUNDS == 0:
-                run.log({"val/loss": loss}, number)
-
         usual = Config(task=self.config.task)
         if (self.config.train, self.config.loader) != (usual.train, usual.loader):
             log.warning("The keys of train and loader are for networks, and do nothing here.")
-        return self.validate(run.threads, run.device != "cpu", report)
+        return self.validate(run.threads, run.device != "cpu", run)
 
-    def validate(self, threads: int, gpu: bool, report: Any) -> dict[str, float]:
+    def validate(self, threads: int, gpu: bool, run: Run | None = None) -> dict[str, float]:
         model, rows = self.config.model, load_rows(self.config.data)
         splits, params = split(rows, self.config.data), self.params(rows, threads, gpu)
-        classes, names = rows.schema["classes"], boosting.feature_names(rows.schema)
+        classes, names = len(rows.schema["classes"]), feature_names(rows.schema)
         log.info(
             f"Data: {len(splits.train):,} rows in {len(splits.folds)} folds, {len(splits.test):,} "
-            f"for the test; {f'{len(classes)} classes' if classes else 'regression'} (data.kind); "
+            f"for the test; {f'{classes} classes' if classes else 'regression'} (data.kind); "
             f"features {', '.join(names[:30])}{', ...' if names[30:] else '.'}"
         )
+
+        def measured(at: boosting.Outcome, names: list[str]) -> dict[str, float]:
+            return {
+                f"val/{n}": at.loss if n == OBJECTIVE else score(n, at.truth, at.predicted, classes)
+                for n in names
+            }
+
+        def report(at: boosting.Outcome) -> None:
+            if run:
+                run.log(measured(at, [self.config.select.metric.removeprefix("val/")]), at.rounds)
+
         with boosting.explained(params):
             best = boosting.cross_validate(
                 rows, splits, params, model.rounds, patience(model), report
             )
         if np.ptp(best.predicted[-len(splits.folds[-1][1]) :], axis=0).max() == 0:
-            log.warning(
-                "The model predicts a constant. With few rows, lower model.min_data_in_leaf."
-            )
-        found = {"loss": best.loss} | scores(best.truth, best.predicted, len(classes))
-        return {f"val/{name}": value for name, value in found.items()} | {
-            "train/rounds": best.rounds
-        }
+            log.warning("The model is a constant. With few rows, lower model.min_data_in_leaf.")
+        return measured(best, [*metric_names(classes), OBJECTIVE]) | {"train/rounds": best.rounds}
 
     def finish(self, run: Run, metrics: Mapping[str, float]) -> Mapping[str, float]:
         data, rows = self.config.data, load_rows(self.config.data)
@@ -96,8 +103,8 @@ class TabularTask(Task):
         rows = load_rows(self.config.data)
         numbers = split(rows, self.config.data).test
         predicted = np.asarray(booster.predict(rows.x[numbers], num_threads=threads))
-        found = scores(rows.y[numbers], predicted, len(rows.schema["classes"]))
-        return {f"test/{name}": value for name, value in found.items()}
+        truth, classes = rows.y[numbers], len(rows.schema["classes"])
+        return {f"test/{n}": score(n, truth, predicted, classes) for n in metric_names(classes)}
 
     # A trained run
 
@@ -107,7 +114,7 @@ class TabularTask(Task):
     def evaluate(self, model: Model, split: str) -> Mapping[str, float]:
         threads = int(os.environ.get("OMP_NUM_THREADS", "0"))  # the engine has set it
         if split == "val":  # the final model has seen those rows, so the folds are trained again
-            metrics = self.validate(threads, self.config.hardware.device != "cpu", lambda *_: None)
+            metrics = self.validate(threads, self.config.hardware.device != "cpu")
             return {name: value for name, value in metrics.items() if name.startswith("val/")}
         if not self.config.data.test_fraction:
             raise InputError("data.test_fraction is 0, so there is no test set. Try --split val.")
