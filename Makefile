@@ -26,7 +26,7 @@ define REQUIREMENTS
 import tomllib
 own = tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"]
 project = tomllib.load(open("$(TEMPLATE)/pyproject.toml", "rb"))["project"]
-print(*own, *project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
+print(*own, *project["dependencies"], *sum(project["optional-dependencies"].values(), []), sep="\n")
 endef
 export REQUIREMENTS
 

@@ -123,7 +123,8 @@ def test_a_checkpoint_of_any_strategy_continues_in_any_other(cli, two_ranks):
     assert record(RUN)["exact"] is False
 
 
-def test_torchrun_gives_the_weights_of_local_ranks(cli, two_ranks):
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_torchrun_gives_the_weights_of_local_ranks(cli, two_ranks, nodes):
     # torchrun's own store would listen on every interface, so it is handed one on loopback.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -134,13 +135,20 @@ def test_torchrun_gives_the_weights_of_local_ranks(cli, two_ranks):
         master_listen_fd=listener.detach(),
         wait_for_workers=False,
     )
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
     torchrun += [
+        f"--nnodes={nodes}",
+        f"--nproc-per-node={2 // nodes}",
+        "--rdzv-id=test",
         "--rdzv-backend=c10d",
         f"--rdzv-endpoint=127.0.0.1:{store.port}",
         "--rdzv-conf=is_host=0",
     ]
-    done = cli.run("train.py", "-c", cli.config("toy"), launcher=torchrun, GLOO_SOCKET_IFNAME="lo")
+    started = [
+        cli.start("train.py", "-c", cli.config("toy"), launcher=torchrun, GLOO_SOCKET_IFNAME="lo")
+        for _ in range(nodes)
+    ]
+    (done,) = [node for node in started if node.wait().out]  # only the first rank speaks
     (run,) = Path("runs").absolute().iterdir()
     assert done.result["run"] == str(run)
     assert_same_run(run, two_ranks)

@@ -48,6 +48,7 @@ def test_each_choice_holds_only_its_tasks_and_passes_its_own_suite(choice):
         assert (library in needs) == (task in tasks) == mentioned
     for path in files_in(project):
         text = path.read_text()
+        text = text.replace("${{", "")  # GitHub's own
         assert not re.search(r"\{\{ *[\"a-z]+[. ]|\{%|\{#|cookiecutter\.", text), path
         for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if path.suffix == ".md" else []:
             assert (path.parent / link).exists(), f"{path} links to {link}"

@@ -102,6 +102,7 @@ class Toy(SupervisedTask):
             print("hanging", flush=True)
             time.sleep(120)
         time.sleep(float(fault("TOY_SLOW") or 0))
+        time.sleep(float(fault(f"TOY_SLOW_{phase.upper()}") or 0))
         outputs = model(inputs)
         if len(inputs) > int(fault("TOY_FITS") or 10**9) or fault("TOY_OOM") == now:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")

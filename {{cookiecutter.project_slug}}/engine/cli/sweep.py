@@ -6,7 +6,7 @@ from engine.cli import command
 from engine.config.layers import read_layers
 from engine.run.files import to_json
 from engine.run.job import Job
-from engine.run.provenance import provenance
+from engine.run.provenance import provenance, requirements
 from engine.sweep import session
 from engine.sweep.folder import SweepFolder
 from engine.sweep.plan import Plan
@@ -41,5 +41,5 @@ def main(argv: list[str]) -> None:
         for line in session.planned_trials(plan, folder):
             print(line)
     else:
-        job = Job(plan.layers, originals, provenance())
+        job = Job(plan.layers, originals, provenance(), requirements())
         print(to_json(session.sweep(plan, job, folder, args.retry_failed)))

@@ -10,7 +10,7 @@ from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
 from engine.run.files import to_json
 from engine.run.folder import RunFolder
 from engine.run.job import Job
-from engine.run.provenance import provenance
+from engine.run.provenance import provenance, requirements
 
 
 def main(argv: list[str]) -> None:
@@ -22,6 +22,7 @@ def main(argv: list[str]) -> None:
     parser = command.parser_for("train.py", __doc__)
     command.add_source(parser, "run")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as sweep.py does")
+    parser.add_argument("--submit", action="store_true", help="run it as a Slurm job")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
     args = parser.parse_intermixed_args(argv)
     if args.resume and args.dir:
@@ -36,7 +37,8 @@ def main(argv: list[str]) -> None:
     check_engine_keys(layers)
     if run_dir and not args.dry_run:
         RunFolder(run_dir).refuse_foreign()
-        RunFolder(run_dir).refuse_live()
+        if not args.submit:
+            RunFolder(run_dir).refuse_live()
 
     from engine.training.task import load_task
 
@@ -49,6 +51,11 @@ def main(argv: list[str]) -> None:
         warn_of_surprises(config)
         sys.stdout.buffer.write(to_yaml(config).encode())
         return
-    folder = session.train(Job(layers, originals, provenance(), run_dir))
+    job = Job(layers, originals, provenance(), requirements(), run_dir)
+    if args.submit:
+        from engine.cli.submit import submit
+
+        return print(to_json(submit(task, job)))
+    folder = session.train(job)
     if not session.is_other_rank():
         print(to_json({"run": os.fspath(folder.path), "metrics": folder.record()["metrics"]}))

@@ -7,7 +7,7 @@ from typing import Any
 from engine.config.sections import Config, TimedSchedule
 from engine.errors import InputError
 
-MOVABLE = ("hardware.*", "loader.num_workers", "data.path")
+MOVABLE = ("hardware.*", "slurm.*", "loader.num_workers", "data.path")
 Changes = dict[str, tuple[Any, Any]]
 
 

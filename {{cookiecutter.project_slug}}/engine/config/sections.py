@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 Auto = Literal["auto"]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f']+$")]  # for a line of a job script
 Factor = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -237,7 +238,7 @@ class Sweep(Section):
     pruner: Literal["median"] | None = None
     """End trials whose validation curve falls behind the median of the completed ones."""
     parallel: PositiveInt | Auto = "auto"
-    """Trials at a time. auto follows the cores, memory and GPUs."""
+    """Trials at a time. auto follows the cores, memory and GPUs; under Slurm it is 16."""
     trials_per_gpu: PositiveInt = 1
     """How many trials parallel: auto puts on one card."""
     timeout: PositiveFloat | None = None
@@ -256,8 +257,8 @@ class Sweep(Section):
     """fork from a warm process where that is safe, or always start a fresh interpreter."""
     for_each: str | None = None
     """A separate search for each value of this key: those in the space, or those in the data."""
-    backend: Literal["local"] = "local"
-    """Where trials run."""
+    backend: Literal["local", "slurm"] = "local"
+    """Where trials run: on this machine, or each as a Slurm job."""
 
     @model_validator(mode="after")
     def _seeds_fit(self) -> Self:
@@ -266,6 +267,47 @@ class Sweep(Section):
         if self.seeds and self.pruner:
             raise ValueError("a pruned seed would bias the mean: set sweep.seeds or sweep.pruner")
         return self
+
+
+class Slurm(Section):
+    """What a job asks for: a trial's with `sweep.backend: slurm`, or a run's with --submit."""
+
+    partition: Line | None = None
+    """null is the cluster's default."""
+    nodes: PositiveInt = 1
+    """Above 1, for a single run, each GPU of each node is a rank."""
+    gpus: NonNegativeInt = 0
+    """On each node."""
+    gpu_type: Line | None = None
+    """Such as a100; null takes any."""
+    cpus: PositiveInt | None = None
+    """Cores on each node; null is the cluster's default."""
+    memory_mb: PositiveInt | None = None
+    """RAM on each node; null is the cluster's default."""
+    minutes: PositiveInt = 240
+    """The time limit, at which a job saves and is requeued."""
+    save_seconds: Annotated[int, Field(gt=0, le=65535)] = 120
+    """How long before the limit it starts to save; at most half of the limit counts."""
+    max_requeues: NonNegativeInt = 20
+    """After so many, a job that runs out of time has failed."""
+    poll_seconds: PositiveFloat = 10.0
+    """How often a sweep asks the queue."""
+    options: dict[str, bool | Line] = {}
+    """Other flags of sbatch, such as `{account: lab, qos: low, exclusive: true}`."""
+
+    @field_validator("options")
+    @classmethod
+    def _are_free_flags(cls, options: dict[str, Any]) -> dict[str, Any]:
+        ours = "array cpus-per-task error gres job-name mem no-requeue nodes ntasks ntasks-per-node"
+        for flag in options:
+            if not re.fullmatch(r"[a-z][a-z-]+", flag):
+                raise ValueError(f"{flag!r} is not a long flag of sbatch, such as mail-user")
+            if flag in f"{ours} output partition requeue signal time wait wrap".split():
+                raise ValueError(f"{flag} follows from the other slurm keys")
+        return options
+
+    def seconds_to_save(self) -> int:
+        return min(self.save_seconds, self.minutes * 30)
 
 
 class Config(Section):
@@ -286,3 +328,4 @@ class Config(Section):
     select: Select = Select()
     hardware: Hardware = Hardware()
     sweep: Sweep = Sweep()
+    slurm: Slurm = Slurm()

@@ -7,6 +7,7 @@ from typing import Any
 from engine.config.layers import Layer
 
 RUN_VARIABLE = "ENGINE_RUN_DIR"  # in the environment of whatever a run starts; doctor.py reads it
+STORE_VARIABLE = "ENGINE_RANKS_FILE"  # where the tasks of a Slurm job meet as ranks
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Job:
     layers: list[Layer]
     originals: dict[Path, bytes]
     provenance: dict[str, Any]
+    requirements: str
     run_dir: Path | None = None  # None asks for a new folder under output_dir
     cores: int | None = None  # a trial's share; None is all that we may use
     sweep_dir: Path | None = None

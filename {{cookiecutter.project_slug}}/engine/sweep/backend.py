@@ -25,10 +25,16 @@ class Watch(Protocol):
 
 
 class Backend(Protocol):
+    def has_job(self, trial: Trial) -> bool:
+        """Whether it is still under way from an earlier driver, so that `start` only finds it."""
+
     def start(self, trial: Trial, job: Job) -> Watch: ...
 
     def supervise(self, watches: Sequence[Watch]) -> None:
         """Wait a moment, and look after them, also when a signal has asked the driver to stop."""
+
+    def leave(self, watches: Sequence[Watch]) -> bool:
+        """After such a signal: whether they go on without the driver, which then need not wait."""
 
     def abort(self) -> None:
         """On a second signal, from another thread."""

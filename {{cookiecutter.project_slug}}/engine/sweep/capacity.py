@@ -8,17 +8,25 @@ from engine.hardware import budget
 
 log = logging.getLogger(__name__)
 
+SLURM_JOBS = 16  # for `parallel: auto`
+
 
 @dataclass
 class Capacity:
     parallel: int
-    cores: int  # for each trial
+    cores: int | None  # for each trial; None is all that its job was given
     memory_mb: float  # for all trials together; infinite when the user has set `parallel`
     trial_mb: float  # what a trial is thought to need; it rises as trials complete
 
     def has_room(self, running: int) -> bool:
         fits = (running + 1) * self.trial_mb <= self.memory_mb
         return running == 0 or (running < self.parallel and fits)
+
+
+def on_slurm(settings: Sweep, trials: int) -> Capacity:
+    parallel = SLURM_JOBS if settings.parallel == "auto" else settings.parallel
+    log.info(f"{trials} trials, as up to {parallel} Slurm job(s) at a time (sweep.parallel).")
+    return Capacity(parallel, None, float("inf"), 0)
 
 
 def divide(

@@ -79,11 +79,13 @@ class Driver:
                     self.work_off(backend, display)
 
     def work_off(self, backend: Backend, display: Display) -> None:
+        found = {n for n in self.waiting if n in self.trials and backend.has_job(self.trials[n])}
+        self.waiting = deque(sorted(self.waiting, key=lambda number: number not in found))
         unwritten = True
         while True:
             while self.may_start() and self.capacity.has_room(len(self.running)):
                 self.running.append(self.start(backend, self.waiting.popleft()))
-            if not self.running:
+            if not self.running or (stop.requested() and backend.leave(self.running)):
                 break
             if unwritten and time.monotonic() >= self.next_write:
                 unwritten = False

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from engine.config.syntax import parse_value, scalar
@@ -74,15 +75,17 @@ class SweepFolder(Folder):
         return RunFolder(self.path / "trials" / str(number))
 
     def trials(self) -> dict[int, Trial]:
-        trials = {}
         names = [path.name for path in self.path.glob("trials/*")]
-        for number in sorted(int(name) for name in names if name.isdecimal()):
-            folder = self.trial_folder(number)
-            if record := files.read_record(folder.path / "trial.json", self.format_version):
-                trial = Trial(number, folder, record["point"], record["seed"], record["failures"])
-                trial.refresh()
-                trials[number] = trial
-        return trials
+        numbers = sorted(int(name) for name in names if name.isdecimal())
+        return {n: trial for n in numbers if (trial := read_trial(n, self.trial_folder(n).path))}
+
+
+def read_trial(number: int, path: Path) -> Trial | None:
+    if not (record := files.read_record(path / "trial.json", SweepFolder.format_version)):
+        return None
+    trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
+    trial.refresh()
+    return trial
 
 
 def shown(text: str) -> str:

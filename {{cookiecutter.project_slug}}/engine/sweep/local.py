@@ -24,7 +24,10 @@ KEPT_LOG_BYTES = 256 * 1024  # of each end of a flooded log
 class LocalBackend:
     def __init__(self, launcher: Launcher, settings: Sweep) -> None:
         self.launcher, self.settings = launcher, settings
-        self.next_scan = 0.0
+        self.next_scan, self.is_stopping = 0.0, False
+
+    def has_job(self, trial: Trial) -> bool:
+        return False
 
     def start(self, trial: Trial, job: Job) -> "LocalWatch":
         return LocalWatch(self.launcher, trial, job, self.settings)
@@ -33,8 +36,6 @@ class LocalBackend:
         self.launcher.wait(0.05)
         live: list[LocalWatch] = [watch for watch in watches if not watch.has_ended()]
         if signum := stop.requested():
-            if any(watch.verdict is None for watch in live):
-                log.info("Stopping: the trials are saving. A second signal ends them at once.")
             for watch in live:
                 watch.end("interrupted", str(Interrupted(signum)), signum)
         if (started := time.monotonic()) >= self.next_scan:
@@ -48,6 +49,12 @@ class LocalBackend:
             watch.measure()
             watch.enforce()
 
+    def leave(self, watches: Sequence[Any]) -> bool:
+        if not self.is_stopping:
+            log.info("Stopping: the trials are saving. A second signal ends them at once.")
+        self.is_stopping = True
+        return False
+
     def abort(self) -> None:
         self.launcher.kill_all()
 
@@ -60,7 +67,7 @@ class LocalWatch:
         self.peak_mb = self.descendants_mb = 0.0
         self.is_finishing = trial.status == "completed"
         before = trial.folder.record()
-        self.pid_before, self.seconds_before = before.get("pid"), before.get("seconds", 0)
+        self.owner_before, self.seconds_before = _owner(before), before.get("seconds", 0)
         if not self.is_finishing:
             trial.save()
             trial.status, trial.error = "running", ""
@@ -148,7 +155,7 @@ class LocalWatch:
             completed and in_time and self.verdict[0] not in ("oom", "failed")
         ):
             return self.verdict
-        began = record.get("pid") != self.pid_before  # or else the record is an earlier attempt's
+        began = _owner(record) != self.owner_before  # or else the record is an earlier attempt's
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
         return "failed", f"the process {self.child.ending()}" if began else self.last_words()
@@ -165,3 +172,7 @@ class LocalWatch:
             file.seek(KEPT_LOG_BYTES)
             file.write(b"\n[... cut ...]\n" + end)
             file.truncate()
+
+
+def _owner(record: dict[str, Any]) -> tuple[Any, Any]:
+    return record.get("host"), record.get("pid")

@@ -16,7 +16,7 @@ from engine.sweep.space import Choice, Dimension, Interval, parse_space
 log = logging.getLogger(__name__)
 
 MAX_GRID = 10_000
-FIXED = ("task", "output_dir", "select", "sweep", "format_version")
+FIXED = ("task", "output_dir", "select", "sweep", "slurm", "format_version")
 CHANGEABLE = (
     *changes.MOVABLE,
     *(f"sweep.{key}" for key in ("trials", "parallel", "trials_per_gpu", "timeout", "retries")),

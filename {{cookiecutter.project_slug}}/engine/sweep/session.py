@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, Interrupted, RunError
-from engine.process import stop
+from engine.process import slurm, stop
 from engine.process.calls import call
 from engine.process.launcher import TORCH, Launcher
 from engine.run.folder import new_folder
 from engine.run.job import Job
 from engine.sweep import capacity
+from engine.sweep.backend import Backend
+from engine.sweep.cluster import SlurmBackend
 from engine.sweep.display import first_error, log_groups, log_leaderboard
 from engine.sweep.driver import Driver
 from engine.sweep.folder import FAILURES, SweepFolder, Trial, shown
@@ -41,6 +43,8 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
     """Returns the result for stdout."""
     with contextlib.ExitStack() as stack:
         saved = folder.record() if folder else {}
+        if on_slurm := plan.settings.backend == "slurm":
+            _require_slurm(plan, folder)
         earlier: dict[str, Any] = {}
         if folder and saved:
             stack.enter_context(folder.owned())
@@ -58,7 +62,12 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         data_mb, data = _try_data(launcher, plan, groups[0], earlier)
         total = plan.trials // len(plan.groups) * len(groups)
         needs = {key: checked[key] for key in ("cores", "devices", "gpus")}
-        room = capacity.divide(plan.settings, total, **needs, data_mb=data_mb)
+        backend: Backend
+        if on_slurm:
+            backend, room = SlurmBackend(plan.config), capacity.on_slurm(plan.settings, total)
+        else:
+            backend = LocalBackend(launcher, plan.settings)
+            room = capacity.divide(plan.settings, total, **needs, data_mb=data_mb)
 
         label = f"{plan.config.task}-sweep"
         folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
@@ -81,7 +90,7 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         job = replace(job, layers=plan.layers, originals=folder.originals())
         job = replace(job, sweep_dir=folder.path, prepared=checked["prepared"])
         driver = Driver(folder, plan, checked["select"], room, job, retry_failed, skipped)
-        driver.run(LocalBackend(launcher, plan.settings))
+        driver.run(backend)
 
         if plan.group_key:
             log_groups(driver.group_rows(), str(plan.settings.for_each), driver.select)
@@ -95,6 +104,12 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         return _outcome(driver, resume)
 
 
+def _require_slurm(plan: Plan, folder: SweepFolder | None) -> None:
+    slurm.require(plan.config, folder.path if folder else plan.config.output_dir)
+    if plan.config.slurm.nodes > 1:
+        raise InputError("A trial runs on one node, so slurm.nodes must be 1 in a sweep.")
+
+
 def _continuing(
     folder: SweepFolder, plan: Plan, trials: list[Trial]
 ) -> tuple[Plan, dict[str, Any]]:
@@ -106,9 +121,9 @@ def _continuing(
 
 
 def _trials_at_rest(folder: SweepFolder) -> list[Trial]:
-    """Once the last driver's supervisor has ended those that were running."""
+    """Once the last driver's supervisor has ended those that were running. Slurm's go on."""
     trials = list(folder.trials().values())
-    for trial in trials:
+    for trial in trials if Plan.from_record(folder.record()).settings.backend == "local" else ():
         if trial.status == "running":
             with trial.folder.owned(wait_seconds=10):
                 pass

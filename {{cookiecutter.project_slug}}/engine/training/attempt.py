@@ -32,7 +32,7 @@ from engine.training.placement import Placement
 log = logging.getLogger(__name__)
 
 _BEFORE_TRAINING = {"config.yaml", "original", "run.json", "train.log", "summary.txt"}
-_BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", ".run.lock"}
+_BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", "requirements.txt", ".run.lock"}
 
 
 class Attempt:
@@ -75,6 +75,7 @@ class Attempt:
                 files.write_text(folder.config_file, to_yaml(self.config))
             else:
                 folder.save_originals(self.job.originals)
+                files.write_text(folder.path / "requirements.txt", self.job.requirements)
                 files.write_text(folder.config_file, to_yaml(self.config))
                 first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
                 folder.update(**now, exact=True, resumes=[], **first, **self.job.provenance)
@@ -106,6 +107,8 @@ class Attempt:
             or key in ("hardware.channels_last", "hardware.compile")
             or (key == "hardware.tf32" and not on_cpu)
         ]
+        if self.config.hardware.compile:  # its kernels depend on the shapes that it has met so far
+            inexact.append("hardware.compile")
         if not on_cpu and not self.config.train.deterministic:
             inexact.append("a GPU without train.deterministic")
         epochs = saved.train.epochs

@@ -30,7 +30,7 @@ def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> 
         calls = []
         # They meet through a file, as torch's TCP store would listen on every interface. Their
         # own connections then take free ports on loopback.
-        joined = partial(_as_rank, placement, (Path(name) / "store").as_uri(), function)
+        joined = partial(_as_rank, placement, str(Path(name) / "store"), function)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         for rank in range(placement.ranks):
             environment = {
@@ -78,7 +78,7 @@ def _has_failed(call: Call) -> bool:
     return False
 
 
-def _as_rank(placement: Placement, rendezvous: str, function: Callable[[], T]) -> T:
-    ranks.join(placement.device, rendezvous)
+def _as_rank(placement: Placement, store_file: str, function: Callable[[], T]) -> T:
+    ranks.join(placement.device, store_file)
     log_to_stderr(logging.ERROR if ranks.rank() else logging.INFO)
     return function()

@@ -68,11 +68,15 @@ def check_sweep(
         return {}
     prepared: dict[str, str | None] = {}
     skipped: dict[str, str] = {}
+    usable = set()
     for (group, _), config in zip(points, configs, strict=True):
         try:
             if data_key(config) not in prepared and group not in skipped:
                 prepared[data_key(config)] = prepare(task_type(config))
+            usable.add(group)
         except InputError as error:  # such as a group that is too small: the others can go on
+            if group in usable:  # then the point is at fault
+                raise
             skipped[group] = str(error)
     if len(skipped) == len({group for group, _ in points}):
         raise InputError(next(iter(skipped.values())))
@@ -122,6 +126,8 @@ def try_data(layers: list[Layer], earlier: Fingerprint) -> tuple[float, Fingerpr
 
 def _count_gpus(config: Config) -> int:
     hardware = config.hardware
+    if config.sweep.backend == "slurm":  # this machine's say nothing
+        return config.slurm.gpus
     if hardware.device in ("cpu", "mps"):
         return int(hardware.device == "mps")
     cards = claims.usable(hardware, gpus.survey(), torch_build())

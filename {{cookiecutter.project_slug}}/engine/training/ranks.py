@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from engine.run.job import STORE_VARIABLE
+
 T = TypeVar("T")
 
 
@@ -18,16 +20,21 @@ def count() -> int:
 
 
 def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    """Or in a Slurm job of several nodes, whose tasks are started the same way."""
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")
+    return STORE_VARIABLE in os.environ or all(name in os.environ for name in needed)
 
 
-def join(device: str, rendezvous: str = "env://") -> None:
+def join(device: str, store_file: str | None = None) -> None:
+    """Through a file that all ranks see, or else at torchrun's address."""
+    size, store_file = int(os.environ["WORLD_SIZE"]), store_file or os.environ.get(STORE_VARIABLE)
+    store = dist.FileStore(store_file, size) if store_file else None  # type: ignore[attr-defined]
     # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-        init_method=rendezvous,
+        store=store,
         rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
+        world_size=size,
     )
 
 

@@ -39,7 +39,7 @@ def train(job: Job) -> RunFolder:
     earlier: Mapping[str, Any] = {}
     trained, checksum = False, job.prepared.get(data_key(config))
     if folder and saved:
-        trained = folder.status() == "completed" and config.train.epochs == saved.train.epochs
+        trained = is_trained(folder, saved, config)
         if trained and folder.is_finished():
             log.info(f"{folder.path} is already complete.")
             return folder
@@ -67,6 +67,10 @@ def train(job: Job) -> RunFolder:
         fit = partial(_fit, job, folder, config, saved, placement, checksum)
         on_each_rank(placement, config.task, fit)
     return folder
+
+
+def is_trained(folder: RunFolder, saved: Config, config: Config) -> bool:
+    return folder.status() == "completed" and config.train.epochs == saved.train.epochs
 
 
 def is_other_rank() -> bool:

@@ -45,7 +45,8 @@ def choose_workers(
     if "train" in reader.in_memory:
         log.info("Loader: 0 workers, since the data is in memory.")
         return 0
-    own = config.model_dump(mode="json", exclude={"seed", "optim", "schedule", "train", "sweep"})
+    beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm"}
+    own = config.model_dump(mode="json", exclude=beside_the_point)
     subject = (placement.sweep_dir, reader.size("train")) if placement.sweep_dir else (PROJECT, own)
     cache = locks.cache_file("workers", platform.node(), placement, subject)
     # Trials and ranks that start together wait here for the first one's answer.

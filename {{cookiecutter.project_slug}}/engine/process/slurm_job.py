@@ -1,0 +1,66 @@
+"""Slurm from the inside: the first and last code of a job's every task."""
+
+import logging
+import os
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from engine.errors import exit_status
+from engine.process import stop
+from engine.run.folder import RunFolder
+from engine.run.job import STORE_VARIABLE
+from engine.run.logs import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+
+def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoReturn:
+    """SIGUSR1 warns of the time limit, and SIGTERM of a preemption. Either stops us as usual."""
+    status = 1
+    try:
+        stop.listen(for_second=False)  # Slurm repeats its signals, and in the end it kills
+        log_to_stderr()
+        id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        if int(os.environ["SLURM_NTASKS"]) > 1:
+            _become_rank(folder / "slurm" / f"{id}_{restarts}.store")
+        status = exit_status(lambda: pkgutil.resolve_name(target)(*arguments))
+        if status and stop.requested():
+            # A rank that failed would have Slurm kill the first, which may still be saving.
+            is_first = os.environ["SLURM_PROCID"] == "0"
+            status = _requeue(id, RunFolder(folder), restarts < max_requeues) if is_first else 0
+    finally:
+        sys.stdout.flush()
+        os._exit(status)  # past submitit, which would add a traceback to each failure
+
+
+def _become_rank(store: Path) -> None:
+    """As torchrun would have it. The ranks meet through a file, so no port has to be agreed on."""
+    os.environ["RANK"], os.environ["WORLD_SIZE"] = (
+        os.environ["SLURM_PROCID"],
+        os.environ["SLURM_NTASKS"],
+    )
+    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    os.environ["LOCAL_WORLD_SIZE"] = "1"  # Slurm has shared out the cores already
+    os.environ[STORE_VARIABLE] = str(store)
+
+
+def _requeue(id: str, folder: RunFolder, allowed: bool) -> int:
+    """Unless Slurm has decided already: a cancelled job must stay so, and it requeues by itself."""
+    asked = ["squeue", "--noheader", "--format=%T", f"--jobs={id}"]
+    state = subprocess.run(asked, capture_output=True, text=True)
+    if not state.returncode and state.stdout.strip() != "RUNNING":
+        return 0
+    reason = "it was requeued slurm.max_requeues times"
+    if allowed:
+        log.info(f"Requeueing job {id}.")
+        done = subprocess.run(["scontrol", "requeue", id], capture_output=True, text=True)
+        if not done.returncode:
+            return 0
+        reason = f"it could not be requeued ({done.stderr.strip()})"
+    log.warning(message := f"Slurm job {id} ran out of time, and {reason}.")
+    if folder.status() != "completed":
+        folder.record_ending("timeout", message)
+    return 1
