@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import ogb_folders
-from scratch import chosen, harness, in_project, timed
+from scratch import chosen, harness, in_project, ogb_folders, timed
 
 PEER = Path(__file__).with_name("graph_pyg.py").absolute()
 WORKERS = 2  # the peer's; with none it is a little slower

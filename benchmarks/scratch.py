@@ -12,8 +12,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import harness
+import ogb_folders
 
-__all__ = ["chosen", "harness", "in_project", "start", "timed"]
+__all__ = ["chosen", "harness", "in_project", "ogb_folders", "start", "timed"]
 
 
 def chosen(*parts: Callable[[], None]) -> list[Callable[[], None]]:

@@ -1,4 +1,4 @@
-"""The checks that need a real card: `make test-gpu`. They use the starter task."""
+"""The checks that need a real card: `make test-gpu`. Most use the starter task."""
 
 import json
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from engine.config.declared import task_names
 from engine.config.sections import Hardware
 from engine.hardware import claims, gpus
 from engine.training.nested import leaves
@@ -17,13 +18,13 @@ pytestmark = pytest.mark.skipif(not CARDS, reason="there is no GPU that this tor
 two_cards = pytest.mark.skipif(len(CARDS) < 2, reason="needs two GPUs")
 
 
-def train(folder, *arguments, script="train.py"):
+def train(folder, *arguments, script="train.py", task="starter"):
     flag = "--run-dir" if script == "train.py" else "--sweep-dir"
     command = [
         sys.executable,
         script,
         "-c",
-        "configs/starter.yaml",
+        f"configs/{task}.yaml",
         flag,
         folder,
         "hardware.device=cuda",
@@ -49,9 +50,12 @@ def test_checkpoints_hold_only_cpu_tensors(tmp_path):
         assert {tensor.device.type for tensor in tensors} == {"cpu"}
 
 
-def test_a_deterministic_run_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("task", sorted({"starter", "graph", "reversi"} & set(task_names())))
+def test_a_deterministic_run_resumes_exactly(tmp_path, task):
+    keys = ["train.deterministic=true", "schedule.name=constant"]
+    keys += ["data.parts=2"] if task == "graph" else []
     for folder, epochs in (("parts", 1), ("parts", 3), ("whole", 3)):
-        train(tmp_path / folder, "train.deterministic=true", f"train.epochs={epochs}")
+        train(tmp_path / folder, *keys, f"train.epochs={epochs}", task=task)
     torch.testing.assert_close(
         weights(tmp_path / "parts"), weights(tmp_path / "whole"), rtol=0, atol=0
     )

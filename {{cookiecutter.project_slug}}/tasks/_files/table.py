@@ -51,7 +51,7 @@ class Table:
         """Their names in lower case, with _ for a space."""
         if twice := [name for name in self.columns if self.columns.count(name) > 1]:
             raise InputError(f"{path}, row {self.header_line}: two columns are named {twice[0]}.")
-        # One text for a column takes a sixth of the memory of one for each cell.
+        # One text for a column takes far less memory than one for each cell.
         parts: list[list[str]] = [[] for _ in header]
         lines = []
         checked = self._checked(rows, header)

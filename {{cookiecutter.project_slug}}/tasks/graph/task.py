@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from engine import InputError, SupervisedTask
-from tasks._files.table import Table
 from tasks.graph import csv_files, ogb_files
 from tasks.graph.config import Csv, GraphConfig, Ogb, is_multi_label
 from tasks.graph.graph import SPLITS, Graph
 from tasks.graph.model import GraphNet
 from tasks.graph.parts import Inputs, Part, Parts, Targets, deal, subgraph
+from tasks.graph.queries import nodes_named
 from tasks.graph.sources import load_graph
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,8 @@ class GraphTask(SupervisedTask):
                 f"data.parts and data.eval_parts can be at most {len(graph.x) // 2}: "
                 f"this graph has {len(graph.x)} nodes."
             )
-        if (
-            self.config.select.metric == "val/rocauc"
-            and not _varying(graph.labels[graph.nodes("val")]).any()
-        ):
+        labels = graph.labels[graph.nodes("val")]
+        if self.config.select.metric == "val/rocauc" and not _varying(labels).any():
             raise InputError(
                 "No label has both values among the validation nodes, so there is no ROC-AUC. "
                 "Give them more nodes, or set select.metric=val/loss."
@@ -139,7 +137,7 @@ class GraphTask(SupervisedTask):
                 )
         ids = graph.ids or [str(number) for number in range(len(graph.x))]
         numbers = {node: number for number, node in enumerate(ids)}
-        wanted = [n for text in inputs for n in self.nodes_named(text, numbers)]
+        wanted = [n for text in inputs for n in nodes_named(text, numbers, data)]
         outputs = self.outputs(model, graph)
         for number in wanted if inputs else numbers.values():
             if is_multi_label(data):
@@ -149,27 +147,6 @@ class GraphTask(SupervisedTask):
                 chance, label = outputs[number].softmax(0).max(0)
                 row = {"prediction": names[label], "probability": round(float(chance), 6)}
             yield {"node": ids[number], **row}
-
-    def nodes_named(self, text: str, numbers: dict[str, int]) -> list[int]:
-        data, path = self.config.data, Path(os.path.expanduser(text))
-        if text in numbers:
-            return [numbers[text]]
-        if text == "all":
-            return list(numbers.values())
-        if not os.path.isfile(path):
-            raise InputError(f"{text!r} is not a node's id, a CSV file of ids, or the word all.")
-        own = data if isinstance(data, Csv) else Csv(path=path)
-
-        def is_node(cells: list[str]) -> bool:
-            return len(cells) == 1 and (cells[0] in numbers or cells[0].isdecimal())
-
-        table = Table(path, own, own.id, is_data=is_node, index=csv_files.INDEX)
-        column = csv_files.id_column(table, own.id)
-        nodes = table.text(column)
-        if strays := [row for row, node in enumerate(nodes) if node not in numbers]:
-            raise table.error(strays[0], column, "is not a node of the graph")
-        log.info(f"{path}: {len(nodes):,} ids in column {column}.")
-        return [numbers[node] for node in nodes]
 
 
 def _varying(labels: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import json
+import operator
 import re
 from typing import Any
 
@@ -25,30 +26,16 @@ _DECIDED_BY = {
     "num_threads": "hardware.threads",
     "seed": "seed",
 }
-_DART_ONLY = {
-    "drop_rate",
-    "max_drop",
-    "skip_drop",
-    "xgboost_dart_mode",
-    "uniform_drop",
-    "drop_seed",
-}
+_DART_ONLY = {"drop_rate", "max_drop", "skip_drop", "uniform_drop", "drop_seed"}
+_DART_ONLY |= {"xgboost_dart_mode"}
 # These serve LightGBM's own command line or `train`, and would do nothing here.
 _UNUSED = {"config", "task", "data", "valid", "input_model", "output_model", "output_result"}
 _UNUSED |= {"header", "weight_column", "group_column", "two_round", "save_binary", "snapshot_freq"}
 _UNUSED |= {"early_stopping_min_delta", "first_metric_only", "metric_freq", "eval_at"}
 _FOR_CLASSES = {"binary", "multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr"}
 _FOR_NUMBERS = {"regression", "regression_l2", "l2", "mse", "rmse", "regression_l1", "l1", "mae"}
-_FOR_NUMBERS |= {
-    "huber",
-    "fair",
-    "poisson",
-    "quantile",
-    "mape",
-    "gamma",
-    "tweedie",
-    "cross_entropy",
-}
+_FOR_NUMBERS |= {"huber", "fair", "poisson", "quantile", "mape", "gamma", "tweedie"}
+_FOR_NUMBERS |= {"cross_entropy"}
 _OWN = [key for key in Booster.model_fields if key not in ("name", "params")]
 
 
@@ -100,21 +87,14 @@ def _bags(model: Booster) -> bool:
 
 def check_against_data(model: Booster, schema: dict[str, Any]) -> None:
     classes, features = len(schema["classes"]), schema["features"]
-    suitable = (
-        _FOR_NUMBERS if not classes else _FOR_CLASSES - ({"binary"} if classes > 2 else set())
-    )
+    suitable = {0: _FOR_NUMBERS, 2: _FOR_CLASSES}.get(classes, _FOR_CLASSES - {"binary"})
     if model.objective not in (None, *suitable):
         kind = f"{classes} classes" if classes else "regression"
         raise InputError(f"model.objective is {model.objective}, and data.kind {kind}.")
-    signs = _extra(model).get("monotone_constraints")  # a wrong one makes LightGBM abort
-    if signs is not None and not (
-        isinstance(signs, list)
-        and len(signs) == len(features)
-        and all(
-            s == 0 if "categories" in f else s in (-1, 0, 1)
-            for s, f in zip(signs, features, strict=True)
-        )
-    ):
+    signs = _extra(model).get("monotone_constraints", [0] * len(features))
+    allowed = [(0,) if "categories" in feature else (-1, 0, 1) for feature in features]
+    is_list = isinstance(signs, list) and len(signs) == len(features)
+    if not is_list or not all(map(operator.contains, allowed, signs)):  # LightGBM would abort
         raise InputError(
             "model.params.monotone_constraints must list -1, 0 or 1 for each feature, with 0 for "
             f"text: {', '.join(feature_names(schema))}."
@@ -133,18 +113,14 @@ def lightgbm_params(
         # Left to itself, LightGBM times both ways, and they round differently.
         "force_col_wise": not _extra(model).get("force_row_wise", False),
     }
-    return (
-        defaults
-        | _extra(model)
-        | model.model_dump(include=set(_OWN))
-        | {
-            "objective": objective,
-            "num_class": classes if classes and objective != "binary" else 1,
-            "boosting": model.name,
-            "num_threads": threads,
-            "seed": seed % 2**31,
-        }
-    )
+    decided = {
+        "objective": objective,
+        "num_class": classes if classes and objective != "binary" else 1,
+        "boosting": model.name,
+        "num_threads": threads,
+        "seed": seed % 2**31,
+    }
+    return defaults | _extra(model) | model.model_dump(include=set(_OWN)) | decided
 
 
 def patience(model: Booster) -> int | None:
