@@ -64,6 +64,7 @@ def scale() -> None:
 def groups() -> None:
     write_table(24_000, groups=20)
     keys = [*DATA, "data.group=ticker", "sweep.trials=10", "model.rounds=100"]
+    keys += ["model.num_leaves=31", "model.max_depth=6"]  # so that the trials need the same
     sweep = start(*SWEEP, "--sweep-dir", "groups", *keys)
     driver, sizes, seen = psutil.Process(sweep.pid), [], set()
     while sweep.poll() is None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -7,6 +8,10 @@ import pytest
 
 import slurm_cluster
 from engine import InputError
+from engine.process.slurm_queue import Queued
+from engine.run.folder import RunFolder
+from engine.sweep.cluster import SlurmWatch
+from engine.sweep.folder import Trial
 from harness import assert_same_run, config_of, record, results, until
 from slurm_cluster import slurm
 
@@ -50,7 +55,7 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
         "slurm={partition: main, cpus: 2, memory_mb: 3000, minutes: 7, options: {comment: a $(b)}}"
     ]
     trials = [Path("my sweep/trials", str(number)) for number in range(5)]
-    first = cli.start_sweep("probe", "my sweep", *keys)
+    first = cli.start_sweep("probe", "my sweep", *keys, SBATCH_TIMELIMIT=30, SBATCH_JOB_NAME="x")
     ids = [job_of(trial) for trial in trials[:3]]
     os.kill(first.pid, signal.SIGINT)
     assert f"scancel {' '.join(ids)}" in first.wait(130).err and submissions("my sweep") == 3
@@ -78,6 +83,7 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
     ]
     assert rows[1]["error"] == f"Slurm job {ids[1]} was cancelled" and "boom" in rows[3]["error"]
     assert f"Slurm job {ids[2]} ended as FAILED" in rows[2]["error"]
+    assert record(trials[0])["command"][1].endswith("sweep.py")
     assert submissions("my sweep") == 5 and Path("my sweep/report.html").exists()
     assert third.result["best"]["run"] == str(trials[0].absolute())
 
@@ -115,7 +121,14 @@ def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, 
 
 def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks(cli, cluster):
     keys = ["--submit", "slurm.nodes=2"]
-    id = cli.train("toy", "nodes", *keys, GLOO_SOCKET_IFNAME="lo", TOY_SLOW_TRAIN=0.1).result["job"]
+    id = cli.train(
+        "toy",
+        "nodes",
+        *keys,
+        GLOO_SOCKET_IFNAME="lo",
+        SQUEUE_PARTITION="urgent",
+        TOY_SLOW_TRAIN=0.1,
+    ).result["job"]
     until(lambda: is_training("nodes"))
     slurm("scancel", "--signal=USR1", id)
     cli.train("toy", "local", "hardware.devices=2")
@@ -124,9 +137,18 @@ def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks
     assert len(record(Path("nodes"))["resumes"]) == 1
 
 
-def test_a_winners_last_step_is_a_job_too(cli, cluster):
-    best = cli.sweep("shops", "sweep", *ON_SLURM, "x=2,1").result["best"]
-    assert best["metrics"]["test/loss"] == 2 and submissions("sweep") == 3
+def test_a_limit_on_queued_jobs_is_waited_out_and_a_winners_last_step_is_a_job(cli, cluster):
+    """Such limits need accounting, so a script stands before the real sbatch."""
+    Path("bin").mkdir()
+    Path("bin/sbatch").write_text(
+        '#!/bin/sh\n[ -z "$(squeue -h)" ] || { echo QOSMaxSubmitJobPerUserLimit >&2; exit 1; }\n'
+        f'exec {shutil.which("sbatch")} "$@"\n'
+    )
+    Path("bin/sbatch").chmod(0o755)
+    path = f"{Path('bin').absolute()}:{os.environ['PATH']}"
+    sweep = cli.sweep("shops", "sweep", *ON_SLURM, "x=2,1", PATH=path)
+    assert sweep.result["best"]["metrics"]["test/loss"] == 2 and submissions("sweep") == 3
+    assert sweep.err.count("QOSMaxSubmitJobPerUserLimit") == 1
 
 
 def test_what_slurm_refuses_is_shown_and_can_be_corrected(cli, cluster):
@@ -135,6 +157,19 @@ def test_what_slurm_refuses_is_shown_and_can_be_corrected(cli, cluster):
     keys = ["--submit", "slurm.partition=main", "slurm.options.hold=true"]
     id = cli.run("train.py", "--resume", "run", *keys).result["job"]
     assert slurm("squeue", "-h", "-j", id, "-o", "%T") == "PENDING"
+    assert f"scancel {id}" in cli.run("train.py", "--resume", "run", status=2).err
+    assert record(Path("run"))["status"] == "interrupted"
+
+
+def test_a_job_that_the_queue_has_forgotten_is_a_failure(monkeypatch):
+    monkeypatch.setattr("engine.sweep.cluster.STALE_SECONDS", 0)
+    trial = Trial(0, RunFolder(Path("trial")), {}, seed=0)
+    trial.save()
+    watch = SlurmWatch(config_of("starter"), trial, job=None)
+    watch.adopt(Queued("7", "RUNNING", ""))
+    watch.observe(None)
+    assert watch.has_ended() and "job 7 vanished" in watch.conclude()
+    assert (trial.status, trial.failures) == ("failed", 1)
 
 
 def test_without_slurm_nothing_runs_and_the_message_says_so(cli):
@@ -144,7 +179,7 @@ def test_without_slurm_nothing_runs_and_the_message_says_so(cli):
 
 
 @pytest.mark.parametrize(
-    "key", ['slurm.partition="a\\ntouch x"', "slurm.options={'a b': c}", "slurm.options.time=5"]
+    "key", ['slurm.partition="a\\ntouch x"', "slurm.options={'a b': c}", "slurm.options.job=x"]
 )
 def test_text_cannot_leave_its_line_of_the_job_script(key):
     with pytest.raises(InputError, match="slurm"):

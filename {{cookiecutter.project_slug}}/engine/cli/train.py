@@ -1,5 +1,6 @@
 """Train one model from a YAML config, or continue a run."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from engine.cli import command
 from engine.config.layers import Layer, read_layers
 from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
+from engine.errors import InputError, RunError
+from engine.process import slurm_queue
 from engine.run.files import to_json
 from engine.run.folder import RunFolder
 from engine.run.job import Job
@@ -34,11 +37,12 @@ def main(argv: list[str]) -> None:
         layers = RunFolder(run_dir).saved_layers() + list(map(Layer, args.overrides))
     else:
         layers, originals = read_layers(args.config, args.overrides)
-    check_engine_keys(layers)
+    name = check_engine_keys(layers).task
     if run_dir and not args.dry_run:
         RunFolder(run_dir).refuse_foreign()
         if not args.submit:
             RunFolder(run_dir).refuse_live()
+            _refuse_queued(name, run_dir)
 
     from engine.training.task import load_task
 
@@ -59,3 +63,14 @@ def main(argv: list[str]) -> None:
     folder = session.train(job)
     if not session.is_other_rank():
         print(to_json({"run": os.fspath(folder.path), "metrics": folder.record()["metrics"]}))
+
+
+def _refuse_queued(task: str, run_dir: Path) -> None:
+    job = None
+    if (run_dir / "slurm").is_dir():
+        with contextlib.suppress(RunError):  # the folder has been copied off the cluster
+            job = slurm_queue.jobs().get(slurm_queue.job_name(task, run_dir))
+    if job and job.is_live():
+        raise InputError(
+            f"{run_dir} is Slurm job {job.id}. To run it here, first: scancel {job.id}"
+        )

@@ -298,12 +298,14 @@ class Slurm(Section):
     @field_validator("options")
     @classmethod
     def _are_free_flags(cls, options: dict[str, Any]) -> dict[str, Any]:
-        ours = "array cpus-per-task error gres job-name mem no-requeue nodes ntasks ntasks-per-node"
+        ours = "array clusters cpus-per-task error gpus gpus-per-node gpus-per-task gres job-name "
+        ours += "mem no-requeue nodes ntasks ntasks-per-node output parsable partition quiet "
+        ours += "requeue signal test-only time wait wrap"
         for flag in options:
             if not re.fullmatch(r"[a-z][a-z-]+", flag):
                 raise ValueError(f"{flag!r} is not a long flag of sbatch, such as mail-user")
-            if flag in f"{ours} output partition requeue signal time wait wrap".split():
-                raise ValueError(f"{flag} follows from the other slurm keys")
+            if any(each.startswith(flag) for each in ours.split()):  # sbatch takes abbreviations
+                raise ValueError(f"{flag} is decided by the engine and the other slurm keys")
         return options
 
     def seconds_to_save(self) -> int:

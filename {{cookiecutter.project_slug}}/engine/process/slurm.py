@@ -1,35 +1,25 @@
-"""Slurm from the outside: submitting through submitit, and asking the queue.
-
-A job is known by its name, which follows from its run folder. So no job id has to be stored, and
-none can be lost between `sbatch` and a crash. Only `squeue` is asked: `sacct` needs accounting.
-"""
+"""Submitting a Slurm job, through submitit."""
 
 import contextlib
-import hashlib
 import importlib.util
+import io
 import os
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine.config.declared import PROJECT
-from engine.config.sections import Config
-from engine.errors import InputError, RunError
+from engine.config.sections import Config, Slurm
+from engine.errors import InputError
 from engine.process import slurm_job, stop
 
-ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
-ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"}
+WAITING = "its Slurm job has not started"  # what a run's record says until then
 _SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # the user's, not a surrounding job's
-
-
-class Queued(NamedTuple):
-    name: str
-    state: str
-    reason: str  # why it waits
+_OURS = ["JOB_NAME", "TIMELIMIT", "SIGNAL", "NO_REQUEUE", "OUTPUT", "ERROR", "OPEN_MODE", "GRES"]
+_OURS += ["ARRAY_INX", "WAIT", "CLUSTERS"]
 
 
 def require(config: Config, folder: Path) -> None:
@@ -52,8 +42,8 @@ def require(config: Config, folder: Path) -> None:
         raise InputError(f"slurm.gpus is {gpus}, so set hardware.devices={gpus} or all.")
 
 
-def job_name(config: Config, folder: Path) -> str:
-    return f"{config.task}-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]}"
+def output_of(folder: Path, id: str) -> Path:
+    return folder / "slurm" / f"{id}_0_log.out"
 
 
 def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any) -> str:
@@ -87,50 +77,28 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
         srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
     )
     try:
-        with stop.deferred(), stop.shielding_children(), _outside_any_job():
+        quiet = contextlib.redirect_stderr(io.StringIO())  # submitit would print our error first
+        with stop.deferred(), stop.shielding_children(), _own_environment(slurm), quiet:
             job = executor.submit(slurm_job.run, folder, slurm.max_requeues, target, *arguments)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        for left in [*folder.glob(f"slurm/{'?' * 32}.pkl"), *folder.glob("slurm/.submission*")]:
+            if not left.is_symlink():
+                left.unlink()
         raise InputError(f"Slurm refused the job. See the slurm keys.\n{error}".strip()) from None
     return str(job.job_id)
 
 
 @contextlib.contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """A driver may run in a job itself, and its allocation must not leak into those it submits."""
-    names = [name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SUBMITIT_"))]
-    names = names if "SLURM_JOB_ID" in names else []
-    hidden = {name: os.environ.pop(name) for name in names if not name.startswith(_SETTINGS)}
+def _own_environment(slurm: Slurm) -> Iterator[None]:
+    """Without the variables that would overrule the script, or that describe a job around us."""
+    flags = [*_OURS, *(flag.upper().replace("-", "_") for flag in slurm.options)]
+    flags += ["PARTITION"] * bool(slurm.partition) + ["MEM_PER_NODE"] * bool(slurm.memory_mb)
+    names = [f"SBATCH_{flag}" for flag in flags]
+    if "SLURM_JOB_ID" in os.environ:
+        inherited = [n for n in os.environ if n.startswith(("SLURM_", "SLURMD_", "SUBMITIT_"))]
+        names += [name for name in inherited if not name.startswith(_SETTINGS)]
+    hidden = {name: os.environ.pop(name) for name in set(names) & os.environ.keys()}
     try:
         yield
     finally:
         os.environ.update(hidden)
-
-
-def queue() -> dict[str, Queued]:
-    """Our user's jobs by id. Slurm forgets one a few minutes after its end."""
-    who = f"--user={os.getuid()}"
-    lines = _ask("squeue", "--noheader", "--all", "--states=all", who, "--format=%i|%T|%r|%j")
-    rows = [line.split("|", 3) for line in lines.splitlines() if line.count("|") >= 3]
-    return {id: Queued(name, state, reason) for id, state, reason, name in rows}
-
-
-def live_jobs() -> dict[str, str]:
-    """The id for each name."""
-    return {job.name: id for id, job in queue().items() if job.state not in ENDED}
-
-
-def cancel(id: str) -> None:
-    _ask("scancel", id)
-
-
-def _ask(*command: str) -> str:
-    # A user's SQUEUE_PARTITION or the like would hide jobs from us.
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
-    try:
-        with stop.shielding_children():
-            done = subprocess.run(command, capture_output=True, env=clean, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RunError(f"{command[0]} failed: {error}") from None
-    if done.returncode:
-        raise RunError(f"{command[0]} failed: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout.decode(errors="replace")

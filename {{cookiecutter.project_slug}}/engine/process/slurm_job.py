@@ -3,16 +3,22 @@
 import logging
 import os
 import pkgutil
-import subprocess
+import signal
 import sys
+import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from engine.errors import exit_status
+from engine.config.layers import Layer
+from engine.config.sections import Config
+from engine.errors import RunError, exit_status
 from engine.process import stop
+from engine.process.slurm_queue import ask
 from engine.run.folder import RunFolder
-from engine.run.job import STORE_VARIABLE
+from engine.run.job import STORE_VARIABLE, Job
 from engine.run.logs import log_to_stderr
+from engine.run.provenance import provenance, requirements
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +37,8 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
             # A rank that failed would have Slurm kill the first, which may still be saving.
             is_first = os.environ["SLURM_PROCID"] == "0"
             status = _requeue(id, RunFolder(folder), restarts < max_requeues) if is_first else 0
+    except Exception:
+        traceback.print_exc()
     finally:
         sys.stdout.flush()
         os._exit(status)  # past submitit, which would add a traceback to each failure
@@ -47,19 +55,34 @@ def _become_rank(store: Path) -> None:
     os.environ[STORE_VARIABLE] = str(store)
 
 
+def on_this_node(job: Job, config: Config) -> Job:
+    """With this machine and today's code as its provenance, on the devices that it asked for."""
+    layers = list(job.layers)
+    if not config.slurm.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # not every cluster hides other people's
+    elif config.hardware.device == "auto":
+        layers.append(Layer("hardware.device=cuda"))  # rather than hold a GPU and use the CPU
+    here = provenance() | {key: job.provenance[key] for key in ("command", "cwd")}
+    return replace(job, layers=layers, provenance=here, requirements=requirements())
+
+
 def _requeue(id: str, folder: RunFolder, allowed: bool) -> int:
     """Unless Slurm has decided already: a cancelled job must stay so, and it requeues by itself."""
-    asked = ["squeue", "--noheader", "--format=%T", f"--jobs={id}"]
-    state = subprocess.run(asked, capture_output=True, text=True)
-    if not state.returncode and state.stdout.strip() != "RUNNING":
-        return 0
+    try:
+        if ask("squeue", "--noheader", "--all", "--format=%T", f"--jobs={id}") != "RUNNING":
+            return 0
+    except RunError as error:
+        log.warning(error)
+        if stop.requested() != signal.SIGUSR1:
+            return 1
     reason = "it was requeued slurm.max_requeues times"
     if allowed:
         log.info(f"Requeueing job {id}.")
-        done = subprocess.run(["scontrol", "requeue", id], capture_output=True, text=True)
-        if not done.returncode:
+        try:
+            ask("scontrol", "requeue", id)
             return 0
-        reason = f"it could not be requeued ({done.stderr.strip()})"
+        except RunError as error:
+            reason = f"it could not be requeued ({error})"
     log.warning(message := f"Slurm job {id} ran out of time, and {reason}.")
     if folder.status() != "completed":
         folder.record_ending("timeout", message)

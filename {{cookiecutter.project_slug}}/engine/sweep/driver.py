@@ -80,7 +80,8 @@ class Driver:
 
     def work_off(self, backend: Backend, display: Display) -> None:
         found = {n for n in self.waiting if n in self.trials and backend.has_job(self.trials[n])}
-        self.waiting = deque(sorted(self.waiting, key=lambda number: number not in found))
+        self.waiting = deque(number for number in self.waiting if number not in found)
+        self.running += [self.start(backend, number) for number in sorted(found)]
         unwritten = True
         while True:
             while self.may_start() and self.capacity.has_room(len(self.running)):
@@ -104,10 +105,8 @@ class Driver:
 
     def has_given_up(self) -> bool:
         """Not before each group has had a try."""
-        enough = max(
-            self.settings.give_up_after,
-            len(self.plan.groups) * self.seeds * bool(self.plan.group_key),
-        )
+        one_round = len(self.plan.groups) * self.seeds if self.plan.group_key else 0
+        enough = max(self.settings.give_up_after, one_round)
         return len(self.failed_now) >= enough and not any(
             trial.status == "completed" for trial in self.trials.values()
         )

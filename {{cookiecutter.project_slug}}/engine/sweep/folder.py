@@ -85,6 +85,8 @@ def read_trial(number: int, path: Path) -> Trial | None:
         return None
     trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
     trial.refresh()
+    if trial.status in FAILURES:  # whoever should have counted it may not have lived to
+        trial.failures = max(1, trial.failures)
     return trial
 
 

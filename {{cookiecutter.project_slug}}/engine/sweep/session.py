@@ -166,6 +166,8 @@ def _try_data(launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any
 def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     trials = [driver.trials[number] for number in sorted(driver.trials)]
     failed = [trial for trial in trials if trial.status in FAILURES]
+    if all(trial.status == "interrupted" for trial in trials):
+        raise RunError(f"Every trial was stopped from outside. To finish them: {resume}")
     if not any(trial.status == "completed" for trial in trials):
         left = f"{len(driver.waiting)} were not started (sweep.give_up_after). To go on: {resume}\n"
         raise RunError(
