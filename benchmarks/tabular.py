@@ -1,6 +1,6 @@
 """The tabular task: beside RandomizedSearchCV, at a million rows, and over many groups.
 
-Arguments choose among: search (15 minutes), scale (3), groups (2) and weather (1).
+Arguments choose among: search (10 minutes), scale (3), groups (2) and weather (1).
 """
 
 import json
@@ -18,7 +18,7 @@ from scratch import chosen, harness, in_project, start, timed
 PEER = Path(__file__).with_name("tabular_sklearn.py").absolute()
 SWEEP = ["sweep.py", "-c", "configs/sweeps/tabular.yaml"]
 DATA = ["data.name=csv", "data.path=table.csv", "data.target=y", "data.time=date"]
-ROUNDS = 200
+ROUNDS = 100  # the default of LightGBM's scikit-learn estimators
 
 
 def write_table(rows: int, groups: int = 0) -> None:
@@ -34,18 +34,14 @@ def write_table(rows: int, groups: int = 0) -> None:
 
 
 def search() -> None:
-    """The peer cannot stop early, so one comparison turns that off here too."""
-    times: dict[str, list[float]] = {"ours": [], "ours, every round": [], "scikit-learn": []}
-    keys, scores = [*DATA, "sweep.trials=12", f"model.rounds={ROUNDS}"], {}
+    """The shipped 30 trials. The peer cannot stop early, so that is turned off here too."""
+    times: dict[str, list[float]] = {"ours": [], "scikit-learn": []}
+    keys, scores = [*DATA, f"model.rounds={ROUNDS}", "model.patience=null"], {}
     for repeat in range(3):
-        for name, more in (("ours", []), ("ours, every round", ["model.patience=null"])):
-            write_table(100_000)  # anew, so that no run finds it in the cache
-            folder = Path(f"{name}-{repeat}")
-            times[name].append(timed(*SWEEP, "--sweep-dir", folder, *keys, *more))
-            scores[name] = json.loads(Path("stdout.txt").read_text())["best"]["metrics"][
-                "test/rmse"
-            ]
-        times["scikit-learn"].append(timed(PEER, "table.csv", folder / "results.csv", ROUNDS))
+        write_table(100_000)  # anew, so that no run finds it in the cache
+        times["ours"].append(timed(*SWEEP, "--sweep-dir", repeat, *keys))
+        scores["ours"] = json.loads(Path("stdout.txt").read_text())["best"]["metrics"]["test/rmse"]
+        times["scikit-learn"].append(timed(PEER, "table.csv", f"{repeat}/results.csv", ROUNDS))
         scores["scikit-learn"] = float(Path("stdout.txt").read_text())
     for name, seconds in times.items():
         low, middle, high = sorted(seconds)

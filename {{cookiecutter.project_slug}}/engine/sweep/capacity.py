@@ -18,6 +18,11 @@ class Capacity:
     memory_mb: float  # for all trials together; infinite when the user has set `parallel`
     trial_mb: float  # what a trial is thought to need; it rises as trials complete
 
+    def share_between(self, trials: int) -> None:
+        """With fewer of them than fit, each gets more cores."""
+        if self.cores and trials < self.parallel:
+            self.cores, self.parallel = self.cores * self.parallel // trials, trials
+
     def has_room(self, running: int) -> bool:
         fits = (running + 1) * self.trial_mb <= self.memory_mb
         return running == 0 or (running < self.parallel and fits)

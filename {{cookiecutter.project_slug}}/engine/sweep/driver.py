@@ -76,6 +76,7 @@ class Driver:
                 self.waiting += [trial.number for trial in best if not trial.folder.is_finished()]
                 if self.waiting:
                     log.info(f"Making the final model of {len(self.waiting)} winner(s).")
+                    self.capacity.share_between(len(self.waiting))
                     self.work_off(backend, display)
 
     def work_off(self, backend: Backend, display: Display) -> None:

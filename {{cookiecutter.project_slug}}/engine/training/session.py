@@ -43,7 +43,7 @@ def train(job: Job) -> RunFolder:
         if trained and folder.is_finished():
             log.info(f"{folder.path} is already complete.")
             return folder
-        earlier = _choices_to_repeat(folder, saved, config)
+        earlier = {} if trained else _choices_to_repeat(folder, saved, config)
         if trained or (folder.path / "last.pt").exists():
             checksum = folder.record().get("data")
     check_saves(config)
