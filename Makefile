@@ -45,7 +45,7 @@ demo: $(READY)
 	@echo "The run and the sweep are in $(CURDIR)/demo/runs. Open report.html in the sweep's folder."
 
 test: $(READY)
-	"$(PYTHON)" -m pytest -n 2
+	"$(PYTHON)" -m pytest -n 2 --dist worksteal
 
 test-gpu: $(READY)
 	cd "$(TEMPLATE)" && "$(PYTHON)" -m pytest -p no:cacheprovider tests/test_gpu.py
