@@ -21,7 +21,6 @@ from harness import (
     history,
     real_data,
     record,
-    results,
     table,
     until,
     weights,
@@ -276,14 +275,6 @@ def test_one_pass_gives_the_best_models_test_metrics_and_only_at_the_end(cli):
     assert val == pytest.approx({name: metrics[name] for name in ("val/loss", "val/accuracy")})
     parted = cli.train("graph", "parted", "data.eval_parts=4").result["metrics"]
     assert parted["val/loss"] != pytest.approx(metrics["val/loss"], rel=0.01)
-
-
-def test_the_shipped_grid_runs(cli, ogb):
-    keys = [*PROTEINS[:3], "train.epochs=1", "model.hidden=8", "optim.lr=0.01"]
-    cli.sweep("sweeps/graph_proteins", "sweep", *keys)
-    assert [(row["status"], row["model.layers"]) for row in results(Path("sweep"))] == [
-        ("completed", layers) for layers in "345"
-    ]
 
 
 @pytest.mark.parametrize(

@@ -89,14 +89,14 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
 
 
 def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, cluster, reference):
-    """Three at once, since they mostly wait."""
+    """Three at once, since they mostly wait. Slurm warns the first after 30 to 60 s."""
     timed = cli.train(
         "toy",
         "timed",
         "--submit",
-        "slurm.minutes=1",
+        "slurm.minutes=2",
         "slurm.options.nodelist=one",
-        TOY_SLOW_TRAIN=0.9,
+        TOY_SLOW_TRAIN=1.7,
     )
     again = cli.run("train.py", "--resume", "timed", "--submit")
     assert again.result["job"] == timed.result["job"] and submissions("timed") == 1

@@ -98,7 +98,7 @@ def test_arguments_add_to_replace_or_fix_the_files_space():
     text += "    optim.betas: [[0.1, 0.2], [0.3, 0.4]]"
     points = plan("optim.lr=5,6", "optim.l2=0", "seed=8,9", text=text).points_to_check()
     assert len(points) == 8
-    assert points[1] == {"optim.lr": "5", "optim.betas": "[0.1, 0.2]", "seed": "9"}
+    assert points[1][1] == {"optim.lr": "5", "optim.betas": "[0.1, 0.2]", "seed": "9"}
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe"])

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,11 @@ WAITING = "its Slurm job has not started"  # what a run's record says until then
 _SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # the user's, not a surrounding job's
 _OURS = ["JOB_NAME", "TIMELIMIT", "SIGNAL", "NO_REQUEUE", "OUTPUT", "ERROR", "OPEN_MODE", "GRES"]
 _OURS += ["ARRAY_INX", "WAIT", "CLUSTERS"]
+# With a short time limit, Slurm's warning can come before the job has a handler for it.
+_HOLDING_THE_WARNING = (
+    "import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); "
+    "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+)
 
 
 def require(config: Config, folder: Path) -> None:
@@ -53,7 +59,8 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
     slurm = config.slurm
     tasks = max(1, slurm.gpus) if slurm.nodes > 1 else 1  # on one node, we start the ranks
     cpus = slurm.cpus and max(1, slurm.cpus // tasks)
-    executor = submitit.SlurmExecutor(folder / "slurm")
+    python = shlex.join([sys.executable, "-S", "-c", _HOLDING_THE_WARNING])
+    executor = submitit.SlurmExecutor(folder / "slurm", python=python)
     executor.update_parameters(
         job_name=name,
         partition=slurm.partition,

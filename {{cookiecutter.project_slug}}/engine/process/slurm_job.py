@@ -32,7 +32,7 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
         id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if int(os.environ["SLURM_NTASKS"]) > 1:
             _become_rank(folder / "slurm" / f"{id}_{restarts}.store")
-        status = exit_status(lambda: pkgutil.resolve_name(target)(*arguments))
+        status = exit_status(lambda: _call(target, arguments))
         if status and stop.requested():
             # A rank that failed would have Slurm kill the first, which may still be saving.
             is_first = os.environ["SLURM_PROCID"] == "0"
@@ -42,6 +42,11 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
     finally:
         sys.stdout.flush()
         os._exit(status)  # past submitit, which would add a traceback to each failure
+
+
+def _call(target: str, arguments: tuple[Any, ...]) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
+    pkgutil.resolve_name(target)(*arguments)
 
 
 def _become_rank(store: Path) -> None:
