@@ -44,9 +44,8 @@ demo: $(READY)
 	$(MAKE) -C demo sweep PYTHON="$(PYTHON)"
 	@echo "The run and the sweep are in $(CURDIR)/demo/runs. Open report.html in the sweep's folder."
 
-# One worker more than two cores, since many tests wait: for Slurm, or for a timeout.
 test: $(READY)
-	"$(PYTHON)" -m pytest -n 3 --dist worksteal
+	"$(PYTHON)" -m pytest -n 2 --dist worksteal
 
 test-gpu: $(READY)
 	cd "$(TEMPLATE)" && "$(PYTHON)" -m pytest -p no:cacheprovider tests/test_gpu.py
