@@ -1,4 +1,5 @@
 TEMPLATE := {{cookiecutter.project_slug}}
+DEVICE := cpu
 
 ifdef PYTHON
 READY :=
@@ -18,7 +19,7 @@ help:
 	@echo "make test-gpu   run the checks that need a GPU"
 	@echo "make lint       ruff, mypy and the direction of imports"
 	@echo "make generated  update the JSON Schemas and the config reference"
-	@echo "make bench      run the benchmarks"
+	@echo "make bench      run the benchmarks; DEVICE=cuda compares with the peers on a GPU"
 	@echo "make soak       kill and resume a run 100 times"
 	@echo "Each installs into .venv first. PYTHON= names the absolute path of another interpreter."
 
@@ -62,6 +63,7 @@ generated: $(READY)
 	PYTHONPATH="$(TEMPLATE)" "$(PYTHON)" tests/reference.py
 
 bench: $(READY)
+	"$(PYTHON)" benchmarks/training_speed.py --device $(DEVICE)
 	"$(PYTHON)" benchmarks/accuracy.py
 	"$(PYTHON)" benchmarks/sweep_cost.py
 	"$(PYTHON)" benchmarks/sweep_leak.py

@@ -1,6 +1,6 @@
 """The graph task on a generated graph of ogbn-proteins' size, beside the usual PyG recipe.
 
-Arguments choose among: epoch (10 minutes), trial (25), grid (10) and cora (3).
+The parts are epoch (10 minutes), trial (25), grid (10) and cora (3).
 """
 
 import json
@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from scratch import chosen, harness, in_project, ogb_folders, timed
+from comparison import in_turn, show
+from scratch import PEERS, harness, in_project, ogb_folders, parse_arguments, timed
 
-PEER = Path(__file__).with_name("graph_pyg.py").absolute()
+PEER = PEERS / "pyg_recipe.py"
 WORKERS = 2  # the peer's; with none it is a little slower
 OURS = ["train.py", "-c", "configs/graph_proteins.yaml", "data.path=full"]
 
@@ -56,13 +57,13 @@ def describe(name: str, result: dict[str, Any]) -> None:
 
 
 def epoch() -> None:
-    times: dict[str, list[float]] = {"ours": [], "PyG": []}
-    for repeat in range(3):
-        times["ours"].append(statistics.median(ours(f"epoch-{repeat}", 3)["epoch_seconds"]))
-        times["PyG"] += peer(1, WORKERS)["epoch_seconds"]
-    for name, seconds in times.items():
-        low, middle, high = sorted(seconds)
-        print(f"an epoch, {name}: {middle:.2f} s ({low:.2f} to {high:.2f})")
+    def own(repeat: int) -> float:
+        return float(statistics.median(ours(f"epoch-{repeat}", 3)["epoch_seconds"]))
+
+    def pyg(repeat: int) -> float:
+        return float(peer(1, WORKERS)["epoch_seconds"][0])
+
+    show("An epoch (s)", in_turn({"ours": own, "PyG": pyg}))
 
 
 def trial() -> None:
@@ -93,10 +94,13 @@ def cora() -> None:
 if sys.argv[1:] == ["write"]:
     write_graph()
 else:
-    parts = chosen(epoch, trial, grid, cora)
+    parts, script = (
+        parse_arguments(__doc__, epoch, trial, grid, cora).parts,
+        Path(__file__).resolve(),
+    )
     with in_project():
         if {epoch, trial} & set(parts):  # in a child, so that its memory is given back
-            subprocess.run([sys.executable, PEER.with_name("graph_speed.py"), "write"], check=True)
+            subprocess.run([sys.executable, script, "write"], check=True)
             describe("1 epoch and an evaluation, with the conversion", ours("first", 1))
         for part in parts:
             part()

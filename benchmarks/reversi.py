@@ -1,18 +1,20 @@
 """Reversi: the environment beside OpenSpiel's, and what the shipped config learns.
 
-Arguments choose among: steps (1 minute) and learning (12).
+The parts are steps (1 minute) and learning (12).
 """
 
 import random
-import statistics
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyspiel
 
-from scratch import chosen, harness, in_project, timed
+from comparison import in_turn, show
+from scratch import harness, in_project, parse_arguments, timed
 
 sys.path.insert(0, str(harness.TEMPLATE))
 
@@ -43,17 +45,14 @@ def openspiel(observe: bool) -> None:
 
 
 def steps() -> None:
-    for observe in (False, True):
-        rates: dict[str, list[float]] = {"ours": [], "openspiel": []}
-        for side in [ours, openspiel] * 5:
-            started = time.perf_counter()
-            side(observe)
-            rates[side.__name__].append(GAMES * MOVES / (time.perf_counter() - started))
-        for name, each in rates.items():
-            print(
-                f"{name}, {'with' if observe else 'without'} observations: "
-                f"{statistics.median(each):,.0f} steps/s ({min(each):,.0f} to {max(each):,.0f})"
-            )
+    def rate(side: Callable[[bool], None], observe: bool, repeat: int) -> float:
+        started = time.perf_counter()
+        side(observe)
+        return GAMES * MOVES / (time.perf_counter() - started)
+
+    for title, observe in {"Moves alone": False, "With the network's inputs": True}.items():
+        sides = {side.__name__: partial(rate, side, observe) for side in (ours, openspiel)}
+        show(f"{title} (steps a second)", in_turn(sides, 5), ",.0f", rates=True)
 
 
 def learning() -> None:
@@ -67,5 +66,5 @@ def learning() -> None:
             )
 
 
-for part in chosen(steps, learning):
+for part in parse_arguments(__doc__, steps, learning).parts:
     part()

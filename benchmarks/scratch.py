@@ -1,5 +1,6 @@
 """A freshly generated project in a temporary folder, with the tests' tasks in it."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -14,21 +15,33 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import harness
 import ogb_folders
 
-__all__ = ["chosen", "harness", "in_project", "ogb_folders", "start", "timed"]
+__all__ = ["PEERS", "harness", "in_project", "ogb_folders", "parse_arguments", "start", "timed"]
+
+PEERS = Path(__file__).resolve().parent / "peers"
 
 
-def chosen(*parts: Callable[[], None]) -> list[Callable[[], None]]:
-    """Those that the command line names, or else all."""
+def parse_arguments(
+    description: str | None, *parts: Callable[[], None], on_any_device: bool = False
+) -> argparse.Namespace:
+    """Its `parts` are those that the command line names, or else all."""
     named = {part.__name__: part for part in parts}
-    if unknown := set(sys.argv[1:]) - named.keys():
-        sys.exit(f"There is no part {unknown.pop()}, only {', '.join(named)}.")
-    return [named[name] for name in sys.argv[1:] or named]
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    if on_any_device:
+        parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+        parser.add_argument("--repeats", type=int, help="instead of each part's own number")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.parts) - named.keys():
+        parser.error(f"there is no part {unknown.pop()}, only {', '.join(named)}")
+    args.parts = [named[name] for name in args.parts or named]
+    return args
 
 
 @contextlib.contextmanager
 def in_project() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the project
         with contextlib.chdir(harness.project_with_test_tasks(folder)):
             timed("train.py", "-c", "toy.yaml", "--dry-run")  # compiles the project's modules
             yield

@@ -1,6 +1,6 @@
 """The tabular task: beside RandomizedSearchCV, at a million rows, and over many groups.
 
-Arguments choose among: search (10 minutes), scale (3), groups (2) and weather (1).
+The parts are search (10 minutes), scale (3), groups (2) and weather (1).
 """
 
 import json
@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from scratch import chosen, harness, in_project, start, timed
+from comparison import in_turn, show
+from scratch import PEERS, harness, in_project, parse_arguments, start, timed
 
-PEER = Path(__file__).with_name("tabular_sklearn.py").absolute()
 SWEEP = ["sweep.py", "-c", "configs/sweeps/tabular.yaml"]
 DATA = ["data.name=csv", "data.path=table.csv", "data.target=y", "data.time=date"]
 ROUNDS = 100  # the default of LightGBM's scikit-learn estimators
@@ -35,17 +35,22 @@ def write_table(rows: int, groups: int = 0) -> None:
 
 def search() -> None:
     """The shipped 30 trials. The peer cannot stop early, so that is turned off here too."""
-    times: dict[str, list[float]] = {"ours": [], "scikit-learn": []}
     keys, scores = [*DATA, f"model.rounds={ROUNDS}", "model.patience=null"], {}
-    for repeat in range(3):
+
+    def ours(repeat: int) -> float:
         write_table(100_000)  # anew, so that no run finds it in the cache
-        times["ours"].append(timed(*SWEEP, "--sweep-dir", repeat, *keys))
+        seconds = timed(*SWEEP, "--sweep-dir", repeat, *keys)
         scores["ours"] = json.loads(Path("stdout.txt").read_text())["best"]["metrics"]["test/rmse"]
-        times["scikit-learn"].append(timed(PEER, "table.csv", f"{repeat}/results.csv", ROUNDS))
+        return seconds
+
+    def peer(repeat: int) -> float:
+        """On the points that our first sweep drew. Each of ours draws the same."""
+        seconds = timed(PEERS / "sklearn_search.py", "table.csv", "0/results.csv", ROUNDS)
         scores["scikit-learn"] = float(Path("stdout.txt").read_text())
-    for name, seconds in times.items():
-        low, middle, high = sorted(seconds)
-        print(f"{name}: {middle:.1f} s ({low:.1f} to {high:.1f}), test RMSE {scores[name]:.3f}")
+        return seconds
+
+    show("30 trials, whole command (s)", in_turn({"ours": ours, "scikit-learn": peer}))
+    print("  test RMSE:", ", ".join(f"{name} {score:.3f}" for name, score in scores.items()))
 
 
 def scale() -> None:
@@ -87,7 +92,7 @@ def weather() -> None:
     print(f"both cities in {seconds:.0f} s")
 
 
-parts = chosen(search, scale, groups, weather)
+parts = parse_arguments(__doc__, search, scale, groups, weather).parts
 with in_project():
     for part in parts:
         part()

@@ -177,3 +177,12 @@ def on_a_terminal(*arguments, **environment):
     os.close(ours)
     assert process.wait() == 0, shown.decode()
     return shown.decode()
+
+
+def write_idx_files(folder, images, labels, is_test):
+    """MNIST's own files, as torchvision leaves them after a download."""
+    folder.mkdir(parents=True)
+    for kind, array in (("images-idx3", images), ("labels-idx1", labels)):
+        for name, part in (("train", np.delete(array, is_test, 0)), ("t10k", array[is_test])):
+            header = np.array([0x800 + part.ndim, *part.shape], ">i4").tobytes()
+            (folder / f"{name}-{kind}-ubyte").write_bytes(header + part.astype("u1").tobytes())

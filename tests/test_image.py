@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import shutil
-import struct
 import tarfile
 import threading
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -17,7 +16,7 @@ from PIL import Image
 
 import harness
 from engine import InputError
-from harness import assert_same_run, weights
+from harness import assert_same_run, weights, write_idx_files
 from tasks.image.augment import augment_images
 from tasks.image.config import Augment, Cnn, Folder, ImageConfig, Torchvision
 from tasks.image.files import read_image
@@ -266,16 +265,9 @@ def test_pretrained_weights_come_from_torchs_cache_with_a_new_head(name, monkeyp
     ("name", "folder"), [("mnist", "MNIST"), ("fashion-mnist", "FashionMNIST")]
 )
 def test_downloaded_data_sets_are_read_in_torchvisions_layout(cli, name, folder):
-    (raw := Path("data", folder, "raw")).mkdir(parents=True)
-    for part, count in (("train", 100), ("t10k", 20)):
-        labels = np.arange(count, dtype=np.uint8) % 2
-        pixels = np.repeat(labels * np.uint8(255), 28 * 28).tobytes()
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4i", 2051, count, 28, 28) + pixels
-        )
-        (raw / f"{part}-labels-idx1-ubyte").write_bytes(
-            struct.pack(">2i", 2049, count) + labels.tobytes()
-        )
+    labels = np.arange(120) % 2
+    images = np.repeat(labels * 255, 28 * 28).reshape(-1, 28, 28)
+    write_idx_files(Path("data", folder, "raw"), images, labels, is_test=slice(20))
     done = cli.train("image", RUN, f"data.name={name}", "loader.batch_size=8", "train.epochs=2")
     assert done.result["metrics"]["test/accuracy"] == 1
     assert torch.load(RUN / "best.pt")["info"]["classes"][1] == {"mnist": "1"}.get(name, "Trouser")
