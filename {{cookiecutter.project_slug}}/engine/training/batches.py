@@ -20,13 +20,15 @@ from engine.training.task import defines
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
 
+Rows = NDArray[np.int64]
+
 
 class Ticket(NamedTuple):
     """An order for one rank's part of a batch. It is all that a loader worker needs to know."""
 
     split: str
     epoch: int
-    indices: NDArray[np.int64]
+    indices: Rows
     total: int = 0  # samples in the whole batch, over all ranks
     filler: bool = False  # a rank without samples still has to take part in the step
 
@@ -104,6 +106,7 @@ class Reader:
             for split, dataset in self.splits.items()
             if not defines(task, "collate") and (found := _as_tensors(dataset))
         }
+        self.augments = defines(task, "augment")
 
     def __str__(self) -> str:
         own = [f"{len(self.source):,} batches an epoch from the task"] if self.source else []
@@ -129,11 +132,14 @@ class Reader:
         return len(self.splits[split])
 
     def __getitem__(self, ticket: Ticket) -> Batch:
+        augmenting = self.augments and ticket.split == "train"
+        if ticket.split in self.in_memory and not augmenting:  # it runs none of the task's code
+            return Batch(*self.read(ticket), len(ticket.indices), ticket.total, ticket.filler)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
         try:
             inputs, targets = self.read(ticket)
-            if ticket.split == "train":
+            if augmenting:
                 reseed(self.task.config.seed, "augment", ticket.epoch, int(ticket.indices[0]))
                 inputs, targets = self.task.augment(inputs, targets)
         finally:
@@ -143,8 +149,7 @@ class Reader:
     def read(self, ticket: Ticket) -> tuple[Any, Any]:
         if ticket.split in self.in_memory:
             (inputs, targets), rows = self.in_memory[ticket.split]
-            index = torch.from_numpy(ticket.indices)
-            index = index if rows is None else rows[index]
+            index = torch.from_numpy(ticket.indices if rows is None else rows[ticket.indices])
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[ticket.split], []
         _set_epoch(dataset, ticket.epoch)
@@ -162,12 +167,12 @@ def _set_epoch(dataset: Any, epoch: int) -> None:
             _set_epoch(inner, epoch)
 
 
-def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
+def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Rows | None] | None:
     """The two tensors behind a TensorDataset or a subset of one, and the subset's rows."""
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return dataset.tensors, None
     if type(dataset) is Subset and (inner := _as_tensors(dataset.dataset)):
-        rows = torch.as_tensor(dataset.indices, dtype=torch.int64)
+        rows = torch.as_tensor(dataset.indices, dtype=torch.int64).numpy()
         return inner[0], rows if inner[1] is None else inner[1][rows]
     return None
 

@@ -109,7 +109,7 @@ class Trainer:
 
             loss = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
             at.step += 1
-            self.losses.add(at.step, loss, sum(batch.total for batch in batches))
+            self.losses.add(at.step, loss, sum([batch.total for batch in batches]))
 
             progress.advance(at.step, label)
             if at.step % train.log_every_steps == 0 and at.step < last_step:

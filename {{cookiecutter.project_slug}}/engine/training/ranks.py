@@ -10,13 +10,15 @@ from engine.run.job import STORE_VARIABLE
 
 T = TypeVar("T")
 
+_rank, _count = 0, 1  # every step asks, and torch takes longer to answer
+
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return _rank
 
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return _count
 
 
 def under_torchrun() -> bool:
@@ -27,15 +29,14 @@ def under_torchrun() -> bool:
 
 def join(device: str, store_file: str | None = None) -> None:
     """Through a file that all ranks see, or else at torchrun's address."""
-    size, store_file = int(os.environ["WORLD_SIZE"]), store_file or os.environ.get(STORE_VARIABLE)
+    global _rank, _count
+    own, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store_file = store_file or os.environ.get(STORE_VARIABLE)
     store = dist.FileStore(store_file, size) if store_file else None  # type: ignore[attr-defined]
     # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-        store=store,
-        rank=int(os.environ["RANK"]),
-        world_size=size,
-    )
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=own, world_size=size)
+    _rank, _count = own, size
 
 
 def gather(value: T) -> list[T]:

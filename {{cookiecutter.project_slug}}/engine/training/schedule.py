@@ -3,16 +3,13 @@
 import math
 from typing import Any
 
-from engine.config.sections import Config, Cosine, Plateau, Step, TimedSchedule
+from engine.config.sections import Config, TimedSchedule
 
 
 class RateSchedule:
     def __init__(self, config: Config, steps_per_epoch: int) -> None:
-        self.lr, self.shape, self.steps_per_epoch = (
-            config.optim.lr,
-            config.schedule,
-            steps_per_epoch,
-        )
+        self.lr, self.shape = config.optim.lr, config.schedule
+        self.steps_per_epoch = steps_per_epoch
         self.warmup_steps = round(self.shape.warmup_epochs * steps_per_epoch)
         self.last_step = math.inf
         if isinstance(self.shape, TimedSchedule):
@@ -23,19 +20,19 @@ class RateSchedule:
         """For the optimizer step of this number, counted from 0."""
         shape, step = self.shape, int(min(step, self.last_step))
         factor = min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
-        if isinstance(shape, Cosine) and step >= self.warmup_steps:
+        if shape.name == "cosine" and step >= self.warmup_steps:
             done = (step - self.warmup_steps) / (self.last_step + 1 - self.warmup_steps)
             factor = (
                 shape.final_factor + (1 - shape.final_factor) * (1 + math.cos(math.pi * done)) / 2
             )
-        elif isinstance(shape, Step):
+        elif shape.name == "step":
             factor *= shape.factor ** (step // self.steps_per_epoch // shape.every_epochs)
-        elif isinstance(shape, Plateau):
+        elif shape.name == "plateau":
             factor *= shape.factor**self.reductions
         return self.lr * factor
 
     def validated(self, validations_since_best: int) -> None:
-        if isinstance(self.shape, Plateau) and validations_since_best:
+        if self.shape.name == "plateau" and validations_since_best:
             self.reductions += validations_since_best % self.shape.patience == 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Stepper:
         self, task: "SupervisedTask", model: nn.Module, device: torch.device, strategy: str
     ) -> None:
         self.task, self.config, self.device = task, task.config, device
+        self.device_type = device.type
         hardware = self.config.hardware
         self.model = model.to(device)
         if hardware.channels_last:
@@ -37,7 +38,7 @@ class Stepper:
         self.optimizer = optim.build_optimizer(model, self.config.optim)
         self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.penalised = optim.penalised(model, self.config.optim)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=hardware.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(device.type) if hardware.precision == "fp16" else None
         self.autocast: Any = contextlib.nullcontext
         if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
             self.autocast = partial(torch.autocast, device.type, dtype)
@@ -61,42 +62,50 @@ class Stepper:
 
     def step(self, batches: Sequence[Batch], number: int, lr: float) -> Tensor:
         """Returns this rank's part of the mean loss, still on the device."""
-        backward = partial(self._backward, number, sum(b.total for b in batches))
+        backward = partial(self._backward, number, sum([batch.total for batch in batches]))
         if self.ddp:
             loss = backward(self.splitter.pieces(batches))  # one rank cannot start over alone
         else:
             self.statistics.take()
             loss = self.splitter.run(backward, batches, undo=self.statistics.restore)
-        self.scaler.unscale_(self.optimizer)
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
         if self.config.optim.l2:
             optim.add_l2_gradient(self.penalised, self.config.optim.l2)
         if self.config.train.clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.config.train.clip_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
         return loss
 
     def _backward(self, number: int, total: int, pieces: list[Batch]) -> Tensor:
         for parameter in self.parameters:
             parameter.grad = None
-        reseed(self.config.seed, "step", number, ranks.rank(), device=self.device.type)
-        count, losses = ranks.count(), []
-        for position, piece in enumerate(pieces, 1):
-            share = 0.0 if piece.filler else piece.size / total
-            more_to_come = position < len(pieces)
-            with self.ddp.no_sync() if self.ddp and more_to_come else contextlib.nullcontext():
-                inputs, targets = nested.to_device(piece[:2], self.device)
-                with self.autocast():
-                    outputs = self.task.forward(self._model_for(piece), inputs)
-                    loss = self.task.loss(outputs, targets)
-                loss = loss.mean() if loss.dim() else loss
-                # DDP averages over the ranks, where we need the sum of their shares.
-                weighted = loss if share * count == 1 else loss * (share * count)
-                self.scaler.scale(weighted).backward()
-            losses.append(loss.detach() if share == 1 else loss.detach().float() * share)
-        return sum(losses[1:], losses[0])
+        reseed(self.config.seed, "step", number, ranks.rank(), device=self.device_type)
+        if len(pieces) == 1:
+            return self._backward_piece(pieces[0], total)
+        with self.ddp.no_sync() if self.ddp else contextlib.nullcontext():
+            losses = [self._backward_piece(piece, total) for piece in pieces[:-1]]
+        return sum([*losses[1:], self._backward_piece(pieces[-1], total)], losses[0])
+
+    def _backward_piece(self, piece: Batch, total: int) -> Tensor:
+        """Adds to the gradients, and returns the piece's share of the mean loss."""
+        inputs, targets = piece.inputs, piece.targets
+        if self.device_type != "cpu":
+            inputs, targets = nested.to_device((inputs, targets), self.device)
+        with self.autocast():
+            loss = self.task.loss(self.task.forward(self._model_for(piece), inputs), targets)
+        loss = loss.mean() if loss.dim() else loss
+        share = 0.0 if piece.filler else piece.size / total
+        weight = share * ranks.count()  # DDP averages over the ranks, where we need their sum
+        weighted = loss if weight == 1 else loss * weight
+        (self.scaler.scale(weighted) if self.scaler else weighted).backward()
+        return loss.detach() if share == 1 else loss.detach().float() * share
 
     def _model_for(self, piece: Batch) -> Any:
         """DataParallel could leave a card with one sample, on which BatchNorm cannot train."""
@@ -138,14 +147,14 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self.optimizer.state_dict(),
-            "scaler": self.scaler.state_dict(),
+            "scaler": self.scaler.state_dict() if self.scaler else {},
             "micro_batch": self.splitter.limit,
             "micro_batch_asked": self.config.hardware.micro_batch,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optim.restore_optimizer(self.optimizer, state["optimizer"])
-        if state["scaler"]:
+        if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_batch_asked"] == self.config.hardware.micro_batch:
             self.splitter.limit = state["micro_batch"]
