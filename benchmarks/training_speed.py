@@ -224,11 +224,17 @@ def start() -> None:
 
 
 def l2() -> None:
-    """The penalty's value and its gradient, added to gradients that are there already."""
+    """The penalty's gradient, added to gradients that are there already.
+
+    We need its value only for a logged row, where autograd has to compute it in every step.
+    """
     parameters, alpha = list(torchvision.models.resnet18().to(args.device).parameters()), 1e-4
 
-    def ours() -> float:
+    def ours() -> None:
         optim.add_l2_gradient(parameters, alpha)
+
+    def logged() -> float:
+        ours()
         return optim.l2_penalty(parameters, alpha)
 
     def autograd() -> float:
@@ -241,14 +247,16 @@ def l2() -> None:
             w.grad = torch.full_like(w, alpha)
         return side(), [w.grad for w in parameters]
 
-    def milliseconds(side: Callable[[], float], repeat: int) -> float:
+    def milliseconds(side: Callable[[], object], repeat: int) -> float:
         started = time.perf_counter()
         for _ in range(20):
-            side()  # reading the value waits for the device
+            side()
+        parameters[-1].sum().item()  # waits for the device
         return (time.perf_counter() - started) * 1e3 / 20
 
-    torch.testing.assert_close(outcome(ours), outcome(autograd), rtol=1e-4, atol=1e-9)
-    sides = {side.__name__: partial(milliseconds, side) for side in (ours, autograd)}
+    torch.testing.assert_close(outcome(logged), outcome(autograd), rtol=1e-4, atol=1e-9)
+    named = {"ours": ours, "ours with the value": logged, "autograd": autograd}
+    sides = {name: partial(milliseconds, side) for name, side in named.items()}
     show("L2 on ResNet-18 (ms)", in_turn(sides, args.repeats or 7), targets={"autograd": 5})
 
 

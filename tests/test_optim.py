@@ -1,5 +1,6 @@
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 from engine import Config, SupervisedTask
 from engine.config.layers import Layer
 from engine.config.load import resolve
+from engine.config.sections import Adam
+from engine.training import optim
 from engine.training.batches import Batch
 from engine.training.schedule import RateSchedule
 from engine.training.step import Stepper
@@ -161,3 +164,24 @@ def test_plateau_matches_torchs(cli):
         assert math.isclose(row["train/lr"], optimizer.param_groups[0]["lr"])
         plateau.step(row["val/loss"])
     assert optimizer.param_groups[0]["lr"] < 0.1
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("scope", ["global", "own"])
+def test_optimizer_hooks_are_called(when, scope):
+    optimizer, calls = optim.build_optimizer(nn.Linear(1, 1), Adam()), []
+    register = getattr(optimizer, f"register_step_{when}_hook")
+    if scope == "global":
+        register = getattr(
+            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook"
+        )
+    with register(lambda *_: calls.append(when)):
+        optim.step(optimizer)
+    assert calls == [when]
+
+
+def test_the_profiler_sees_the_optimizers_step():
+    optimizer = optim.build_optimizer(nn.Linear(1, 1), Adam())
+    with torch.autograd.profiler.profile() as profile:
+        optim.step(optimizer)
+    assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]

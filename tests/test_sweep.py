@@ -299,3 +299,9 @@ def test_a_trial_is_not_mistaken_for_a_sweep_nor_the_reverse(cli, reference):
     (SWEEP / "sweep.json").write_text('{"format_version": 2}')
     assert "is a sweep" in cli.run("train.py", "--resume", SWEEP, status=2).err
     assert "format_version is 2" in cli.run("sweep.py", "--resume", SWEEP, status=2).err
+
+
+def test_a_grid_starts_its_longest_trials_before_its_last_short_ones(cli):
+    cli.sweep("probe", SWEEP, "probe.y=range(0,6)", "probe.seconds=0,0.3", "sweep.parallel=2")
+    assert attempts(11)[0]["started"] < attempts(10)[0]["started"]
+    assert [row["probe.seconds"] for row in results(SWEEP)] == ["0", "0.3"] * 6

@@ -1,6 +1,7 @@
 """How much of this machine is ours. `os.cpu_count()` and free RAM describe the whole host."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import sys
@@ -82,6 +83,15 @@ def set_threads(count: int) -> None:
         _in_force.update(wanted)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(count)
+
+
+def reuse_freed_memory() -> None:
+    """glibc gives a step's tensors back to the kernel, which zeroes them anew for the next step."""
+    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+        with contextlib.suppress(AttributeError):  # another C library
+            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt(trim_threshold, 256 * MB)
+            mallopt(mmap_threshold, 32 * MB)  # the most that it allows
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

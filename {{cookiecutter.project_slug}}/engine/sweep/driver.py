@@ -12,7 +12,7 @@ from engine.config.sections import Select
 from engine.config.syntax import parse_value
 from engine.process import stop
 from engine.run.job import Job
-from engine.sweep import results
+from engine.sweep import order, results
 from engine.sweep.backend import Backend, Watch
 from engine.sweep.capacity import Capacity
 from engine.sweep.display import Display
@@ -86,7 +86,7 @@ class Driver:
         unwritten = True
         while True:
             while self.may_start() and self.capacity.has_room(len(self.running)):
-                self.running.append(self.start(backend, self.waiting.popleft()))
+                self.running.append(self.start(backend, self.take_next()))
             if not self.running or (stop.requested() and backend.leave(self.running)):
                 break
             if unwritten and time.monotonic() >= self.next_write:
@@ -103,6 +103,16 @@ class Driver:
 
     def may_start(self) -> bool:
         return bool(self.waiting) and not stop.requested() and not self.has_given_up()
+
+    def take_next(self) -> int:
+        plan, parallel, number = self.plan, self.capacity.parallel, self.waiting[0]
+        near_the_end = parallel > 1 and len(self.waiting) <= order.LAST_ROUNDS * parallel
+        if near_the_end and self.settings.sampler == "grid":  # the others draw as trials start
+            places = {each: plan.locate(each) for each in self.waiting}
+            points = {n: plan.in_group(at[1], plan.grid_point(at[0])) for n, at in places.items()}
+            number = order.longest(points, self.trials.values())
+        self.waiting.remove(number)
+        return number
 
     def has_given_up(self) -> bool:
         """Not before each group has had a try."""

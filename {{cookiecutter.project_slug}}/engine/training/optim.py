@@ -1,5 +1,6 @@
 """The optimizer, and the explicit L2 penalty."""
 
+import sys
 from typing import Any
 
 import torch
@@ -43,6 +44,22 @@ def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimiz
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     fused = all(p.is_floating_point() for p in trainable)
     return kind(groups, config.lr, config.betas, config.eps, fused=fused)
+
+
+def step(optimizer: Any) -> None:
+    """torch wraps `step` for hooks and the profiler, at a tenth of a small model's whole step."""
+    try:
+        module, bare = sys.modules["torch.optim.optimizer"], type(optimizer).step.__wrapped__
+        watched = (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or module._global_optimizer_pre_hooks
+            or module._global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+    except (AttributeError, KeyError):  # the names are torch's own, and may change
+        watched = True
+    optimizer.step() if watched else bare(optimizer)
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -113,6 +113,7 @@ def _as_torchrun_says(hardware: Hardware) -> Placement:
 def occupy(placement: Placement, config: Config) -> torch.device:
     """Set this process up for its share of the placement, and return its device."""
     budget.set_threads(placement.threads)
+    budget.reuse_freed_memory()
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -80,7 +80,7 @@ class Stepper:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
-            self.optimizer.step()
+            optim.step(self.optimizer)
         return loss
 
     def _backward(self, number: int, total: int, pieces: list[Batch]) -> Tensor:
