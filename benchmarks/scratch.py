@@ -41,9 +41,7 @@ def parse_arguments(
 def in_project() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the project
         with contextlib.chdir(harness.project_with_test_tasks(folder)):
-            timed("train.py", "-c", "toy.yaml", "--dry-run")  # compiles the project's modules
             yield
 
 

@@ -15,6 +15,7 @@ PAGES = {"_files": "csv"}
 def files_of(task: str) -> list[Path]:
     page = PAGES.get(task, task)
     patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{page}.md"]
+    patterns += ["tasks/_files/dates.py"] if task == "tabular" else []
     return [path for pattern in patterns for path in sorted(Path().glob(pattern), reverse=True)]
 
 

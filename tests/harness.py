@@ -1,5 +1,6 @@
 """Running a generated project's commands as real processes."""
 
+import compileall
 import contextlib
 import csv
 import json
@@ -45,6 +46,7 @@ def project_with_test_tasks(folder):
     (project / "toy.yaml").write_text(TOY)
     for name in ("probe", "shops"):
         (project / f"{name}.yaml").write_text(f"task: {name}\nhardware: {{device: cpu}}\n")
+    compileall.compile_dir(project, quiet=1)  # once, even under PYTHONDONTWRITEBYTECODE
     return project
 
 

@@ -21,6 +21,7 @@ def test_each_value_in_the_space_gets_its_own_search_and_more_trials_only_add(cl
     assert len({path.name.lower() for path in Path("sweep/best").iterdir()}) == 2
     assert sweep.result["best"]["broken"] is None
     assert "for each shop" in cli.run("predict.py", "sweep", "1", status=2).err
+    assert "best.csv" in cli.run("evaluate.py", "sweep", status=2).err
 
     best = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=3", fresh=True).result["best"]
     assert (after := points("sweep"))[:12] == before and len(after) == 18

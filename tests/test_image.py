@@ -273,6 +273,13 @@ def test_downloaded_data_sets_are_read_in_torchvisions_layout(cli, name, folder)
     assert torch.load(RUN / "best.pt")["info"]["classes"][1] == {"mnist": "1"}.get(name, "Trouser")
 
 
+def test_a_download_with_its_own_test_set_leaves_the_rest_to_val_fraction():
+    config = harness.config_of("image", "data.name=mnist", "data.val_fraction=0.9")
+    assert config.data.val_fraction == 0.9
+    with pytest.raises(InputError, match="leave nothing"):
+        harness.config_of("image", "data.val_fraction=0.9")
+
+
 @pytest.fixture
 def server(monkeypatch):
     """Serves the test's folder on loopback."""

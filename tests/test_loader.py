@@ -67,6 +67,12 @@ def test_whole_batches_from_memory_equal_sample_by_sample():
     torch.testing.assert_close(epoch(fast, 0), epoch(slow, 0), rtol=0, atol=0)
 
 
+def test_an_augment_that_is_set_on_the_instance_is_applied():
+    task = Given(TensorDataset(torch.zeros(20, 2), torch.arange(20)))
+    task.augment = lambda inputs, targets: (inputs + 1, targets)
+    assert epoch(Reader(task), 0)[0].eq(1).all()
+
+
 def test_auto_measures_nothing_for_data_in_memory(cli):
     assert (
         "0 workers, since the data is in memory" in cli.train("starter", RUN, "train.epochs=1").err

@@ -166,6 +166,18 @@ def test_plateau_matches_torchs(cli):
     assert optimizer.param_groups[0]["lr"] < 0.1
 
 
+def test_a_task_may_edit_the_dict_that_it_is_given():
+    class Popping(Regression):
+        def forward(self, model, inputs):
+            return model(inputs.pop("x"))
+
+    stepper = Stepper(Popping(config()), new_model(), torch.device("cpu"), "single")
+    batch = Batch({"x": X}, Y, 12, 12)
+    stepper.rehearse(batch)
+    expected = (new_model()(X) - Y).square().mean().item()
+    assert stepper.step([batch], 0, 0.01).item() == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("when", ["pre", "post"])
 @pytest.mark.parametrize("scope", ["global", "own"])
 def test_optimizer_hooks_are_called(when, scope):

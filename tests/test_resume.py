@@ -238,7 +238,7 @@ def test_more_epochs_hold_the_schedules_last_rate_and_update_the_folder(cli, ref
     shutil.copytree(reference, RUN)
     cli.train("toy", RUN, "train.epochs=6", TOY_SIGNAL="train:3:15", status=143)
     assert record(RUN)["metrics"] == {}
-    cli.train("toy", RUN, "train.epochs=6")
+    assert "schedule ends with epoch 4" in cli.train("toy", RUN, "train.epochs=6").err
     first, later = history(reference), history(RUN)[len(history(reference)) :]
     assert history(RUN)[: len(first)] == first and later[-1]["epoch"] == 6
     assert {row["train/lr"] for row in later} == {first[-1]["train/lr"]}

@@ -45,6 +45,9 @@ def test_the_image_grid_runs_six_trials_in_six_processes(cli):
     winner = sweep / "trials" / max(rows, key=lambda row: float(row["val/accuracy"]))["trial"]
     assert done.result["best"]["run"] == str(winner)
     assert (winner / "original" / "image.yaml").read_bytes() == cli.config("image").read_bytes()
+    assert cli.run("evaluate.py", sweep).result["test/loss"] == pytest.approx(
+        record(winner)["metrics"]["test/loss"], rel=1e-5
+    )
     threads = f"hardware.threads={record(winner)['resolved']['threads']}"
     cli.run("train.py", "-c", sweep / "best.yaml", "--run-dir", "alone", threads, fresh=True)
     assert_same_run(Path("alone"), winner)

@@ -207,11 +207,16 @@ def test_each_groups_rows_are_encoded_for_its_own_model():
         keys = [*SALES, *QUICK, f"data.only={shop}", f"data.drop=[{unused}]"]
         (rows, splits), task = rows_and_splits(*keys), TabularTask(config_of("tabular", *keys))
         models[shop] = Model(
-            boosting.refit(rows, splits, task.params(rows, 1), 20), rows.schema, [shop]
+            boosting.refit(rows, splits, task.params(rows, 1, False), 20), rows.schema, [shop]
         )
         found[shop] = sorted(models[shop].booster.predict(rows.x))
     predicted = list(task.predict(models, ["sales.csv"]))
     assert found == {s: sorted(r["prediction"] for r in predicted if r["shop"] == s) for s in "ab"}
+
+
+def test_keys_that_only_networks_read_are_named():
+    config = config_of("tabular", "train.epochs=3", "hardware={precision: bf16, threads: 1}")
+    assert config.idle_keys() == ["train.epochs", "hardware.precision"]
 
 
 # Whole runs

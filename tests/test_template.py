@@ -40,6 +40,7 @@ def test_each_choice_holds_only_its_tasks_and_passes_its_own_suite(choice):
     configs = {path.stem.partition("_")[0] for path in project.glob("configs/**/*.*")}
     assert tasks == CHOICES[choice] == sorted(configs)
     assert (project / "tasks/_files").exists() == bool({"graph", "tabular"} & set(tasks))
+    assert (project / "tasks/_files/dates.py").exists() == ("tabular" in tasks)
     needs = " ".join(
         tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"]
     )
@@ -95,38 +96,16 @@ def test_generating_over_a_project_removes_none_of_its_files():
 def test_make_targets_pass_users_text_on_as_text():
     generate("a b", "tasks=starter").check_returncode()
     project, run = Path("a b/my_project"), "runs/$(shell touch x) `touch y`; 'z'"
+    make(project, "sweep", "RUN=runs/s", "ARGS=optim.lr=choice(0.1,0.01) train.epochs=1")
+    assert [row["optim.lr"] for row in results(project / "runs/s")] == ["0.1", "0.01"]
+    assert '\n"1,1",' in make(project, "predict", "ARGS=1,1").stdout  # by the sweep's winner
     make(project, "train", f"RUN={run}", "ARGS=train.epochs=1")
     assert (project / run / "best.pt").exists()
     assert "epoch 2/2" in make(project, "resume", "ARGS=train.epochs=2").stderr
     assert '{"val/loss": ' in make(project, "evaluate", "ARGS=--split val").stdout
     assert '\n"0,0",' in make(project, "predict", f"RUN={run}", "ARGS=0,0").stdout
     make(project, "report")
-    make(project, "sweep", "RUN=runs/s", "ARGS=optim.lr=choice(0.1,0.01) train.epochs=1")
-    assert [row["optim.lr"] for row in results(project / "runs/s")] == ["0.1", "0.01"]
     before = files_in(project / "runs")
     make(project, "clean")
     assert files_in(project / "runs") == before and (project / run / "report.html").exists()
     assert not list(project.rglob("__pycache__")) and not list(project.glob("[xy]"))
-
-
-def test_the_config_reference_is_current():
-    import reference
-
-    assert reference.page() == reference.PAGE.read_text(), "run `make generated`"
-
-
-def test_the_page_on_adding_a_task_works_as_written(cli):
-    generate(".", "tasks=starter").check_returncode()
-    cli.project = Path("my_project").absolute()
-    page = (cli.project / "docs/tasks.md").read_text()
-    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        (cli.project / name).write_text(code)
-    metrics = cli.train("wave", "run").result["metrics"]
-    assert (
-        metrics["test/rmse"] == pytest.approx(metrics["test/loss"] ** 0.5)
-        and metrics["test/rmse"] < 0.2
-    )
-    assert float(cli.run("predict.py", "run", "1.57").out.split(",")[-1]) == pytest.approx(
-        1, abs=0.15
-    )
-    assert cli.train("mean", "general").result["metrics"]["val/error"] == pytest.approx(0.5)

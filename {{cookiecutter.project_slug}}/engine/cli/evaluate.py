@@ -1,4 +1,4 @@
-"""Score a run's best model, and print the metrics as one JSON object."""
+"""Score the best model of a run or a sweep, and print the metrics as one JSON object."""
 
 import contextlib
 import sys
@@ -6,13 +6,14 @@ import sys
 from engine.cli import command
 from engine.config.layers import Layer
 from engine.config.load import check_engine_keys
+from engine.errors import InputError
 from engine.run.files import to_json
-from engine.run.folder import RunFolder
+from engine.sweep.results import winning_runs
 
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("evaluate.py", __doc__)
-    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run folder")
+    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument(
         "overrides",
@@ -22,7 +23,10 @@ def main(argv: list[str]) -> None:
         help="loader, hardware or data.path",
     )
     args = parser.parse_intermixed_args(argv)
-    folder = RunFolder(args.dir.absolute())
+    key, runs = winning_runs(args.dir.absolute())
+    if key:
+        raise InputError(f"{args.dir} has a winner for each {key}. Give a run from its best.csv.")
+    (folder,) = runs.values()
     check_engine_keys(folder.saved_layers() + list(map(Layer, args.overrides)))
 
     from engine.training import loaded, session

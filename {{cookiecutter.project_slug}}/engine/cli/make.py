@@ -30,11 +30,11 @@ def main(argv: list[str]) -> None:
             default = _default("configs" if _has_space(args) else "configs/sweeps")
             _become("sweep.py", f"--config={config or default}", *folder, *args)
         case "resume":
-            run = run or _newest("run", "sweep")
+            run = run or _newest()
             is_sweep = (command.path(run) / "sweep.json").exists()
             _become("sweep.py" if is_sweep else "train.py", f"--resume={run}", *args)
         case "evaluate" | "predict":
-            _become(f"{target}.py", run or _newest("run"), *args)
+            _become(f"{target}.py", run or _newest(runs_first=True), *args)
         case "doctor":
             _become("doctor.py", *([f"--config={config}"] if config else []), *args)
         case "tensorboard":
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
         case "report":
             from engine.sweep.report import write_report
 
-            print(write_report(command.path(run or _newest("run", "sweep"))))
+            print(write_report(command.path(run or _newest())))
         case "schema":
             _write_schemas()
 
@@ -68,9 +68,9 @@ def _has_space(args: list[str]) -> bool:
         return True  # sweep.py says what is wrong with it
 
 
-def _newest(*kinds: str) -> str:
-    records = [record for kind in kinds for record in Path("runs").glob(f"*/{kind}.json")]
-    if not records:
+def _newest(runs_first: bool = False) -> str:
+    runs, sweeps = (list(Path("runs").glob(f"*/{kind}.json")) for kind in ("run", "sweep"))
+    if not (records := runs if runs and runs_first else runs + sweeps):
         raise InputError("There is no run in runs/. Name a folder with RUN=.")
     return str(max(records, key=os.path.getmtime).parent)
 

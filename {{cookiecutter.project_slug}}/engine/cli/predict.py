@@ -12,9 +12,7 @@ from engine.config.layers import Layer
 from engine.config.load import check_engine_keys
 from engine.errors import InputError
 from engine.run import files
-from engine.run.folder import RunFolder
 from engine.run.tables import write_csv
-from engine.sweep.folder import SweepFolder
 from engine.sweep.results import winning_runs
 
 
@@ -33,9 +31,7 @@ def main(argv: list[str]) -> None:
         help="a key of data, loader or hardware, such as the inputs' data.encoding",
     )
     args = parser.parse_intermixed_args(argv)
-    key, runs = None, {"": RunFolder(args.dir.absolute())}
-    if (sweep := SweepFolder(args.dir.absolute())).record():
-        key, runs = winning_runs(sweep)
+    key, runs = winning_runs(args.dir.absolute())
     check_engine_keys([*runs.values()][0].saved_layers() + list(map(Layer, args.set)))
     if args.output:
         _check_output(args.output, args.inputs)

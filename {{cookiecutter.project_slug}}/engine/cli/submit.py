@@ -15,7 +15,6 @@ from engine.run.folder import RunFolder, new_folder
 from engine.run.job import Job
 from engine.training import session
 from engine.training.preparation import prepare
-from engine.training.supervised import SupervisedTask
 from engine.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -26,10 +25,8 @@ def submit(task: Task, job: Job) -> dict[str, Any]:
     folder = RunFolder(job.run_dir.absolute()) if job.run_dir else None
     config, saved = session.config_for(folder, task.config)
     slurm.require(config, folder.path if folder else config.output_dir)
-    if (config.slurm.nodes, config.hardware.devices) != (1, 1) and not isinstance(
-        task, SupervisedTask
-    ):
-        raise InputError(f"The {config.task} task trains in its own way, on one device only.")
+    if (config.slurm.nodes, config.hardware.devices) != (1, 1):
+        session.require_shared_loop(task)
     check_saves(config)
     if folder and (id := _live_job(config, folder)):
         log.info(f"{folder.path} is Slurm job {id} already, so nothing is submitted or changed.")

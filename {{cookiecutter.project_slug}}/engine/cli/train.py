@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def main(argv: list[str]) -> None:
         from engine.cli import sweep
 
         rest = [word for word in argv if word not in sweeping]
-        return sweep.main([w.replace("--run-dir", "--sweep-dir", w.startswith("--")) for w in rest])
+        return sweep.main([re.sub("^--run-dir", "--sweep-dir", word) for word in rest])
     parser = command.parser_for("train.py", __doc__)
     command.add_source(parser, "run")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as sweep.py does")

@@ -45,7 +45,7 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
         # Alone, mistakes in the task's sections wait for the real class: it has the validators.
         misspelt_section = tree.children.keys() - declared.model_fields.keys()
         found = whole.problems if found or problems or misspelt_section else []
-    _raise_if_any(problems + [message for _, message in found or engine.problems])
+    _raise_if_any(problems + (found or engine.problems))
     return config
 
 
@@ -53,7 +53,7 @@ def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | N
     problems: list[str] = []
     validator = Validator(config_type)
     config: C = validator.validate(merge(layers, problems, onto))
-    _raise_if_any(problems + [message for _, message in validator.problems])
+    _raise_if_any(problems + validator.problems)
     return config
 
 
@@ -75,6 +75,16 @@ def check_saves(config: Config) -> None:
 def warn_of_surprises(config: Config) -> None:
     if config.optim.l2 and config.optim.weight_decay:
         log.warning("optim.l2 and optim.weight_decay are both set, so weights are penalised twice.")
+    schedule, epochs = config.schedule, config.train.epochs
+    if (
+        schedule.name == "cosine"
+        and (schedule.epochs or epochs) < epochs
+        and not schedule.final_factor
+    ):
+        log.warning(
+            f"The cosine schedule ends with epoch {schedule.epochs}, and later epochs learn at a "
+            "rate of nearly 0. For a longer schedule, start a new run."
+        )
     select = config.select
     if natural_mode(select.metric) not in (None, select.mode):
         log.warning(f"select.mode is {select.mode}, which prefers a worse {select.metric}.")

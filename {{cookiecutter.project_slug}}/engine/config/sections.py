@@ -188,15 +188,15 @@ class Hardware(Section):
     device: str = Field(default="auto", examples=["auto", "cpu", "cuda", "cuda:0", "mps"])
     """auto, cpu, cuda, cuda:N or mps. auto and cuda take the GPUs with the most free memory."""
     devices: PositiveInt | Literal["all"] = 1
-    """How many GPUs; with device cpu, how many ranks."""
+    """How many GPUs, or all for every card with room. On the CPU, how many ranks."""
     strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
-    """auto is ddp for several devices; dp is DataParallel."""
+    """auto, single, ddp or dp (DataParallel). auto is ddp for several devices."""
     threads: PositiveInt | Auto = "auto"
     """CPU threads of each training process."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """bf16 and fp16 train in mixed precision, fp16 with a loss scaler."""
     micro_batch: PositiveInt | Auto = "auto"
-    """The most samples in a rank's training pass. Either way, out-of-memory halves it."""
+    """The most samples in a rank's forward pass; auto is all. Running out of memory halves it."""
     tf32: bool = True
     """Allow TF32 in float32 training steps on GPUs that have it."""
     channels_last: bool = False
@@ -228,7 +228,7 @@ class Sweep(Section):
     """Read by sweeps only."""
 
     sampler: Literal["grid", "random", "tpe"] = "grid"
-    """How points are chosen."""
+    """grid, random or tpe. The last two need sweep.trials."""
     space: dict[str, Any] = {}
     """For each dotted key a list, or choice(...), range(...) or interval(...)."""
     trials: PositiveInt | None = None
@@ -236,7 +236,7 @@ class Sweep(Section):
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None
     """Repeat each point with these seeds, and rank it by the mean."""
     pruner: Literal["median"] | None = None
-    """End trials whose validation curve falls behind the median of the completed ones."""
+    """median ends trials whose validation curve falls behind the median of the completed ones."""
     parallel: PositiveInt | Auto = "auto"
     """Trials at a time. auto follows the cores, memory and GPUs; under Slurm it is 16."""
     trials_per_gpu: PositiveInt = 1
@@ -287,9 +287,9 @@ class Slurm(Section):
     minutes: PositiveInt = 240
     """The time limit, at which a job saves and is requeued."""
     save_seconds: Annotated[int, Field(gt=0, le=65535)] = 120
-    """How long before the limit it starts to save; at most half of the limit counts."""
+    """How long before the time limit the job saves, capped at half of the limit."""
     max_requeues: NonNegativeInt = 20
-    """After so many, a job that runs out of time has failed."""
+    """After this many requeues, a job that runs out of time is recorded as timeout."""
     poll_seconds: PositiveFloat = 10.0
     """How often a sweep asks the queue."""
     options: dict[str, bool | Line] = {}

@@ -51,14 +51,14 @@ class Validator:
 
     def __init__(self, config_type: type[Section]) -> None:
         self.config_type = config_type
-        self.problems: list[tuple[str, str]] = []  # the dotted key, and the message
+        self.problems: list[str] = []
 
     def validate(self, tree: Node) -> Any:
         config = self.section(tree, [self.config_type], "", None)
         return None if self.problems else config
 
-    def report(self, node: Node, key: str, message: str) -> object:
-        self.problems.append((key, f"{node.place}: {message}"))
+    def report(self, node: Node, message: str) -> object:
+        self.problems.append(f"{node.place}: {message}")
         return _INVALID
 
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
@@ -66,7 +66,7 @@ class Validator:
             example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
             hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
             return self.report(
-                node, key, f"{key} holds keys such as {example}, got {node.text()}.{hint}"
+                node, f"{key} holds keys such as {example}, got {node.text()}.{hint}"
             )
         chosen = self.variant(node, variants, key, default)
         if chosen is None:
@@ -105,7 +105,7 @@ class Validator:
             return found[0]
         known = [each for variant in variants for each in names_of(variant)]
         message = f"{key}.name must be one of {', '.join(known)}, got {name.text()}."
-        self.report(name, key, message + _hint(name, str(known)))
+        self.report(name, message + _hint(name, str(known)))
         for other, child in node.children.items():
             if not any(other in variant.model_fields for variant in variants):
                 self.unknown(child, f"{key}.", other, variants)
@@ -116,7 +116,7 @@ class Validator:
         if owners := [v for v in variants if name in v.model_fields]:
             if not node.renamed:
                 names = ", ".join(n for owner in owners for n in names_of(owner)) or "another name"
-                self.report(node, key, f"{key} applies only when {prefix}name is {names}.")
+                self.report(node, f"{key} applies only when {prefix}name is {names}.")
             return
         known = list(dotted_keys(self.config_type))
         siblings = {field for variant in variants for field in variant.model_fields}
@@ -134,7 +134,7 @@ class Validator:
                 ((inner, node),) = node.children.items()
                 key += f".{inner}"
             hint = did_you_mean(key, known) if key != prefix + name else hint
-        self.report(node, prefix + name, f"unknown key {key}.{hint}")
+        self.report(node, f"unknown key {key}.{hint}")
 
     def value(self, node: Node, annotation: Any, key: str, default: Any = None) -> Any:
         """Read a written value as the kind that its key declares."""
@@ -176,7 +176,7 @@ class Validator:
             return int(data)  # 1e6
         if Path in allowed and text not in literals:
             if not text or "\0" in text:
-                return self.report(node, key, f"{key} must be a path, got {text!r}.")
+                return self.report(node, f"{key} must be a path, got {text!r}.")
             return Path(os.path.abspath(os.path.join(node.cwd, os.path.expanduser(text))))
         if datetime.date in allowed:
             with contextlib.suppress(ValueError):
@@ -198,15 +198,15 @@ class Validator:
                 continue
             if own := [d["ctx"]["error"] for d in details if d["type"] == "value_error"]:
                 text = f"{dotted or 'config'}: {own[0]}"
-                self.report(child, dotted, text if text.endswith((".", "?")) else f"{text}.")
+                self.report(child, text if text.endswith((".", "?")) else f"{text}.")
             elif child is node:
-                self.report(node, dotted, f"missing key {dotted}.")
+                self.report(node, f"missing key {dotted}.")
             else:
                 wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
                 hint = _hint(child, wanted)
                 inside = any(isinstance(part, int) for part in details[0]["loc"])
                 what = f"each item of {dotted}" if inside and "list" not in wanted else dotted
-                self.report(child, dotted, f"{what} must be {wanted}, got {child.text()}.{hint}")
+                self.report(child, f"{what} must be {wanted}, got {child.text()}.{hint}")
 
 
 def _inherited(default: Any, chosen: type[Section], node: Node) -> dict[str, Any]:

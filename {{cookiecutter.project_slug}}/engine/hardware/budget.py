@@ -12,6 +12,7 @@ import psutil
 
 MB = 2**20
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _in_force = {name: os.environ.get(name) for name in THREAD_VARIABLES}
 
 
@@ -89,9 +90,9 @@ def reuse_freed_memory() -> None:
     """glibc gives a step's tensors back to the kernel, which zeroes them anew for the next step."""
     if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
         with contextlib.suppress(AttributeError):  # another C library
-            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-            mallopt(trim_threshold, 256 * MB)
-            mallopt(mmap_threshold, 32 * MB)  # the most that it allows
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_TRIM_THRESHOLD, 256 * MB)
+            mallopt(_M_MMAP_THRESHOLD, 32 * MB)  # the most that it allows
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

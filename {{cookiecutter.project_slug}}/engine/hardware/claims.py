@@ -60,7 +60,7 @@ def usable(hardware: Hardware, found: Survey, build: TorchBuild) -> list[Card]:
 
 
 def claim(hardware: Hardware, build: TorchBuild) -> list[Card]:
-    """Cards for this process until it ends. None means that `auto` should take the CPU."""
+    """Cards for this process until it ends. With none, `auto` takes the CPU."""
     deadline = time.monotonic() + hardware.wait_seconds
     for attempt in itertools.count():
         found = survey()

@@ -99,7 +99,8 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
 def _own_environment(slurm: Slurm) -> Iterator[None]:
     """Without the variables that would overrule the script, or that describe a job around us."""
     flags = [*_OURS, *(flag.upper().replace("-", "_") for flag in slurm.options)]
-    flags += ["PARTITION"] * bool(slurm.partition) + ["MEM_PER_NODE"] * bool(slurm.memory_mb)
+    flags += ["PARTITION"] if slurm.partition else []
+    flags += ["MEM_PER_NODE"] if slurm.memory_mb else []
     names = [f"SBATCH_{flag}" for flag in flags]
     if "SLURM_JOB_ID" in os.environ:
         inherited = [n for n in os.environ if n.startswith(("SLURM_", "SLURMD_", "SUBMITIT_"))]

@@ -38,8 +38,9 @@ def log_to_file(path: Path) -> Iterator[None]:
     """CRITICAL lines go to the file alone: they are errors that stderr gets on the way out."""
     handler = _Lines(path)
     is_stderr = path.exists() and os.path.samestat(path.stat(), os.fstat(2))  # as in a trial
-    for logger in [] if is_stderr else _LOGGERS:
-        logger.addHandler(handler)
+    if not is_stderr:
+        for logger in _LOGGERS:
+            logger.addHandler(handler)
     try:
         yield
     finally:

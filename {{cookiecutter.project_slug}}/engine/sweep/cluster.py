@@ -57,7 +57,7 @@ class SlurmBackend:
             watch.submit()
             self.refusals, self.is_refused = 0, False
         except InputError as error:
-            self.refusals, self.is_refused = (self.refusals + 1) * alone, True
+            self.refusals, self.is_refused = self.refusals + 1 if alone else 0, True
             if self.refusals > MAX_REFUSALS:
                 resume = ["python", "sweep.py", "--resume", str(watch.job.sweep_dir)]
                 raise InputError(f"{error}\nAdd any new keys to: {shlex.join(resume)}") from None
@@ -116,7 +116,8 @@ class SlurmWatch:
     def adopt(self, job: Queued) -> None:
         log.info(f"trial {self.trial.number} is still Slurm job {job.id}.")
         self.id, self.seen = job.id, job
-        self.failures_if_it_fails -= self.trial.status in FAILURES  # it has counted itself
+        if self.trial.status in FAILURES:  # it has counted itself
+            self.failures_if_it_fails -= 1
         if job.state == "COMPLETING":  # cancelled just before this resume, which asks for it again
             self.evictions.add("CANCELLED")
 
@@ -143,7 +144,7 @@ class SlurmWatch:
             self.id, self.evictions = "", self.evictions - {"CANCELLED"}
         elif self.ends_at is None or self.has_result():
             is_stale = (not job or job.state == "COMPLETED") and not self.has_result()
-            self.ends_at = time.monotonic() + STALE_SECONDS * is_stale
+            self.ends_at = time.monotonic() + (STALE_SECONDS if is_stale else 0)
 
     def has_result(self) -> bool:
         folder = self.trial.folder
@@ -159,7 +160,8 @@ class SlurmWatch:
         if not (self.id and self.seen):
             return "waiting for Slurm"
         has_reason = self.seen.state == "PENDING" and self.seen.reason not in ("", "None")
-        return f"job {self.id} {self.seen.state.lower()}" + f" ({self.seen.reason})" * has_reason
+        reason = f" ({self.seen.reason})" if has_reason else ""
+        return f"job {self.id} {self.seen.state.lower()}{reason}"
 
     def end(self, status: str, cause: str) -> None:
         self.verdict = self.verdict or (status, cause)  # the next look at the queue cancels it

@@ -12,11 +12,12 @@ from engine.config.sections import Select
 from engine.config.syntax import parse_value
 from engine.process import stop
 from engine.run.job import Job
-from engine.sweep import order, results
+from engine.sweep import results
 from engine.sweep.backend import Backend, Watch
 from engine.sweep.capacity import Capacity
 from engine.sweep.display import Display
 from engine.sweep.folder import FAILURES, SweepFolder, Trial
+from engine.sweep.order import next_trial
 from engine.sweep.plan import Plan
 from engine.sweep.samplers import samplers_for
 
@@ -86,15 +87,18 @@ class Driver:
         unwritten = True
         while True:
             while self.may_start() and self.capacity.has_room(len(self.running)):
-                self.running.append(self.start(backend, self.take_next()))
+                number = next_trial(self.plan, self.waiting, self.trials, self.capacity.parallel)
+                self.waiting.remove(number)
+                self.running.append(self.start(backend, number))
             if not self.running or (stop.requested() and backend.leave(self.running)):
                 break
             if unwritten and time.monotonic() >= self.next_write:
                 unwritten = False
                 self.write_results()
-            display.show(self.running, list if self.plan.group_key else self.standings)
+            display.show(self.running, lambda: [] if self.plan.group_key else self.standings())
             backend.supervise(self.running)
-            self.prune()
+            if self.settings.pruner:
+                self.prune()
             for watch in [each for each in self.running if each.has_ended()]:
                 self.running.remove(watch)
                 self.conclude(watch, display)
@@ -103,16 +107,6 @@ class Driver:
 
     def may_start(self) -> bool:
         return bool(self.waiting) and not stop.requested() and not self.has_given_up()
-
-    def take_next(self) -> int:
-        plan, parallel, number = self.plan, self.capacity.parallel, self.waiting[0]
-        near_the_end = parallel > 1 and len(self.waiting) <= order.LAST_ROUNDS * parallel
-        if near_the_end and self.settings.sampler == "grid":  # the others draw as trials start
-            places = {each: plan.locate(each) for each in self.waiting}
-            points = {n: plan.in_group(at[1], plan.grid_point(at[0])) for n, at in places.items()}
-            number = order.longest(points, self.trials.values())
-        self.waiting.remove(number)
-        return number
 
     def has_given_up(self) -> bool:
         """Not before each group has had a try."""
@@ -148,7 +142,7 @@ class Driver:
         return replace(job, run_dir=trial.folder.path, cores=self.capacity.cores)
 
     def prune(self) -> None:
-        for watch in self.running if self.settings.pruner else ():
+        for watch in self.running:
             study = self.samplers[watch.trial.group(self.plan.group_key)].study
             if study and not watch.has_ended() and watch.trial.has_logged_more():
                 curve = watch.trial.curve(self.select.metric)
@@ -193,13 +187,15 @@ class Driver:
         """Rewriting them is slow with thousands of trials, so it gets a share of the time."""
         started, plan = time.monotonic(), self.plan
         keys = list(plan.in_group("", dict.fromkeys(plan.dimensions, "")))
-        results.write_results(self.folder, self.trials.values(), keys)
+        table = results.table(self.trials.values(), keys)
+        results.write_table(self.folder.path / "results.csv", *table)
         before, self.winners = self.winners, results.winners(self.standings(), plan.group_key)
         for group, best in self.winners.items():
             if best != before.get(group):
                 results.write_best(self.folder, best, self.select, plan.group_key)
         if plan.group_key:
-            results.write_groups(self.folder, self.group_rows())
+            rows = self.group_rows()
+            results.write_table(self.folder.path / "best.csv", results.columns_of(rows), rows)
         self.next_write = time.monotonic() + (time.monotonic() - started) * 10
 
     def group_rows(self) -> list[dict[str, Any]]:

@@ -3,23 +3,42 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from engine.sweep.folder import Trial
-from engine.sweep.plan import Point
+from engine.sweep.plan import Plan
 
 LAST_ROUNDS = 4  # before those, trials start in their order
 
 
-def longest(points: Mapping[int, Point], trials: Iterable[Trial]) -> int:
-    """The number of the point whose values have made the completed trials slowest."""
+def next_trial(
+    plan: Plan, waiting: Sequence[int], trials: Mapping[int, Trial], parallel: int
+) -> int:
+    """Near a grid's end, the one that should take longest. Other samplers' points are unknown."""
+    near_the_end = parallel > 1 and len(waiting) <= LAST_ROUNDS * parallel
+    has_begun = waiting[0] in trials  # a retry, or one to continue
+    if plan.settings.sampler != "grid" or not near_the_end or has_begun:
+        return waiting[0]
+    slowing = _slowing(trials.values())
+
+    def expected(number: int) -> float:
+        index, group, _ = plan.locate(number)
+        point = plan.in_group(group, plan.grid_point(index))
+        return sum(slowing.get(choice, 0.0) for choice in point.items())
+
+    return max(waiting, key=expected)
+
+
+def _slowing(trials: Iterable[Trial]) -> dict[tuple[str, str], float]:
+    """For each key and value, how far the log of its trials' time lies above the mean."""
     timed = [
-        (t.point, math.log(t.seconds)) for t in trials if t.status == "completed" and t.seconds
+        (trial.point, math.log(trial.seconds))
+        for trial in trials
+        if trial.status == "completed" and trial.seconds
     ]
     usual = statistics.fmean(seconds for _, seconds in timed) if timed else 0.0
-    excess: dict[tuple[str, str], list[float]] = defaultdict(list)
+    excess = defaultdict(list)
     for point, seconds in timed:
-        for value in point.items():
-            excess[value].append(seconds - usual)
-    effect = {value: statistics.fmean(each) for value, each in excess.items()}
-    return max(points, key=lambda n: sum(effect.get(value, 0.0) for value in points[n].items()))
+        for choice in point.items():
+            excess[choice].append(seconds - usual)
+    return {choice: statistics.fmean(each) for choice, each in excess.items()}

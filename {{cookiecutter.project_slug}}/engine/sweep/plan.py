@@ -48,7 +48,9 @@ class Plan:
                     problems.append(f"{layer.place}: {key} cannot be swept.{hint}")
             except InputError as error:
                 problems.append(str(error))
-        for point in [] if problems else list(self.corners())[:100]:
+        if problems:
+            raise InputError("\n".join(dict.fromkeys(problems)))
+        for point in list(self.corners())[:100]:
             try:
                 self.config = check_engine_keys([*layers, *self.overrides(point)])
             except InputError as error:
@@ -168,7 +170,7 @@ class Plan:
         plan = Plan(self.layers, self.space, saved.found) if saved.found else self
         if plan.trials >= trials_so_far:
             return plan
-        log.info(f"{place} has {trials_so_far} trials already, so its total stays {saved.trials}.")
+        log.info(f"{place} has begun trial {trials_so_far - 1}, so its total stays {saved.trials}.")
         return Plan([*self.layers, Layer(f"sweep.trials={saved.points}")], self.space, saved.found)
 
     def outline(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The report's figures, as SVG to put inside the page."""
 
 import io
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -58,8 +59,13 @@ def against(
             axes.set_xscale("log")
             axes.minorticks_off()
             axes.xaxis.set_major_formatter("{x:g}")
-        if len(set(numbers)) <= 8:
-            axes.set_xticks(sorted(set(numbers)), [f"{n:.3g}" for n in sorted(set(numbers))])
+        ticks = sorted(set(numbers))
+        places = [math.log(n) for n in ticks] if axes.get_xscale() == "log" else ticks
+        room = (places[-1] - places[0]) / 10  # that a label needs
+        if all(b - a >= room for a, b in itertools.pairwise(places)):
+            axes.set_xticks(ticks, [f"{n:.3g}" for n in ticks])
+    if all(isinstance(score, int) for score in scores):  # ranks
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.scatter(numbers[winners:], scores[winners:], s=18, alpha=0.6)
     axes.scatter(numbers[:winners], scores[:winners], s=90, marker="*", color="#d9480f")
     return _svg(axes)

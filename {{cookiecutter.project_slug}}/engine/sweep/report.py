@@ -26,9 +26,7 @@ MAX_LOGS = 100
 def write_report(path: Path) -> Path:
     is_sweep = SweepFolder(path).record_file.exists()
     with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph"
-        )  # the browser has the fonts that matplotlib lacks
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has the fonts that are missing
         parts = _sweep(SweepFolder(path)) if is_sweep else _run(RunFolder(path))
     page = Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     html = page.substitute(title=escape(path.absolute().name), body="\n".join(parts))
@@ -66,21 +64,7 @@ def _sweep(folder: SweepFolder) -> list[str]:
         _text("h2", "Leaderboard"),
         _leaderboard(trials, keys, standings, places, select, record["seeds"]),
     ]
-    lines = {
-        metric: {
-            f"trial {t.number}": line for t in ranked[:MAX_CURVES] if (line := t.curve(metric))
-        }
-        for metric in (select.metric, "train/loss")
-    }
-    unit = (
-        "epoch"
-        if any("epoch" in row for t in ranked[:1] for row in read_rows(t.folder.path))
-        else "step"
-    )
-    title = "Learning curves" + (f" of the best {MAX_CURVES}" if len(trials) > MAX_CURVES else "")
-    parts += _figures(
-        title, [plots.curves(each, unit, name) for name, each in lines.items() if each]
-    )
+    parts += _curves(ranked, select, group_key)
     # Scores do not compare between groups, and ranks do.
     quality = "rank in its group" if group_key else select.metric
     means = [places[s.trials[0].number] if group_key else s.mean for s in standings]
@@ -95,15 +79,27 @@ def _sweep(folder: SweepFolder) -> list[str]:
     parts += _figures(f"{quality} against each parameter", figures)
     if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
         parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
-    if failed := [trial for trial in trials if trial.status in FAILURES]:
-        parts.append(
-            _text("h2", f"The first {MAX_LOGS} failures" if failed[MAX_LOGS:] else "Failures")
-        )
-        for trial in failed[:MAX_LOGS]:
-            parts.append(
-                _text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}")
-            )
-            parts += _failure(trial.error, trial.folder)
+    return parts + _failures([trial for trial in trials if trial.status in FAILURES])
+
+
+def _curves(ranked: list[Trial], select: Select, group_key: str | None) -> list[str]:
+    best, figures = ranked[:MAX_CURVES], []
+    has_epochs = any("epoch" in row for trial in best[:1] for row in read_rows(trial.folder.path))
+    names = [f"trial {t.number} {shown(t.group(group_key))[:24]}".rstrip() for t in best]
+    for metric in (select.metric, "train/loss"):
+        curves = zip(names, (trial.curve(metric) for trial in best), strict=True)
+        if lines := {name: curve for name, curve in curves if curve}:
+            figures.append(plots.curves(lines, "epoch" if has_epochs else "step", metric))
+    title = "Learning curves" + (f" of the best {MAX_CURVES}" if ranked[MAX_CURVES:] else "")
+    return _figures(title, figures)
+
+
+def _failures(failed: list[Trial]) -> list[str]:
+    title = f"The first {MAX_LOGS} failures" if failed[MAX_LOGS:] else "Failures"
+    parts = [_text("h2", title)] if failed else []
+    for trial in failed[:MAX_LOGS]:
+        parts.append(_text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}"))
+        parts += _failure(trial.error, trial.folder)
     return parts
 
 

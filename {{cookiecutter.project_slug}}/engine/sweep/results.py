@@ -6,6 +6,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from engine.config.sections import Select
@@ -32,8 +33,9 @@ class Standing:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
     def __str__(self) -> str:
-        seeds = f" ± {brief(self.spread)} ({len(self.scores)} seeds)"
-        return brief(self.mean) + seeds * (self.spread is not None)
+        if self.spread is None:
+            return brief(self.mean)
+        return f"{brief(self.mean)} ± {brief(self.spread)} ({len(self.scores)} seeds)"
 
 
 def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[Standing]:
@@ -56,9 +58,11 @@ def winners(standings: Iterable[Standing], key: str | None) -> dict[str, Standin
     return found
 
 
-def winning_runs(folder: SweepFolder) -> tuple[str | None, dict[str, RunFolder]]:
-    """The key of the sweep's `for_each`, and the best run for each of its values."""
-    record = folder.record()
+def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
+    """The key of a sweep's `for_each`, and the best run for each of its values. A run is itself."""
+    folder = SweepFolder(path)
+    if not (record := folder.record()):
+        return None, {"": RunFolder(path)}
     standings = rank(folder.trials().values(), Select(**record["select"]), record["seeds"])
     if not (best := winners(standings, key := record.get("group_key"))):
         raise InputError(f"The sweep in {folder.path} has no completed trial with a score.")
@@ -83,8 +87,12 @@ def group_rows(
             row |= {name: shown(text) for name, text in trial.point.items() if name != key}
             row |= {"run": f"trials/{trial.number}", "config": _config_name(group)}
         problem = problems.get(group) or ("" if standing else errors.get(group, "no score"))
-        rows.append(row | {"error": problem.partition("\n")[0][:500]})
+        rows.append(row | {"error": _first_line(problem)})
     return rows
+
+
+def _first_line(error: str) -> str:
+    return error.partition("\n")[0][:500]
 
 
 def _mean_metrics(standing: Standing) -> dict[str, float]:
@@ -97,7 +105,8 @@ def _mean_metrics(standing: Standing) -> dict[str, float]:
 
 
 def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    return sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return sorted(names, key=lambda name: name == "error")  # that one goes last
 
 
 def _config_name(group: str) -> str:
@@ -118,7 +127,7 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
             **{key: shown(text) for key, text in trial.point.items()},
             "seconds": trial.seconds,
             "peak_memory_mb": trial.peak_memory_mb,
-            "error": trial.error.partition("\n")[0][:500],
+            "error": _first_line(trial.error),
         }
         for trial in trials
     ]
@@ -127,14 +136,9 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
     return list(dict.fromkeys(columns)), rows
 
 
-def write_results(folder: SweepFolder, trials: Iterable[Trial], keys: Sequence[str]) -> None:
-    write_csv(text := io.StringIO(), *table(trials, keys))
-    files.write_text(folder.path / "results.csv", text.getvalue())
-
-
-def write_groups(folder: SweepFolder, rows: list[dict[str, Any]]) -> None:
-    write_csv(text := io.StringIO(), columns_of(rows), rows)
-    files.write_text(folder.path / "best.csv", text.getvalue())
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    write_csv(text := io.StringIO(), columns, rows)
+    files.write_text(path, text.getvalue())
 
 
 def write_best(folder: SweepFolder, best: Standing, select: Select, key: str | None) -> None:

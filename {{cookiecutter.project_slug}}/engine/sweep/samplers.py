@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Sampler:
     """One group's search. The points that it gives lack the group's own key."""
 
-    def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None" = None) -> None:
+    def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None") -> None:
         self.plan, self.study = plan, study
         self.taken = {tuple(point[key] for key in plan.dimensions) for point in taken}
 

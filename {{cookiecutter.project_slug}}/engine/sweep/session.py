@@ -48,7 +48,10 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         earlier: dict[str, Any] = {}
         if folder and saved:
             stack.enter_context(folder.owned())
-            plan, earlier = _continuing(folder, plan, _trials_at_rest(folder))
+            trials = list(folder.trials().values())
+            plan, earlier = _continuing(folder, plan, trials)
+            if not on_slurm:  # whose jobs go on
+                _wait_until_ended(trials)
         elif folder:
             folder.refuse_foreign()
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
@@ -120,14 +123,12 @@ def _continuing(
     return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
-def _trials_at_rest(folder: SweepFolder) -> list[Trial]:
-    """Once the last driver's supervisor has ended those that were running. Slurm's go on."""
-    trials = list(folder.trials().values())
-    for trial in trials if Plan.from_record(folder.record()).settings.backend == "local" else ():
+def _wait_until_ended(trials: list[Trial]) -> None:
+    """The last driver's supervisor may still be ending those that were running."""
+    for trial in trials:
         if trial.status == "running":
             with trial.folder.owned(wait_seconds=10):
                 pass
-    return trials
 
 
 def _ask_task(launcher: Launcher, plan: Plan, function: str, *arguments: Any) -> Any:
@@ -185,7 +186,7 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     if not driver.winners:
         log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")
     key, path = driver.plan.group_key, driver.folder.path
-    best_files = ["best.csv", "best/"] if key else ["best.yaml"] * bool(driver.winners)
+    best_files = ["best.csv", "best/"] if key else ["best.yaml"] if driver.winners else []
     names = ", ".join(["report.html", "results.csv", *best_files, "trials/"])
     log.info(f"Results are in {path}: {names}.")
     best = {shown(group): _summary(driver, group) for group in driver.plan.groups}

@@ -26,7 +26,6 @@ from engine.run.folder import RunFolder
 from engine.run.job import Job
 from engine.run.logs import log_to_file
 from engine.run.metrics import read_rows
-from engine.training import ranks
 from engine.training.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -205,8 +204,8 @@ def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]
     try:
         yield
     except BaseException as error:
-        launched = placement.ranks > 1 and not ranks.under_torchrun()
-        if launched and folder.record().get("pid") != pid_before and not folder.is_live():
+        began = placement.starts_ranks and folder.record().get("pid") != pid_before
+        if began and not folder.is_live():
             if folder.record()["error"] != describe(error):
                 with log_to_file(folder.log_file):
                     log.critical(f"The first failure among the ranks: {describe(error)}")

@@ -133,8 +133,13 @@ class Reader:
 
     def __getitem__(self, ticket: Ticket) -> Batch:
         augmenting = self.augments and ticket.split == "train"
-        if ticket.split in self.in_memory and not augmenting:  # it runs none of the task's code
-            return Batch(*self.read(ticket), len(ticket.indices), ticket.total, ticket.filler)
+        if ticket.split in self.in_memory and not augmenting:
+            inputs, targets = self.read(ticket)
+        else:
+            inputs, targets = self._through_the_task(ticket, augmenting)
+        return Batch(inputs, targets, len(ticket.indices), ticket.total, ticket.filler)
+
+    def _through_the_task(self, ticket: Ticket, augmenting: bool) -> tuple[Any, Any]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
         try:
@@ -142,9 +147,9 @@ class Reader:
             if augmenting:
                 reseed(self.task.config.seed, "augment", ticket.epoch, int(ticket.indices[0]))
                 inputs, targets = self.task.augment(inputs, targets)
+            return inputs, targets
         finally:
             torch.set_num_threads(threads)
-        return Batch(inputs, targets, len(ticket.indices), ticket.total, ticket.filler)
 
     def read(self, ticket: Ticket) -> tuple[Any, Any]:
         if ticket.split in self.in_memory:

@@ -23,7 +23,7 @@ GRACE_SECONDS = 5.0  # for the other ranks to end by themselves, once one has fa
 
 def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> T:
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
-    if placement.ranks == 1 or ranks.under_torchrun():
+    if not placement.starts_ranks:
         return function()
     preload = [*TORCH, f"tasks.{task}", "engine.training.session"]
     with tempfile.TemporaryDirectory(prefix="ranks-") as name, Launcher(preload) as launcher:

@@ -54,8 +54,12 @@ def concatenate(pieces: list[Any]) -> Any:
     found: list[list[Any]] = [[] for _ in pieces]
     for piece, own in zip(pieces, found, strict=True):
         map_leaves(own.append, piece)
-    joined = (
-        torch.cat(same) if isinstance(same[0], Tensor) else same[0] and [*itertools.chain(*same)]
-        for same in zip(*found, strict=True)
-    )
+    joined = map(_join, zip(*found, strict=True))
     return map_leaves(lambda _: next(joined), pieces[0])
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    """Of one leaf: tensors, lists of texts, or None."""
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return [*itertools.chain(*parts)] if parts[0] else parts[0]

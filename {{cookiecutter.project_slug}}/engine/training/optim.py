@@ -12,13 +12,15 @@ from engine.errors import InputError
 
 def penalised(model: nn.Module, config: Adam | Sgd) -> list[nn.Parameter]:
     """The parameters that l2 and weight_decay act on."""
-    exempt = set()
-    for module in model.modules() if config.exempt_bias_and_norm else ():
+    trainable, exempt = [p for p in model.parameters() if p.requires_grad], set()
+    if not config.exempt_bias_and_norm:
+        return trainable
+    for module in model.modules():
         is_norm = any("Norm" in kind.__name__ for kind in type(module).__mro__)
         exempt |= {
             p for name, p in module.named_parameters(recurse=False) if is_norm or "bias" in name
         }
-    return [p for p in model.parameters() if p.requires_grad and p not in exempt]
+    return [p for p in trainable if p not in exempt]
 
 
 def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimizer:
@@ -47,7 +49,10 @@ def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimiz
 
 
 def step(optimizer: Any) -> None:
-    """torch wraps `step` for hooks and the profiler, at a tenth of a small model's whole step."""
+    """`optimizer.step()`, without torch's wrapper for hooks and the profiler while none listens.
+
+    That wrapper takes a tenth of a small model's whole step.
+    """
     try:
         module, bare = sys.modules["torch.optim.optimizer"], type(optimizer).step.__wrapped__
         watched = (
@@ -55,11 +60,14 @@ def step(optimizer: Any) -> None:
             or optimizer._optimizer_step_post_hooks
             or module._global_optimizer_pre_hooks
             or module._global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         )
     except (AttributeError, KeyError):  # the names are torch's own, and may change
         watched = True
-    optimizer.step() if watched else bare(optimizer)
+    if watched:
+        optimizer.step()
+    else:
+        bare(optimizer)
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -32,6 +32,11 @@ class Placement:
     def ranks(self) -> int:
         return self.devices if self.strategy == "ddp" else 1
 
+    @property
+    def starts_ranks(self) -> bool:
+        """Whether we do, rather than torchrun."""
+        return self.ranks > 1 and not ranks.under_torchrun()
+
     def __str__(self) -> str:
         where = (
             ", ".join(self.gpus) or {"cpu": "the CPU", "cuda": "CUDA", "mps": "MPS"}[self.device]
@@ -42,7 +47,7 @@ class Placement:
 
 def torch_build() -> claims.TorchBuild:
     # torch.cuda.get_arch_list() would start CUDA, and is empty if the driver is too old.
-    flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
     return claims.TorchBuild(torch.version.cuda, flags.split())
 
 

@@ -63,5 +63,6 @@ def barrier() -> None:
 
 def share_buffers(model: torch.nn.Module) -> None:
     """Each rank keeps its own BatchNorm statistics. Rank 0's are saved, so all evaluate those."""
-    for buffer in model.buffers() if count() > 1 else ():
-        dist.broadcast(buffer, 0)
+    if count() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)

@@ -32,8 +32,9 @@ class RateSchedule:
         return self.lr * factor
 
     def validated(self, validations_since_best: int) -> None:
-        if self.shape.name == "plateau" and validations_since_best:
-            self.reductions += validations_since_best % self.shape.patience == 0
+        shape, stale = self.shape, validations_since_best
+        if shape.name == "plateau" and stale and stale % shape.patience == 0:
+            self.reductions += 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"reductions": self.reductions}

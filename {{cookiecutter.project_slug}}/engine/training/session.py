@@ -49,8 +49,8 @@ def train(job: Job) -> RunFolder:
     check_saves(config)
     task = type(task)(config)
     placement = place(config.hardware, job.cores, earlier, job.sweep_dir)
-    if placement.devices > 1 and not isinstance(task, SupervisedTask):
-        raise InputError(f"The {config.task} task trains in its own way, on one device only.")
+    if placement.devices > 1:
+        require_shared_loop(task)
     if checksum or data_key(config) not in job.prepared:
         checksum = prepare(task, checksum)
     if folder and trained:
@@ -67,6 +67,11 @@ def train(job: Job) -> RunFolder:
         fit = partial(_fit, job, folder, config, saved, placement, checksum)
         on_each_rank(placement, config.task, fit)
     return folder
+
+
+def require_shared_loop(task: Task) -> None:
+    if not isinstance(task, SupervisedTask):
+        raise InputError(f"The {task.config.task} task trains in its own way, on one device only.")
 
 
 def is_trained(folder: RunFolder, saved: Config, config: Config) -> bool:
@@ -117,7 +122,7 @@ def _finish_later(task: Task, folder: RunFolder, placement: Placement) -> None:
     """For a trial. Should this fail, the trial stays as it was: completed, with its score."""
     with folder.owned(), log_to_file(folder.log_file), memory.explained():
         metrics, metrics_log = scalars(folder.record()["metrics"]), MetricsLog(folder.path)
-        metrics_log.rewind(keep=lambda row: True)
+        metrics_log.rewind(keep=lambda row: True)  # or its first row would replace the curves
         device = str(occupy(placement, task.config))
         run = Run(folder.path, device, placement.threads, placement, metrics_log)
         folder.update(metrics=announced({**metrics, **task.finish(run, metrics)}), finished=True)

@@ -91,12 +91,14 @@ class Stepper:
             return self._backward_piece(pieces[0], total)
         with self.ddp.no_sync() if self.ddp else contextlib.nullcontext():
             losses = [self._backward_piece(piece, total) for piece in pieces[:-1]]
-        return sum([*losses[1:], self._backward_piece(pieces[-1], total)], losses[0])
+        losses.append(self._backward_piece(pieces[-1], total))  # here the ranks sum their gradients
+        return sum(losses[1:], losses[0])
 
     def _backward_piece(self, piece: Batch, total: int) -> Tensor:
         """Adds to the gradients, and returns the piece's share of the mean loss."""
         inputs, targets = piece.inputs, piece.targets
-        if self.device_type != "cpu":
+        # Also on the CPU, dicts and lists are made anew: a task may edit them, and a step repeat.
+        if self.device_type != "cpu" or not type(inputs) is type(targets) is Tensor:
             inputs, targets = nested.to_device((inputs, targets), self.device)
         with self.autocast():
             loss = self.task.loss(self.task.forward(self._model_for(piece), inputs), targets)

@@ -105,7 +105,7 @@ class Task(ABC):
 
 def defines(task: Task, method: str) -> bool:
     """Whether the task has its own version of a method."""
-    return not getattr(type(task), method).__module__.startswith("engine.")
+    return method in vars(task) or not getattr(type(task), method).__module__.startswith("engine.")
 
 
 def find_task(name: str) -> type[Task]:

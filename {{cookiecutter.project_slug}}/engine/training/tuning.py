@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import platform
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import torch
 from engine.config.declared import PROJECT
 from engine.errors import RunError
 from engine.hardware import budget, locks
+from engine.process import trees
 from engine.run import files
 from engine.training import nested
 from engine.training.batches import Batch, Reader, Ticket
@@ -105,7 +107,7 @@ def worker_limit(cores: int, busy: float, batch_mb: float, batches: int) -> tupl
     ours = 0.5 * min(1.0, cores / budget.cpu_cores())  # half of this process's share of the memory
     queued_mb = max((PREFETCH + 1) * batch_mb, 0.01)
     # A fork starts out sharing our memory, and copies the pages whose objects it touches.
-    worker_mb = queued_mb + psutil.Process().memory_info().rss / budget.MB / 4
+    worker_mb = queued_mb + trees.own_mb(os.getpid()) / 4
     limits = {
         "the cores": spare if busy > 0.5 else max(spare, 0.25) / max(busy, 0.001),
         "RAM and its other users": ours * budget.free_memory_mb() / worker_mb,

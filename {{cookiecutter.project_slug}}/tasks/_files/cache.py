@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from engine import InputError
+from tasks._files.writing import replacing
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +67,8 @@ def _save(path: Path, content: dict[str, Any]) -> None:
     rest = json.dumps({k: v for k, v in content.items() if k not in tensors})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", dir=path.parent) as folder:
-            torch.save(tensors | {"json": rest}, partial := Path(folder, path.name))
-            partial.replace(path)
+        with replacing(path) as partial:
+            torch.save(tensors | {"json": rest}, partial)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
         raise InputError(
             f"Cannot write the cache in {path.parent}: {error}\n"

@@ -16,7 +16,7 @@ class CsvFormat(Section):
     decimal: Literal["point", "comma", ".", ","] | None = None
     """The decimal mark; null finds it."""
     date_format: str | None = None
-    """As for strptime, such as '%d/%m/%Y'; or for numbers excel, unix or number. null finds it."""
+    """Of a table's data.time: such as '%d/%m/%Y', or excel, unix or number. null finds it."""
     missing: tuple[str, ...] = ()
     """Further words that stand for a missing value."""
     categorical: tuple[str, ...] = ()

@@ -52,7 +52,7 @@ def read_dates(cells: Sequence[str], format: str | None, usual: str | None = Non
     rows, distinct = pd.factorize(np.array(cells, dtype=object))
     texts, offsets = zip(*map(_without_offset, distinct), strict=True)
     try:
-        if format and format not in _EPOCHS:
+        if format:
             given = [re.sub(r" ?%z$", "", format) + clock.replace("-", ".") for clock in _CLOCKS]
             clock, order = _read(np.array(texts, dtype=object), given), None
             _require_all(clock, f"does not fit data.date_format, {format}")

@@ -41,19 +41,19 @@ def read(data: Csv) -> Graph:
     names = [data.target] if isinstance(data.target, str) else data.target
     table = Table(files(data)[0], data, expected=names[0], index=INDEX)
     targets = [table.find(name, "data.target") for name in names]
-    id_column, ids = node_ids(table, data.id)
+    id_name, ids = node_ids(table, data.id)
     split = table.find(data.split, "data.split") if data.split else "split"
     for name in data.categorical:
         table.find(name, "data.categorical")
     unused = {
         INDEX,
-        id_column,
+        id_name,
         split,
         *targets,
         *(table.find(name, "data.drop") for name in data.drop),
     }
-    if id_column in targets:
-        raise InputError(f"{table.path}: {id_column} is the target. Name the ids with data.id.")
+    if id_name in targets:
+        raise InputError(f"{table.path}: {id_name} is the target. Name the ids with data.id.")
     encoding = [_encoding(table, column) for column in table.columns if column not in unused]
     log.info(
         f"Node features: {', '.join(e['column'] for e in encoding) or 'none, so random ones'}."

@@ -42,7 +42,7 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
-        if self.val_fraction + self.test_fraction >= 1:
+        if self.val_fraction + self.test_fraction >= 1 and not isinstance(self, Download):
             raise ValueError("val_fraction and test_fraction leave nothing to train on")
         return self
 

@@ -26,7 +26,7 @@ class ImageTask(SupervisedTask):
     """Images stay uint8 until they are on the device, which makes batches a quarter the size."""
 
     config: ImageConfig
-    has_data = False  # False when a trained run is opened: its own weights follow
+    has_data = False  # load_data sets it: a trained run that is opened needs no pretrained weights
 
     def prepare(self) -> None:
         data = self.config.data

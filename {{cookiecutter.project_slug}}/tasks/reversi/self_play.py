@@ -37,8 +37,9 @@ class SelfPlay(BatchSource):
         self.model, self.target = model, copy.deepcopy(model)
 
     def next_batch(self, number: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        for _ in range(self.play.warmup_moves if number == 0 else 0):
-            self.move(epsilon=1.0)
+        if number == 0:
+            for _ in range(self.play.warmup_moves):
+                self.move(epsilon=1.0)
         for _ in range(self.play.moves_per_batch):
             self.move(self.epsilon(number))
         if number % self.dqn.target_every_batches == 0:

@@ -112,6 +112,18 @@ class TabularConfig(Config):
     data: Bundled | Csv = Bundled()
     model: Gbdt | Dart = Gbdt()
 
+    def idle_keys(self) -> list[str]:
+        """Those that were changed, although only the shared loop reads them."""
+        usual, own = Config(task=self.task).model_dump(), self.model_dump()
+        hardware = ["precision", "micro_batch", "tf32", "channels_last", "compile"]
+        idle = {"train": own["train"], "loader": own["loader"], "hardware": hardware}
+        return [
+            f"{section}.{key}"
+            for section, keys in idle.items()
+            for key in keys
+            if own[section][key] != usual[section][key]
+        ]
+
     @model_validator(mode="after")
     def _has_no_optimizer(self) -> Self:
         usual = Config(task=self.task)

@@ -14,6 +14,7 @@ import numpy as np
 from engine import InputError
 from tasks._files.config import CsvFormat
 from tasks._files.table import Table
+from tasks._files.writing import replacing
 from tasks.tabular import columns
 from tasks.tabular.columns import feature_names
 from tasks.tabular.rows import some
@@ -35,7 +36,8 @@ class Model:
         ranked = sorted(zip(*kinds, feature_names(self.schema), strict=True), reverse=True)
         importances = [{"feature": name, "gain": gain, "splits": n} for gain, n, name in ranked]
         about = {"checksum": zlib.crc32(text), "groups": self.groups, "schema": self.schema}
-        (folder / "model.txt").write_bytes(text)
+        with replacing(folder / "model.txt") as partial:
+            partial.write_bytes(text)
         _write(folder / "importances.json", {"features": importances})
         _write(folder / "model.json", about)
 
@@ -57,7 +59,8 @@ class Model:
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, ensure_ascii=False)
-    path.write_text(text + "\n", encoding="utf-8")
+    with replacing(path) as partial:
+        partial.write_text(text + "\n", encoding="utf-8")
 
 
 def predict_file(
@@ -78,7 +81,7 @@ def predict_file(
     if not len(table):
         return
     table.usual_mark = schemas[0].get("decimal")
-    table.not_numbers = {*table.columns} - {*needed} | {time, group}
+    table.not_numbers = ({*table.columns} - {*needed}) | {time, group}
     members: dict[str | None, list[int]] = {}
     for row, name in enumerate(table.text(group) if group else [None] * len(table)):
         if name not in models:

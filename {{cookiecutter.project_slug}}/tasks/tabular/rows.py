@@ -60,8 +60,8 @@ def groups(data: Csv) -> list[str]:
     return list(_converted(data)["schema"]["groups"])
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if names[10:] else "")
+def some(names: list[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _converted(data: Bundled | Csv) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import lightgbm as lgb
 import numpy as np
 
-from engine import Config, InputError, Run, Task
+from engine import InputError, Run, Task
 from tasks._files.config import CsvFormat
 from tasks.tabular import boosting
 from tasks.tabular.columns import feature_names
@@ -17,7 +17,7 @@ from tasks.tabular.config import Csv, TabularConfig
 from tasks.tabular.folds import split
 from tasks.tabular.models import Model, predict_file
 from tasks.tabular.params import check_against_data, lightgbm_params, patience
-from tasks.tabular.rows import Rows, groups, load_rows
+from tasks.tabular.rows import Rows, groups, load_rows, some
 from tasks.tabular.scores import metric_names, score
 
 log = logging.getLogger(__name__)
@@ -52,14 +52,13 @@ class TabularTask(Task):
             return "data.only", []
         return "data.only", groups(data) if data.only is None else [data.only]
 
-    def params(self, rows: Rows, threads: int, gpu: bool = False) -> dict[str, Any]:
+    def params(self, rows: Rows, threads: int, gpu: bool) -> dict[str, Any]:
         classes = len(rows.schema["classes"])
         return lightgbm_params(self.config.model, classes, self.config.seed, threads, gpu)
 
     def fit(self, run: Run) -> dict[str, float]:
-        usual = Config(task=self.config.task)
-        if (self.config.train, self.config.loader) != (usual.train, usual.loader):
-            log.warning("The keys of train and loader are for networks, and do nothing here.")
+        if idle := self.config.idle_keys():
+            log.warning(f"These keys are for networks, and do nothing here: {', '.join(idle)}.")
         return self.validate(run.threads, run.device != "cpu", run)
 
     def validate(self, threads: int, gpu: bool, run: Run | None = None) -> dict[str, float]:
@@ -69,7 +68,7 @@ class TabularTask(Task):
         log.info(
             f"Data: {len(splits.train):,} rows in {len(splits.folds)} folds, {len(splits.test):,} "
             f"for the test; {f'{classes} classes' if classes else 'regression'} (data.kind); "
-            f"features {', '.join(names[:30])}{', ...' if names[30:] else '.'}"
+            f"features {some(names, 30)}."
         )
 
         def measured(at: boosting.Outcome, names: list[str]) -> dict[str, float]:
