@@ -98,7 +98,7 @@ def test_make_targets_pass_users_text_on_as_text():
     project, run = Path("a b/my_project"), "runs/$(shell touch x) `touch y`; 'z'"
     make(project, "sweep", "RUN=runs/s", "ARGS=optim.lr=choice(0.1,0.01) train.epochs=1")
     assert [row["optim.lr"] for row in results(project / "runs/s")] == ["0.1", "0.01"]
-    assert '\n"1,1",' in make(project, "predict", "ARGS=1,1").stdout  # by the sweep's winner
+    assert '\n"1,1",' in make(project, "predict", "ARGS=1,1").stdout  # the newest, by its winner
     make(project, "train", f"RUN={run}", "ARGS=train.epochs=1")
     assert (project / run / "best.pt").exists()
     assert "epoch 2/2" in make(project, "resume", "ARGS=train.epochs=2").stderr

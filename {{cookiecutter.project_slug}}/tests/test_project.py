@@ -43,8 +43,9 @@ def test_every_task_trains_and_resumes_exactly(name, tmp_path):
     if not path.exists():
         pytest.skip(f"there is no {path}")
     task = load_task(read_layers(path)[0])
-    if getattr(getattr(task.config, "data", None), "path", None):
-        pytest.skip(f"{path} needs data from outside the project")
+    data = getattr(getattr(task.config, "data", None), "path", None)
+    if data and not (Path(data).is_file() and Path(data).stat().st_size <= 2**20):
+        pytest.skip(f"the data.path of {path} is no file of up to 1 MiB")
     first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu"]
     first += ["train.epochs=1"] if isinstance(task, SupervisedTask) else []
     assert math.isfinite(command("train.py", *first)["metrics"][task.config.select.metric])

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     _show_orphans(args.kill_orphans)
     _show_gpus()
     if layers:
-        from engine.training.preflight import try_step
+        from engine.training.first_step import try_step
 
         print(f"\n{args.config}", flush=True)
         for name, finding in try_step(layers).items():

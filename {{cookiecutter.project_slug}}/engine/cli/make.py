@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
             is_sweep = (command.path(run) / "sweep.json").exists()
             _become("sweep.py" if is_sweep else "train.py", f"--resume={run}", *args)
         case "evaluate" | "predict":
-            _become(f"{target}.py", run or _newest(runs_first=True), *args)
+            _become(f"{target}.py", run or _newest(), *args)
         case "doctor":
             _become("doctor.py", *([f"--config={config}"] if config else []), *args)
         case "tensorboard":
@@ -68,9 +68,9 @@ def _has_space(args: list[str]) -> bool:
         return True  # sweep.py says what is wrong with it
 
 
-def _newest(runs_first: bool = False) -> str:
-    runs, sweeps = (list(Path("runs").glob(f"*/{kind}.json")) for kind in ("run", "sweep"))
-    if not (records := runs if runs and runs_first else runs + sweeps):
+def _newest() -> str:
+    records = [*Path("runs").glob("*/run.json"), *Path("runs").glob("*/sweep.json")]
+    if not records:
         raise InputError("There is no run in runs/. Name a folder with RUN=.")
     return str(max(records, key=os.path.getmtime).parent)
 

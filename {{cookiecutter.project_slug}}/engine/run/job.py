@@ -1,10 +1,11 @@
-"""An order to train, as the command line or a sweep hands it to `training.session.train`."""
+"""What passes between `training` and its callers, which may not import it: they hold no torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine.config.layers import Layer
+from engine.config.sections import Select
 
 RUN_VARIABLE = "ENGINE_RUN_DIR"  # in the environment of whatever a run starts; doctor.py reads it
 STORE_VARIABLE = "ENGINE_RANKS_FILE"  # where the tasks of a Slurm job meet as ranks
@@ -12,6 +13,8 @@ STORE_VARIABLE = "ENGINE_RANKS_FILE"  # where the tasks of a Slurm job meet as r
 
 @dataclass(frozen=True)
 class Job:
+    """An order to train, for `training.session.train`."""
+
     layers: list[Layer]
     originals: dict[Path, bytes]
     provenance: dict[str, Any]
@@ -21,3 +24,17 @@ class Job:
     sweep_dir: Path | None = None
     # The data that a sweep has prepared already, and what `Task.prepare` said of each.
     prepared: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What `training.preflight.check_sweep` tells a sweep's driver."""
+
+    first_config: str  # as YAML
+    select: Select
+    prepared: dict[str, str | None]  # as in `Job`
+    checksum: str | None
+    skipped: dict[str, str]  # the groups whose data the task refused, and why
+    gpus: int  # that have room
+    devices: int  # the most that a trial needs
+    cores: int  # likewise

@@ -55,8 +55,8 @@ class Display:
         metric = self.select.metric
         outcome = trial.error.partition("\n")[0] or f"{metric} {brief(trial.metrics.get(metric))}"
         status = f"{trial.status}, to be retried" if retrying else trial.status
-        point = described(trial.point)
-        log.info(f"trial {trial.number} {status}: {outcome}  {point}  [{self.progress()}]")
+        ending = outcome if outcome.startswith(f"{status} by") else f"{status}: {outcome}"
+        log.info(f"trial {trial.number} {ending}  {described(trial.point)}  [{self.progress()}]")
 
     def show(self, running: Sequence[Watch], standings: Callable[[], list[Standing]]) -> None:
         if not self.live or time.monotonic() - self.shown < 0.25:

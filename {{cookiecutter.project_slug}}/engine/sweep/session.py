@@ -15,7 +15,7 @@ from engine.process import slurm, stop
 from engine.process.calls import call
 from engine.process.launcher import TORCH, Launcher
 from engine.run.folder import new_folder
-from engine.run.job import Job
+from engine.run.job import Checked, Job
 from engine.sweep import capacity
 from engine.sweep.backend import Backend
 from engine.sweep.cluster import SlurmBackend
@@ -57,20 +57,20 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         preload = [*TORCH, *_PRELOAD, f"tasks.{plan.config.task}"]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
         plan = _with_groups(launcher, plan)
-        checked = _check(launcher, plan, earlier, dry=False)
-        skipped = checked["skipped"]
+        checked: Checked = _check(launcher, plan, earlier, dry=False)
+        skipped = checked.skipped
         for group, reason in skipped.items():
             log.warning(f"{plan.group_key}={shown(group)} is left out: {reason}")
         groups = [group for group in plan.groups if group not in skipped]
         data_mb, data = _try_data(launcher, plan, groups[0], earlier)
         total = plan.trials // len(plan.groups) * len(groups)
-        needs = {key: checked[key] for key in ("cores", "devices", "gpus")}
         backend: Backend
         if on_slurm:
             backend, room = SlurmBackend(plan.config), capacity.on_slurm(plan.settings, total)
         else:
             backend = LocalBackend(launcher, plan.settings)
-            room = capacity.divide(plan.settings, total, **needs, data_mb=data_mb)
+            needs = checked.cores, checked.devices, checked.gpus, data_mb
+            room = capacity.divide(plan.settings, total, *needs)
 
         label = f"{plan.config.task}-sweep"
         folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
@@ -83,16 +83,16 @@ def sweep(plan: Plan, job: Job, folder: SweepFolder | None, retry_failed: bool) 
         folder.update(
             host=platform.node(),
             pid=os.getpid(),
-            select=checked["select"].model_dump(),
-            first_config=checked["config"],
+            select=checked.select.model_dump(),
+            first_config=checked.first_config,
             data=data,
-            checksum=checked["checksum"],
+            checksum=checked.checksum,
             skipped=skipped,
             **plan.to_record(),
         )
         job = replace(job, layers=plan.layers, originals=folder.originals())
-        job = replace(job, sweep_dir=folder.path, prepared=checked["prepared"])
-        driver = Driver(folder, plan, checked["select"], room, job, retry_failed, skipped)
+        job = replace(job, sweep_dir=folder.path, prepared=checked.prepared)
+        driver = Driver(folder, plan, checked.select, room, job, retry_failed, skipped)
         driver.run(backend)
 
         if plan.group_key:

@@ -69,7 +69,8 @@ class Scorer:
         metrics: Mapping[str, float] = {}
         if ranks.rank() == 0:
             reseed(self.task.config.seed, split, device=self.device.type)
-            with inferring(self.model), contextlib.suppress(Interrupted), stop.deferred(False):
+            at_once = stop.deferred(deferring=False)
+            with inferring(self.model), contextlib.suppress(Interrupted), at_once:
                 stop.check()
                 metrics = self.task.score(self.model, split)
         if signum := ranks.highest(stop.requested())[0]:

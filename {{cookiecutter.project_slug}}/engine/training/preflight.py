@@ -1,7 +1,6 @@
-"""Checks that need the task's code, for callers that do not train: sweeps and doctor.py."""
+"""A sweep's checks that need the task's code. They run in a child, away from the driver."""
 
 import logging
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +12,14 @@ from engine.config.load import check_engine_keys, check_saves, resolve, to_yaml,
 from engine.config.sections import Config, Hardware
 from engine.errors import InputError
 from engine.hardware import budget, claims, gpus
+from engine.run.job import Checked
 from engine.run.logs import log_to_stderr
-from engine.training import memory
-from engine.training.batches import Reader, training_tickets
+from engine.training.batches import Reader
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.inference import Scorer
 from engine.training.model import new_model
 from engine.training.placement import occupy, place, torch_build
 from engine.training.preparation import data_key, prepare, preparing, refuse_other_checksum
-from engine.training.step import Stepper
 from engine.training.supervised import SupervisedTask
 from engine.training.task import config_type, find_task, load_task
 
@@ -41,8 +39,8 @@ def check_sweep(
     points: Sequence[tuple[str, list[Layer]]],
     dry: bool,
     earlier: dict[str, Any],
-) -> dict[str, Any]:
-    """Validate every point and prepare their data. Returns what the driver needs for planning.
+) -> Checked | None:
+    """Validate every point and prepare their data. A `dry` check ends after validating.
 
     Each point comes with its group. `earlier` is the record of a sweep that has begun.
     """
@@ -65,7 +63,7 @@ def check_sweep(
     check_saves(configs[0])
     warn_of_surprises(configs[0])
     if dry:
-        return {}
+        return None
     prepared: dict[str, str | None] = {}
     skipped: dict[str, str] = {}
     usable = set()
@@ -84,16 +82,16 @@ def check_sweep(
     refuse_other_checksum(checksum, earlier.get("checksum"))
     gpu_count = _count_gpus(configs[0])
     needs = [_needs(config, gpu_count) for config in configs]
-    return {
-        "config": to_yaml(configs[0]),
-        "select": configs[0].select,
-        "prepared": prepared,
-        "checksum": checksum,
-        "skipped": skipped,
-        "gpus": gpu_count,
-        "devices": max(devices for devices, _ in needs),
-        "cores": max(cores for _, cores in needs),
-    }
+    return Checked(
+        first_config=to_yaml(configs[0]),
+        select=configs[0].select,
+        prepared=prepared,
+        checksum=checksum,
+        skipped=skipped,
+        gpus=gpu_count,
+        devices=max(devices for devices, _ in needs),
+        cores=max(cores for _, cores in needs),
+    )
 
 
 def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
@@ -135,36 +133,3 @@ def _count_gpus(config: Config) -> int:
         claims.claim(hardware, torch_build())  # says why; raises if a GPU was asked for
         return int(torch.mps.is_available())
     return max(1, sum(card.free_mb >= hardware.min_free_mb for card in cards))
-
-
-@memory.explained()
-def try_step(layers: list[Layer]) -> dict[str, Any]:
-    """Load the data and take one real optimizer step, on one device and without writing."""
-    task = load_task(layers)
-    config = task.config
-    prepare(task)
-    if not isinstance(task, SupervisedTask):
-        return {"data": "prepared", "step": "not tried: the task trains in its own way"}
-    placement = place(config.hardware)
-    device = occupy(placement, config) if placement.ranks == 1 else torch.device(placement.device)
-    reader = Reader(task)
-    stepper = Stepper(task, new_model(reader, None, None), device, "single")
-    Scorer(task, stepper.model).check_select_metric(reader)
-    started = time.perf_counter()
-    if reader.source:
-        reader.source.start(stepper.model)
-        batch = reader.from_source(0, device)
-    else:
-        ticket = training_tickets(config, reader.size("train"), 0)[0]
-        share = ticket.indices[: max(2, len(ticket.indices) // placement.devices)]
-        batch = reader[ticket._replace(indices=share, total=len(share))]
-    loss = stepper.step([batch], 0, config.optim.lr)
-    report = {
-        "data": str(reader),
-        "placement": str(placement),
-        "first step": f"loss {loss.item():.4g} in {time.perf_counter() - started:.2f} s",
-        "peak RAM": f"{budget.peak_memory_mb():,.0f} MiB",
-    }
-    if device.type == "cuda":
-        report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"
-    return report

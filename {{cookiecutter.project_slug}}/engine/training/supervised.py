@@ -75,7 +75,10 @@ class SupervisedTask(Task):
 
     def read_inputs(self, inputs: Sequence[str]) -> Iterable[tuple[str, Any]]:
         """For predict.py: its INPUT arguments -> a name and the model inputs of each sample."""
-        raise InputError(f"The {self.config.task} task does not define read_inputs().")
+        raise InputError(
+            f"The {self.config.task} task does not define read_inputs(), which turns the inputs "
+            "into samples. docs/tasks.md has an example."
+        )
 
     def describe(self, output: Any) -> Mapping[str, Any]:
         """For predict.py: the model's output for one sample, on the CPU -> CSV columns."""
