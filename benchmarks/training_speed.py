@@ -1,6 +1,6 @@
 """Sweeps, steps and start-up beside Hydra, Lightning and plain PyTorch.
 
-The parts are grid (15 minutes), cnn (3), mlp (4), start (2) and l2 (1).
+The parts are grid (15 minutes), cnn (3), mlp (8), start (2) and l2 (1).
 """
 
 import itertools
@@ -177,7 +177,7 @@ def cnn() -> None:
 
 def mlp() -> None:
     """Each side has one thread, which suits so small a model, and validates in one batch."""
-    size, epochs = "data.samples=50000", 8
+    size, epochs = "data.samples=50000", 20
     data = share_data("configs/starter.yaml", size)
 
     def a_step(run: Result) -> Measured:
@@ -237,15 +237,15 @@ def l2() -> None:
         ours()
         return optim.l2_penalty(parameters, alpha)
 
-    def autograd() -> float:
+    def autograd() -> torch.Tensor:
         penalty = alpha * torch.stack([w.norm() ** 2 for w in parameters]).sum()
         penalty.backward()
-        return float(penalty.item())
+        return penalty.detach()
 
-    def outcome(side: Callable[[], float]) -> tuple[float, list[Any]]:
+    def outcome(side: Callable[[], Any]) -> tuple[float, list[Any]]:
         for w in parameters:
             w.grad = torch.full_like(w, alpha)
-        return side(), [w.grad for w in parameters]
+        return float(side()), [w.grad for w in parameters]
 
     def milliseconds(side: Callable[[], object], repeat: int) -> float:
         started = time.perf_counter()
@@ -261,6 +261,8 @@ def l2() -> None:
 
 
 args = parse_arguments(__doc__, grid, cnn, mlp, start, l2, on_any_device=True)
+if args.device == "cuda":  # one card for all sides, or our trials would spread over several
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 with in_project():
     for part in args.parts:
         part()

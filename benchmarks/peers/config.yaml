@@ -1,4 +1,4 @@
-# For plain_loop.py and lightning_trainer.py. The values are those of configs/image.yaml.
+# For plain_loop.py and lightning_trainer.py. The model and rates are configs/image.yaml's.
 data: ???
 device: cpu
 seed: 0

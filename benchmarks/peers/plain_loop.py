@@ -22,7 +22,8 @@ def evaluate(model: nn.Module, loader: DataLoader[Any], device: str) -> tuple[fl
     model.eval()
     loss, right, samples = 0.0, 0, 0
     for x, y in loader:
-        outputs, y = model(x.to(device)), y.to(device)
+        x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
+        outputs = model(x)
         loss += nn.functional.cross_entropy(outputs, y, reduction="sum").item()
         right += (outputs.argmax(1) == y).sum().item()
         samples += len(y)
@@ -56,8 +57,9 @@ def main(cfg: DictConfig) -> None:
         for epoch in range(cfg.epochs):
             model.train()
             for x, y in loaders["train"]:
+                x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
                 optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
+                loss = nn.functional.cross_entropy(model(x), y)
                 loss.backward()
                 optimizer.step()
                 scheduler.step()

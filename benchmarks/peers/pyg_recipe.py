@@ -1,6 +1,6 @@
 """The usual recipe, as graph_speed.py's peer: RandomNodeLoader, and GCNConv on edge_index.
 
-python graph_pyg.py GRAPH.pt EPOCHS WORKERS [evaluate]
+python pyg_recipe.py GRAPH.pt EPOCHS WORKERS [evaluate]
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """tabular.py's peer: RandomizedSearchCV on a sweep's points and folds. Prints the test RMSE.
 
-python tabular_sklearn.py TABLE.csv RESULTS.csv ROUNDS
+python sklearn_search.py TABLE.csv RESULTS.csv ROUNDS
 """
 
 import sys

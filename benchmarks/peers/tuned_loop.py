@@ -1,9 +1,10 @@
 """A hand-tuned loop with no logging or checkpoints: tuned_loop.py DATA DEVICE EPOCHS SEED OUT.
 
-All data lies on the device and is shuffled once an epoch, so a batch is a view. Adam is fused, and
-nothing is read back during an epoch.
+All data lies on the device and is shuffled once an epoch, so a batch is a view. Adam is fused,
+nothing is read back during an epoch, and the garbage collector is off.
 """
 
+import gc
 import json
 import sys
 import time
@@ -21,7 +22,9 @@ torch.manual_seed(int(seed))
 torch.set_num_threads(1)  # faster than two, for tensors this small
 data = torch.load(path, map_location=device)
 model = networks.mlp(HIDDEN).to(device)
-optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
+parameters = list(model.parameters())
+optimizer = torch.optim.Adam(parameters, LR, fused=True)
+gc.disable()
 
 
 @torch.inference_mode()
@@ -34,7 +37,8 @@ steps, epoch_ends = 0, []
 for _ in range(int(epochs)):
     order = torch.randperm(len(data["train"][1]), device=device)
     for x, y in zip(*(each[order].split(BATCH_SIZE) for each in data["train"]), strict=True):
-        optimizer.zero_grad()
+        for parameter in parameters:  # faster than zero_grad()
+            parameter.grad = None
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
         steps += 1
