@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -111,3 +112,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing():
     ).split()
     assert (top, has_torch) == (b"top", b"False")
     until(lambda: not alive(int(supervisor)), 10)
+
+
+def test_a_child_does_not_inherit_the_supervisors_handler():
+    assert isolated(lambda: signal.getsignal(signal.SIGCHLD)) == signal.SIG_DFL

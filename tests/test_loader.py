@@ -192,3 +192,22 @@ def test_budgets_follow_slurm(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "123")
     assert (budget.cpu_cores(), budget.free_memory_mb()) == (1, 123)
+
+
+REUSE = """
+import resource
+from engine.hardware import budget
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2**16 for _ in range(500)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+budget.reuse_freed_memory()
+print(faults(), faults())
+"""
+
+
+@pytest.mark.parametrize("own_settings", [{}, {"MALLOC_TRIM_THRESHOLD_": "0"}])
+def test_freed_memory_is_reused_unless_the_user_has_tuned_malloc(project, own_settings):
+    output = subprocess.check_output([sys.executable, "-c", REUSE], cwd=project, env=own_settings)
+    first, second = map(int, output.split())
+    assert (second < first / 10) == (not own_settings)

@@ -197,3 +197,12 @@ def test_the_profiler_sees_the_optimizers_step():
     with torch.autograd.profiler.profile() as profile:
         optim.step(optimizer)
     assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]
+
+
+def test_the_step_skips_torchs_wrapper_while_nothing_listens(monkeypatch):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer, before = optim.build_optimizer(model, Adam(lr=0.1)), model.weight.item()
+    model.weight.grad = torch.ones(1, 1)
+    monkeypatch.delattr(torch.autograd.profiler, "record_function")
+    optim.step(optimizer)
+    assert model.weight.item() == pytest.approx(before - 0.1, abs=1e-6)

@@ -31,7 +31,7 @@ help:
 	@echo "make test, make test-gpu, make lint"
 	@echo "make clean        remove caches; never runs or data"
 	@echo
-	@echo "RUN= defaults to the newest run or sweep in runs/."
+	@echo "For resume, evaluate, predict and report, RUN= defaults to the newest in runs/."
 	@echo "ARGS= passes on arguments: ARGS='optim.lr=0.01'."
 	@echo "PYTHON= uses an environment that you already have."
 

@@ -88,7 +88,8 @@ def set_threads(count: int) -> None:
 
 def reuse_freed_memory() -> None:
     """glibc gives a step's tensors back to the kernel, which zeroes them anew for the next step."""
-    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if sys.platform == "linux" and not is_tuned:
         with contextlib.suppress(AttributeError):  # another C library
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_TRIM_THRESHOLD, 256 * MB)

@@ -32,14 +32,15 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
     trees.adopt_orphans()
     pipe.send(("ready",))
     children: dict[int, subprocess.Popen[bytes] | None] = {}
+    waiter = _Waiter(pipe)
     try:
         # The pipe closes when the launcher dies, unless a fork of the launcher still holds it.
         while os.getppid() == launcher_pid:
-            if pipe.poll(0.005 if children else 0.5):
+            if waiter.has_request():
                 match pipe.recv():
                     case ("start", request):
                         process = None if preload else _spawn(request)
-                        pid = process.pid if process else _fork(request, pipe)
+                        pid = process.pid if process else _fork(request, waiter)
                         children[pid] = process
                         pipe.send(("started", pid))
                     case ("signal", pid, signum) if pid in children:
@@ -61,6 +62,34 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
         _end_strays(keep=set())
 
 
+class _Waiter:
+    """Sleeps until a request comes or a child ends. Polling would take CPU from the children."""
+
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
+        if sys.platform != "win32":
+            self.ended, self.notice = os.pipe()
+            os.set_blocking(self.notice, False)
+            self.old_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+            self.old_wakeup = signal.set_wakeup_fd(self.notice, warn_on_full_buffer=False)
+
+    def has_request(self) -> bool:
+        if sys.platform == "win32":
+            return bool(self.pipe.poll(0.01))
+        ready = connection.wait([self.pipe, self.ended], timeout=0.25)
+        if self.ended in ready:
+            os.read(self.ended, 4096)
+        return self.pipe in ready
+
+    def close(self) -> None:
+        """In a fork, which must find its signals as a fresh interpreter would."""
+        signal.set_wakeup_fd(self.old_wakeup)
+        signal.signal(signal.SIGCHLD, self.old_handler or signal.SIG_DFL)
+        os.close(self.ended)
+        os.close(self.notice)
+        self.pipe.close()
+
+
 def _warm_up(modules: Sequence[str]) -> str:
     """Import the modules. Returns why forking is unsafe afterwards, if it is."""
     gc.disable()  # collections find nothing during imports, and take a fifth of their time
@@ -77,12 +106,12 @@ def _warm_up(modules: Sequence[str]) -> str:
     return ""
 
 
-def _fork(request: child.Request, pipe: Any) -> int:
+def _fork(request: child.Request, waiter: _Waiter) -> int:
     supervisor_pid = os.getpid()
     sys.stdout.flush()
     if pid := os.fork():
         return pid
-    pipe.close()
+    waiter.close()
     os.setsid()
     atexit._clear()
     # Python reseeds `random` in a fork; these two would give every child the same numbers.

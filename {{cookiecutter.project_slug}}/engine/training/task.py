@@ -105,7 +105,8 @@ class Task(ABC):
 
 def defines(task: Task, method: str) -> bool:
     """Whether the task has its own version of a method."""
-    return method in vars(task) or not getattr(type(task), method).__module__.startswith("engine.")
+    assigned = callable(vars(task).get(method))
+    return assigned or not getattr(type(task), method).__module__.startswith("engine.")
 
 
 def find_task(name: str) -> type[Task]:

@@ -1,7 +1,7 @@
 """Files that are whole or unchanged, for tasks: the engine's own writer is not public."""
 
 import contextlib
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +9,9 @@ from pathlib import Path
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write, which then takes the place of `path`."""
-    with tempfile.TemporaryDirectory(".partial", dir=path.parent) as folder:
-        yield (partial := Path(folder, path.name))
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # a resume removes these
+    try:
+        yield partial
         partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
