@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -45,15 +45,15 @@ def in_project() -> Iterator[None]:
             yield
 
 
-def start(*arguments: object) -> subprocess.Popen[bytes]:
+def start(*arguments: object, env: Mapping[str, str] = {}) -> subprocess.Popen[bytes]:
     with open("stdout.txt", "w") as out, open("stderr.txt", "w") as log:
         command = [sys.executable, *map(str, arguments)]
-        return subprocess.Popen(command, stdout=out, stderr=log)
+        return subprocess.Popen(command, stdout=out, stderr=log, env={**os.environ, **env})
 
 
-def timed(*arguments: object, status: int = 0) -> float:
+def timed(*arguments: object, status: int = 0, env: Mapping[str, str] = {}) -> float:
     """Seconds for the whole command."""
     started = time.perf_counter()
-    if start(*arguments).wait() != status:
+    if start(*arguments, env=env).wait() != status:
         sys.exit(Path("stderr.txt").read_text())
     return time.perf_counter() - started

@@ -28,12 +28,15 @@ from scratch import PEERS, harness, in_project, parse_arguments, timed
 sys.path.insert(0, str(harness.TEMPLATE))
 
 from engine.config.layers import read_layers
-from engine.hardware.budget import cpu_cores
+from engine.hardware.budget import THREAD_VARIABLES, cpu_cores
 from engine.training import optim
 from engine.training.task import load_task
 
 GRID = {"lr": "0.01,0.001", "model.hidden": "16,32,64", "model.layers": "1,2,3"}
 SAME_ACCURACY = 0.015  # the sides draw other weights and orders, so they differ as seeds do
+ONE_THREAD = dict.fromkeys(THREAD_VARIABLES, "1")
+# What the engine asks of glibc, in `reuse_freed_memory`.
+REUSED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 @dataclass
@@ -76,8 +79,8 @@ def train(config: str, run: str, *keys: str) -> Result:
     return our_result(Path(run))
 
 
-def peer(script: str, run: str, *keys: str) -> Result:
-    timed(PEERS / script, f"hydra.run.dir={run}", f"device={args.device}", *keys)
+def peer(script: str, run: str, *keys: str, env: Mapping[str, str] = {}) -> Result:
+    timed(PEERS / script, f"hydra.run.dir={run}", f"device={args.device}", *keys, env=env)
     return peer_results(run)[0]
 
 
@@ -189,11 +192,12 @@ def mlp() -> None:
 
     def lightning(seed: int) -> Measured:
         keys = [data, "lr=0.01", f"epochs={epochs}", f"seed={seed}"]
-        keys += ["threads=1", "eval_batch_size=10000"]
-        return a_step(peer("lightning_trainer.py", f"lightning-{seed}", *keys))
+        keys += ["eval_batch_size=10000"]
+        return a_step(peer("lightning_trainer.py", f"lightning-{seed}", *keys, env=ONE_THREAD))
 
     def tuned(seed: int) -> Measured:
-        timed(PEERS / "tuned_loop.py", "data.pt", args.device, epochs, seed, f"tuned-{seed}")
+        arguments = ["data.pt", args.device, epochs, seed, f"tuned-{seed}"]
+        timed(PEERS / "tuned_loop.py", *arguments, env=ONE_THREAD | REUSED_MEMORY)
         return a_step(peer_results(f"tuned-{seed}")[0])
 
     sides: dict[str, Callable[[int], Measured]] = {

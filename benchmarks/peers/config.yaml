@@ -8,7 +8,6 @@ model:
   dropout: 0.1
 batch_size: 64
 eval_batch_size: ${batch_size}
-threads: null
 lr: 3e-3
 epochs: 10
 log_every_steps: 100

@@ -58,8 +58,6 @@ class Classifier(lightning.LightningModule):
 def main(cfg: DictConfig) -> None:
     out = Path(HydraConfig.get().runtime.output_dir)
     lightning.seed_everything(cfg.seed)
-    if cfg.threads:
-        torch.set_num_threads(cfg.threads)
     loaders = {
         split: DataLoader(
             TensorDataset(*tensors),

@@ -1,7 +1,8 @@
 """A hand-tuned loop with no logging or checkpoints: tuned_loop.py DATA DEVICE EPOCHS SEED OUT.
 
 All data lies on the device and is shuffled once an epoch, so a batch is a view. Adam is fused,
-nothing is read back during an epoch, and the garbage collector is off.
+nothing is read back during an epoch, and the garbage collector is off. The benchmark sets
+the variables that give it one thread and make glibc keep freed memory.
 """
 
 import gc
@@ -19,7 +20,6 @@ HIDDEN, BATCH_SIZE, LR = 32, 64, 1e-2
 
 path, device, epochs, seed, out = sys.argv[1:]
 torch.manual_seed(int(seed))
-torch.set_num_threads(1)  # faster than two, for tensors this small
 data = torch.load(path, map_location=device)
 model = networks.mlp(HIDDEN).to(device)
 parameters = list(model.parameters())
