@@ -1,0 +1,108 @@
+"""What a release stored opens, and goes on as under that release's own engine.
+
+Both engines run on this machine, so the weights can be compared bit for bit.
+"""
+
+import compileall
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, assert_same_run, record, results, table
+
+RELEASE = "c13cf92"
+NETWORKS = ["starter", "image", "graph", "reversi", "ranks"]
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The release's project, with its folders in runs/."""
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ROOT / "tests" / "releases" / f"{RELEASE}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    compileall.compile_dir(folder / "project", quiet=1)
+    return folder / "project"
+
+
+@pytest.fixture(scope="session")
+def projects(project, released, tmp_path_factory):
+    """`updated` is what `cruft update` leaves: today's engine under the release's own tasks."""
+    updated = shutil.copytree(project, tmp_path_factory.mktemp("updated") / "project")
+    shutil.rmtree(updated / "tasks")
+    shutil.copytree(released / "tasks", updated / "tasks", ignore=shutil.ignore_patterns("_files"))
+    shutil.copytree(project / "tasks" / "_files", updated / "tasks" / "_files")
+    return {"released": released, "today": project, "updated": updated}
+
+
+@pytest.fixture
+def copies(cli, projects):
+    """For each project a copy of a stored folder, with `cli` set to that project."""
+
+    def each(name, *which):
+        for kind in which or projects:
+            cli.project = projects[kind]
+            yield shutil.copytree(projects["released"] / "runs" / name, Path(kind))
+
+    return each
+
+
+@pytest.mark.parametrize("name", [*NETWORKS, "tabular"])
+def test_a_finished_run_is_complete_and_evaluates_to_its_recorded_metrics(cli, copies, name):
+    for run in copies(f"{name}-finished", "today", "updated"):
+        metrics = record(run)["metrics"]
+        tested = {key: value for key, value in metrics.items() if key.startswith("test/")}
+        assert cli.run("evaluate.py", run).result == pytest.approx(tested, rel=1e-4)
+        assert cli.run("train.py", "--resume", run).result["metrics"] == metrics
+
+
+@pytest.mark.parametrize(("name", "given"), [("starter", "0,0"), ("graph", "3"), ("reversi", "f5")])
+def test_a_finished_run_predicts_what_the_release_does(cli, copies, name, given):
+    expected, *ours = (table(cli.run("predict.py", r, given)) for r in copies(f"{name}-finished"))
+    assert expected and ours == [expected] * 2
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_an_interrupted_run_resumes_to_the_releases_weights(cli, copies, name):
+    for run in copies(f"{name}-interrupted"):
+        assert "Continuing after step" in cli.run("train.py", "--resume", run).err
+        assert_same_run(run, Path("released"))
+        assert record(run)["exact"] == record(Path("released"))["exact"]
+
+
+def test_an_interrupted_tabular_run_resumes_to_the_releases_trees(cli, copies):
+    for run in copies("tabular-interrupted"):
+        cli.run("train.py", "--resume", run)
+        assert (run / "model.txt").read_text() == Path("released/model.txt").read_text()
+
+
+def scores(sweep):
+    measurements = ("seconds", "peak_memory_mb")
+    return [{k: v for k, v in row.items() if k not in measurements} for row in results(sweep)]
+
+
+def test_a_grid_continues_its_interrupted_trial_to_the_releases_weights(cli, copies):
+    for sweep in copies("grid", "released", "updated"):
+        cli.run("sweep.py", "--resume", sweep)
+        assert_same_run(sweep / "trials/1", Path("released/trials/1"))
+        assert scores(sweep) == scores(Path("released"))
+
+
+def test_a_search_keeps_its_pruned_trials_and_takes_more(cli, copies):
+    (sweep,) = copies("tpe", "today")
+    before = scores(sweep)
+    assert {row["status"] for row in before} == {"completed", "pruned"}
+    best = min(float(row["val/loss"]) for row in before if row["val/loss"])
+    assert cli.run("evaluate.py", sweep, "--split=val").result["val/loss"] == pytest.approx(best)
+    cli.run("sweep.py", "--resume", sweep, "sweep.trials=9")
+    assert scores(sweep)[:8] == before and len(scores(sweep)) == 9
+
+
+def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, copies, released):
+    sales, predictions = released / "sales.csv", []
+    for sweep in copies("for_each", "released", "updated"):
+        cli.run("sweep.py", "--resume", sweep, f"data.path={sales}", "sweep.trials=3")
+        assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
+        predictions.append(table(cli.run("predict.py", sweep, sales)))
+    assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
