@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic_core import PydanticUndefined
 
 from engine import Config
-from engine.config.validate import names_of, sections_in
+from engine.config.annotations import names_of, sections_in
 from harness import TEMPLATE
 
 PAGE = TEMPLATE / "docs" / "keys.md"

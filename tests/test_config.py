@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import jsonschema
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import ValidationError
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from engine import Config, InputError, Section, Select
 from engine.config.layers import Layer, read_layers
@@ -149,14 +150,13 @@ def test_all_mistakes_come_at_once_with_file_line_and_nearest_key():
     ]
 
 
-@pytest.mark.parametrize("task", ["starter", "image"])
-def test_engine_and_task_mistakes_are_listed_together_without_torch(project, task):
-    Path("c.yaml").write_text(f"task: {task}\noptim: {{lrr: 1}}\nmodel: {{hiden: 3}}\n")
+def test_engine_mistakes_are_listed_without_importing_torch(project):
+    Path("c.yaml").write_text("task: image\noptim: {lrr: 1}\nlaoder: {batch_size: 3}\nmodel: {}")
     command = [sys.executable, "-X", "importtime", project / "train.py", "-c", "c.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "c.yaml:2: unknown key optim.lrr" in done.stderr
-    assert "c.yaml:3: unknown key model.hiden. Did you mean model.hidden?" in done.stderr
+    assert "c.yaml:3: unknown key laoder. Did you mean loader?" in done.stderr
     assert "pydantic" in done.stderr and "torch" not in done.stderr
     assert os.listdir() == ["c.yaml"]
 
@@ -297,3 +297,82 @@ def test_the_shipped_schemas_are_current_and_judge_like_the_engine():
         jsonschema.validate(config.model_dump(mode="json") | {"base": "a.yaml"}, schema)
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate({"optim": {"lrr": 1}}, schema)
+
+
+class Net(Section):
+    hidden: int = 32
+    layers: int = 1
+
+
+def test_a_default_factory_gives_a_sections_defaults():
+    class Made(Config):
+        wide: Net = Field(default_factory=lambda: Net(hidden=128))
+        maybe: Net | None = Field(default_factory=lambda: None)
+        same: Net = Field(default_factory=lambda above: Net(hidden=above["wide"].hidden))
+        cache: Path = Field(default_factory=lambda: Path("cache"))
+
+    config = load("task: t", kind=Made)
+    assert (config.wide.hidden, config.maybe, config.cache) == (128, None, Path.cwd() / "cache")
+    config = load("task: t\nwide: {layers: 2}\nsame: {layers: 3}", kind=Made)
+    assert (config.wide, config.same) == (Net(hidden=128, layers=2), Net(hidden=128, layers=3))
+
+
+def test_a_validator_may_read_a_shorthand_or_an_old_key():
+    class Renamed(Net):
+        @model_validator(mode="before")
+        @classmethod
+        def _old_key(cls, given):
+            return {"hidden" if key == "width" else key: value for key, value in given.items()}
+
+    class Short(Config):
+        net: Net = Net()
+        old: Renamed = Renamed()
+
+        @field_validator("net", mode="before")
+        @classmethod
+        def _preset(cls, given):
+            return {"hidden": 512} if given == "big" else given
+
+    config = load("task: t\nnet: big\nold: {width: 7}", kind=Short)
+    assert (config.net.hidden, config.old.hidden) == (512, 7)
+    assert "c.yaml:2: net holds keys such as" in mistakes("task: t\nnet: huge", kind=Short)
+
+
+def test_aliases_and_unions_of_other_kinds_load_and_load_back():
+    class Gru(Section):
+        kind: Literal["gru"] = "gru"
+
+    class Lstm(Section):
+        kind: Literal["lstm"] = "lstm"
+        peepholes: bool = False
+
+    class Varied(Config):
+        lambda_: float = Field(default=1.0, alias="lambda")
+        cell: Gru | Lstm = Field(default=Gru(), discriminator="kind")
+        net: Net | Literal["auto"] = "auto"
+        either: Net | Own = Net()
+
+    text = "task: t\nlambda: 1e-3\ncell: {kind: lstm, peepholes: yes}\neither: {text: 007}"
+    config = load(text, kind=Varied)
+    assert (config.lambda_, config.cell, config.net) == (0.001, Lstm(peepholes=True), "auto")
+    assert config.either == Own(text="007") and load(to_yaml(config), kind=Varied) == config
+    assert load("task: t", "net.hidden=4", kind=Varied).net == Net(hidden=4)
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("min", "loss mean_squared_error log_loss error_rate word_error_rate loss_total rmse"),
+        ("max", "accuracy top_1_accuracy accuracy_top5 roc_auc f1_macro recall@10 win_rate_greedy"),
+        (None, "neg_mse neg_log_loss accuracy_drop accuracy_gap drop_in_accuracy error_reduction"),
+        (None, "win_loss_ratio accuracy_loss 1-accuracy one_minus_auc steps_to_win loss_std fid"),
+    ],
+)
+def test_a_metrics_direction_is_guessed_only_where_it_is_certain(mode, names):
+    for name in names.split():
+        if mode:
+            assert load("task: t", f"select.metric=val/{name}").select.mode == mode
+        else:
+            assert "c.yaml:2: set select.mode" in mistakes(
+                f"task: t\nselect: {{metric: val/{name}}}"
+            )

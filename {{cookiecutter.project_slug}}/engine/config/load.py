@@ -1,15 +1,19 @@
 """Layers -> a config, and a config -> the YAML that is saved."""
 
+import difflib
 import logging
-import sys
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from engine.config import syntax
-from engine.config.declared import declared_config, task_names
+from engine.config.annotations import dotted_keys
+from engine.config.declared import PROJECT, task_names
+from engine.config.direction import natural_mode
 from engine.config.layers import Layer, merge
-from engine.config.sections import FORMAT_VERSION, Config, natural_mode
+from engine.config.sections import FORMAT_VERSION, Config
 from engine.config.validate import Validator
 from engine.errors import InputError, did_you_mean, refuse_newer
 
@@ -29,31 +33,33 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), known)
         )
-    engine_keys = {key: node for key, node in tree.children.items() if key in Config.model_fields}
-    if (select := engine_keys.get("select")) and select.children:  # the task may know the mode
-        engine_keys["select"] = replace(
-            select, value={"mode": syntax.Node("min", "")} | select.children
-        )
-    engine = Validator(Config)
-    config: Config = engine.validate(replace(tree, value=engine_keys))
-    found = engine.problems
-    # Once the task is imported, its real class is as quick, and it comes next.
-    worth_a_look = found or problems or f"tasks.{config.task}" not in sys.modules
-    if task and task.value in known and worth_a_look and (declared := declared_config(task.value)):
-        whole = Validator(declared)
-        whole.validate(tree)
-        # Alone, mistakes in the task's sections wait for the real class: it has the validators.
-        misspelt_section = tree.children.keys() - declared.model_fields.keys()
-        found = whole.problems if found or problems or misspelt_section else []
-    _raise_if_any(problems + (found or engine.problems))
+    keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
+    validator = Validator(Config)
+    config: Config = validator.validate(replace(tree, value=keys))
+    _raise_if_any(problems + validator.problems)
     return config
+
+
+def _is_typo(key: str, node: syntax.Node) -> bool:
+    """Tell a misspelt engine section, such as `optm: {lr: 1}`, from one that the task declares."""
+    meant = difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.8)
+    inner = {f"{name}.{child}" for name in meant for child in node.children}
+    if not inner or not inner <= set(dotted_keys(Config)):
+        return False
+    word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(key)))
+    return not any(word.search(path.read_bytes()) for path in PROJECT.glob("tasks/**/*.py"))
 
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:
     problems: list[str] = []
-    validator = Validator(config_type)
-    config: C = validator.validate(merge(layers, problems, onto))
+    tree, validator = merge(layers, problems, onto), Validator(config_type)
+    config: C = validator.validate(tree)
     _raise_if_any(problems + validator.problems)
+    if "mode" not in config.select.model_fields_set and not natural_mode(config.select.metric):
+        raise InputError(
+            f"{tree.children.get('select', tree).place}: set select.mode to min or max. The name "
+            f"{config.select.metric} does not tell whether lower or higher is better."
+        )
     return config
 
 

@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from engine.config.direction import natural_mode
+
 FORMAT_VERSION = 1
 
 Auto = Literal["auto"]
@@ -34,6 +36,7 @@ class Section(BaseModel):
         extra="forbid",
         allow_inf_nan=False,
         use_attribute_docstrings=True,
+        populate_by_name=True,
         protected_namespaces=(),
     )
 
@@ -141,23 +144,13 @@ class Train(Section):
     """Use only repeatable GPU kernels. An exact resume on a GPU needs it."""
 
 
-def natural_mode(metric: str) -> str | None:
-    """The direction that a metric's name implies, if it implies one."""
-    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
-    if words & {"loss", "error", "mse", "rmse", "mae", "perplexity"}:
-        return "min"
-    if words & {"accuracy", "acc", "auc", "rocauc", "f1", "r2", "precision", "recall", "win"}:
-        return "max"
-    return None
-
-
 class Select(Section):
     """The metric that decides best.pt, early stopping, plateaus and a sweep's winner."""
 
     metric: str = "val/loss"
     """A validation metric. The task gives the default."""
     mode: Literal["min", "max"] = "min"
-    """Which way is better. It follows from common names, such as loss and accuracy."""
+    """Which way is better. It can be left out for plain names, such as loss and accuracy."""
 
     @field_validator("metric")
     @classmethod
@@ -171,11 +164,8 @@ class Select(Section):
     @classmethod
     def _mode_follows_name(cls, given: Any) -> Any:
         metric = given.get("metric") if isinstance(given, dict) else None
-        if not isinstance(metric, str) or "mode" in given or not metric.startswith("val/"):
-            return given
-        if not (mode := natural_mode(metric)):
-            raise ValueError(f"set select.mode to min or max for {metric}")
-        return {**given, "mode": mode}
+        mode = natural_mode(metric) if isinstance(metric, str) else None
+        return {"mode": mode, **given} if mode else given  # without one, `resolve` asks for it
 
     def improves(self, score: float, best: float | None) -> bool:
         """NaN and infinity are never an improvement."""

@@ -1,54 +1,31 @@
-"""A tree of written values + a config class -> a config, or every mistake with its place."""
+"""Turn a tree of written values into a config, or into a list of mistakes with their places.
+
+Pydantic decides what is valid and what the defaults are. This module reads each scalar as the type
+that its key declares, and hands the sections to pydantic from the inside out, so that a config
+class's own validators are given finished sections.
+"""
 
 import contextlib
 import datetime
 import enum
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
+from engine.config import messages
+from engine.config.annotations import names_of, options, sections_in, tag_of
 from engine.config.sections import Section, Select
-from engine.config.syntax import COMMAND_LINE, Node
-from engine.errors import did_you_mean
+from engine.config.syntax import Node
 
 _INVALID = object()  # stands for a value whose mistake has been reported
 
 
-def options(annotation: Any) -> list[Any]:
-    """The plain types that an annotation allows, without unions and constraints."""
-    if get_origin(annotation) is Annotated:
-        return options(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [option for member in get_args(annotation) for option in options(member)]
-    return [annotation]
-
-
-def sections_in(annotation: Any) -> list[type[Section]]:
-    return [o for o in options(annotation) if isinstance(o, type) and issubclass(o, Section)]
-
-
-def names_of(section: type[Section]) -> tuple[str, ...]:
-    """The values of `name` that choose this section; none if it takes any name."""
-    field = section.model_fields.get("name")
-    return get_args(field.annotation) if field else ()
-
-
-def dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for inner in sections_in(field.annotation):
-            if inner is not section:
-                yield from dotted_keys(inner, f"{prefix}{name}.")
-
-
 class Validator:
-    """Walks the tree beside the declared types. Pydantic then judges each section's values."""
-
     def __init__(self, config_type: type[Section]) -> None:
         self.config_type = config_type
         self.problems: list[str] = []
@@ -57,98 +34,102 @@ class Validator:
         config = self.section(tree, [self.config_type], "", None)
         return None if self.problems else config
 
-    def report(self, node: Node, message: str) -> object:
-        self.problems.append(f"{node.place}: {message}")
-        return _INVALID
-
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
-        if node.value != "" and not isinstance(node.value, dict):
-            example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
-            hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
-            return self.report(
-                node, f"{key} holds keys such as {example}, got {node.text()}.{hint}"
-            )
-        chosen = self.variant(node, variants, key, default)
-        if chosen is None:
+        if not (chosen := self.variant(node, variants, key, default)):
             return _INVALID
-        prefix = f"{key}." if key else ""
-        values = _inherited(default, chosen, node)
-        for name, child in node.children.items():
-            if name not in chosen.model_fields:
-                self.unknown(child, prefix, name, variants)
-        for name, field in chosen.model_fields.items():
-            fallback = values.get(name, field.default)
-            if name in node.children:
-                child = node.children[name]
-            elif isinstance(fallback, Path):
-                child = Node(str(fallback), node.place, node.cwd, quoted=True)
-            elif sections_in(field.annotation) and fallback is not None:
-                child = Node({}, node.place, node.cwd)
-            else:
-                continue
-            values[name] = self.value(child, field.annotation, prefix + name, fallback)
+        if node.value != "" and not isinstance(node.value, dict):  # a validator may take it
+            return self.judge(chosen, node.data(), node, key, variants)
+        node = replace(node, value=_written(node, chosen, variants))
+        problems_before, values = len(self.problems), self.read(node, chosen, key, default)
+        invalid = [name for name, value in values.items() if value is _INVALID]
+        if invalid and all(_has_validator(chosen, name) for name in invalid):
+            with contextlib.suppress(Exception):  # it may turn what was written into a section
+                as_written = {name: node.children[name].data() for name in invalid}
+                section = chosen.model_validate(values | as_written)
+                del self.problems[problems_before:]
+                return section
+        valid = {name: value for name, value in values.items() if name not in invalid}
+        section = self.judge(chosen, valid, node, key, variants, invalid)
+        return _INVALID if invalid else section
+
+    def judge(
+        self,
+        chosen: type[Section],
+        data: Any,
+        node: Node,
+        key: str,
+        variants: list[type[Section]],
+        reported: Sequence[str] = (),
+    ) -> Any:
+        """Have pydantic validate. Errors that follow from `reported` keys are left out."""
         try:
-            return chosen.model_validate({k: v for k, v in values.items() if v is not _INVALID})
+            return chosen.model_validate(data)
         except ValidationError as error:
-            self.explain(error, node, key, values)
-            return _INVALID
+            errors = error.errors()
+        if reported:
+            errors = [each for each in errors if each["loc"] and each["loc"][0] not in reported]
+        self.problems += messages.explain(errors, node, key, variants, self.config_type)
+        return _INVALID
 
     def variant(
         self, node: Node, variants: list[type[Section]], key: str, default: Any
     ) -> type[Section] | None:
-        """Of `A | B`, the section whose `name` matches."""
-        name = node.children.get("name")
+        """Choose between `A | B` by the `name` that was written, or else by the default."""
+        tag = tag_of(variants)
+        name = node.children.get(tag)
         if len(variants) == 1 or name is None:
-            return type(default) if type(default) in variants else variants[0]
-        matching = [v for v in variants if name.value in names_of(v)]
-        if found := matching or [v for v in variants if not names_of(v)]:
+            ordered = sorted(variants, key=lambda variant: variant is not type(default))
+            unnamed = [variant for variant in ordered if tag not in variant.model_fields]
+            fitting = [v for v in unnamed if node.children.keys() <= v.model_fields.keys()]
+            return (fitting or ordered)[0]
+        matching = [v for v in variants if str(name.value) in map(str, names_of(v, tag))]
+        if found := matching or [v for v in variants if not names_of(v, tag)]:
             return found[0]
-        known = [each for variant in variants for each in names_of(variant)]
-        message = f"{key}.name must be one of {', '.join(known)}, got {name.text()}."
-        self.report(name, message + _hint(name, str(known)))
-        for other, child in node.children.items():
-            if not any(other in variant.model_fields for variant in variants):
-                self.unknown(child, f"{key}.", other, variants)
+        known = [str(each) for variant in variants for each in names_of(variant, tag)]
+        self.problems.append(
+            f"{name.place}: {key}.{tag} must be one of {', '.join(known)}, got {name.text()}."
+            + messages.value_hint(name, str(known))
+        )
+        unknown = [
+            each for each in node.children if all(each not in v.model_fields for v in variants)
+        ]
+        errors = [{"type": "extra_forbidden", "loc": [each]} for each in unknown]
+        self.problems += messages.explain(errors, node, key, variants, self.config_type)
         return None
 
-    def unknown(self, node: Node, prefix: str, name: str, variants: list[type[Section]]) -> None:
-        key = prefix + name
-        if owners := [v for v in variants if name in v.model_fields]:
-            if not node.renamed:
-                names = ", ".join(n for owner in owners for n in names_of(owner)) or "another name"
-                self.report(node, f"{key} applies only when {prefix}name is {names}.")
-            return
-        known = list(dotted_keys(self.config_type))
-        siblings = {field for variant in variants for field in variant.model_fields}
-        elsewhere = [each for each in known if each.rpartition(".")[2] == name]
-        if key in known:
-            hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
-        elif elsewhere:
-            hint = f" Did you mean {elsewhere[0]}?"
-        else:
-            hint = did_you_mean(name, siblings if prefix else {*siblings, "base"})
-            hint = hint.replace("mean ", f"mean {prefix}") or did_you_mean(key, known)
-            hint = hint or f" The keys here are {', '.join(sorted(siblings))}."
-        if node.place == COMMAND_LINE:  # name the whole key that was typed
-            while len(node.children) == 1:
-                ((inner, node),) = node.children.items()
-                key += f".{inner}"
-            hint = did_you_mean(key, known) if key != prefix + name else hint
-        self.report(node, f"unknown key {key}.{hint}")
+    def read(self, node: Node, chosen: type[Section], key: str, default: Any) -> dict[str, Any]:
+        """Return the values for one section: those written, over those set in its `default`."""
+        inherited = _inherited(default, chosen, node)
+        values = inherited | {name: child.data() for name, child in node.children.items()}
+        so_far: dict[str, Any] = {}  # a default_factory may ask for the keys above it
+        for name, field in chosen.model_fields.items():
+            fallback = inherited[name] if name in inherited else _default(field, so_far)
+            child = node.children.get(name)
+            if not child and isinstance(fallback, Path):  # to make it absolute
+                child = Node(str(fallback), node.place, node.cwd, quoted=True)
+            elif not child and sections_in(field.annotation):
+                is_section = isinstance(fallback, Section | dict) or field.is_required()
+                child = Node({}, node.place, node.cwd) if is_section else None
+            if child:
+                dotted = f"{key}.{name}" if key else name
+                values[name] = self.value(child, field.annotation, dotted, fallback)
+            so_far[name] = values.get(name, fallback)
+        return values
 
     def value(self, node: Node, annotation: Any, key: str, default: Any = None) -> Any:
         """Read a written value as the kind that its key declares."""
-        allowed = options(annotation)
+        allowed, variants = options(annotation), sections_in(annotation)
         data = node.data()
         if data is None and type(None) in allowed:
             return None
-        if variants := sections_in(annotation):
+        only_sections = len(variants) == len(allowed) - (type(None) in allowed)
+        if variants and (isinstance(data, dict | None) or only_sections):
             return self.section(node, variants, key, default)
         if isinstance(node.value, str):
             return self.scalar(node, allowed, key)
         for option in allowed:
-            kind, inner = get_origin(option), get_args(option)
-            if kind is dict and isinstance(node.value, dict):
+            kind, inner = get_origin(option) or option, get_args(option) or (Any, ...)
+            if kind in (dict, Mapping) and isinstance(node.value, dict) and get_args(option):
                 items = {
                     self.value(
                         Node(name, child.place, quoted=inner[0] is str), inner[0], key
@@ -176,7 +157,8 @@ class Validator:
             return int(data)  # 1e6
         if Path in allowed and text not in literals:
             if not text or "\0" in text:
-                return self.report(node, f"{key} must be a path, got {text!r}.")
+                self.problems.append(f"{node.place}: {key} must be a path, got {text!r}.")
+                return _INVALID
             return Path(os.path.abspath(os.path.join(node.cwd, os.path.expanduser(text))))
         if datetime.date in allowed:
             with contextlib.suppress(ValueError):
@@ -187,32 +169,29 @@ class Validator:
                 return next((m for m in members if m.value in (data, text)), data)
         return text if str in allowed or text in literals else data
 
-    def explain(self, error: ValidationError, node: Node, key: str, values: dict[str, Any]) -> None:
-        by_field: dict[str, list[Any]] = {}
-        for detail in error.errors():
-            by_field.setdefault(str(detail["loc"][0]) if detail["loc"] else "", []).append(detail)
-        for name, details in by_field.items():
-            dotted = ".".join(filter(None, [key, name]))
-            child = node.children.get(name, node)
-            if values.get(name) is _INVALID or (not name and _INVALID in values.values()):
-                continue
-            if own := [d["ctx"]["error"] for d in details if d["type"] == "value_error"]:
-                text = f"{dotted or 'config'}: {own[0]}"
-                self.report(child, text if text.endswith((".", "?")) else f"{text}.")
-            elif child is node:
-                self.report(node, f"missing key {dotted}.")
-            else:
-                wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
-                hint = _hint(child, wanted)
-                inside = any(isinstance(part, int) for part in details[0]["loc"])
-                what = f"each item of {dotted}" if inside and "list" not in wanted else dotted
-                self.report(child, f"{what} must be {wanted}, got {child.text()}.{hint}")
+
+def _written(node: Node, chosen: type[Section], variants: list[type[Section]]) -> dict[str, Node]:
+    """Return the keys under their fields' names, without those that a former `name` had."""
+    aliases = {field.alias: name for name, field in chosen.model_fields.items()}
+    others = {name for v in variants for name in v.model_fields} - chosen.model_fields.keys()
+    return {
+        aliases.get(name, name): child
+        for name, child in node.children.items()
+        if not (child.renamed and name in others)
+    }
+
+
+def _default(field: FieldInfo, so_far: dict[str, Any]) -> Any:
+    if not field.default_factory:
+        return field.default
+    with contextlib.suppress(Exception):  # a factory that fails will do so again in pydantic
+        return field.get_default(call_default_factory=True, validated_data=so_far)
 
 
 def _inherited(default: Any, chosen: type[Section], node: Node) -> dict[str, Any]:
-    """What a task set in a section's default still holds when a file sets other keys."""
+    """Return what a task set in a section's default. It holds when a file sets other keys."""
     if not isinstance(default, chosen):
-        return {}
+        return dict(default) if isinstance(default, dict) else {}
     values = {name: getattr(default, name) for name in default.model_fields_set}
     metric = node.children.get("metric")
     if isinstance(default, Select) and metric and metric.value != default.metric:
@@ -220,33 +199,8 @@ def _inherited(default: Any, chosen: type[Section], node: Node) -> dict[str, Any
     return values
 
 
-def _expectation(detail: Any) -> str:
-    plain = {
-        "int_type": "a whole number",
-        "float_type": "a number",
-        "bool_type": "true or false",
-        "string_type": "text",
-        "tuple_type": "a list such as [1, 2]",
-        "list_type": "a list such as [1, 2]",
-        "dict_type": "a mapping of keys to values",
-        "missing": "a longer list",
-        "too_short": "a longer list",
-        "too_long": "a shorter list",
-        "none_required": "null",
-    }
-    text: str = plain.get(detail["type"], detail["msg"]).removeprefix("Input should be ")
-    return text.replace("an instance of Path", "a path")
-
-
-def _hint(node: Node, wanted: str) -> str:
-    if not isinstance(node.value, str):
-        return ""
-    if any("\uff01" <= character <= "\uff5e" for character in node.value):
-        return " It holds full-width characters."
-    if node.place == COMMAND_LINE and re.search(r"[,(]", node.value):
-        return " To sweep over values, add -m or use sweep.py."
-    if "whole" in wanted and re.fullmatch(r"-?[0-9]+\.0", node.value):
-        return " Leave out the .0, or in a sweep write int(interval(...))."
-    if node.quoted and not isinstance(Node(node.value, "").data(), str):
-        return " Remove the quotes."
-    return did_you_mean(node.value, re.findall(r"'([^']+)'", wanted))
+def _has_validator(section: type[Section], name: str) -> bool:
+    validators = section.__pydantic_decorators__.field_validators.values()
+    return bool(section.model_fields[name].metadata) or any(
+        name in validator.info.fields for validator in validators
+    )

@@ -173,11 +173,14 @@ class Plan:
         log.info(f"{place} has begun trial {trials_so_far - 1}, so its total stays {saved.trials}.")
         return Plan([*self.layers, Layer(f"sweep.trials={saved.points}")], self.space, saved.found)
 
+    def written(self) -> dict[str, Any]:
+        return changes.flatten(merge(self.layers, []).data())
+
     def outline(self) -> dict[str, Any]:
         """The keys as written, over the engine's defaults: enough to tell two plans apart."""
-        written = changes.flatten(merge(self.layers, []).data())
-        outline = written | changes.flatten(self.config.model_dump(mode="json", include={"sweep"}))
-        ignored = ("sweep.space", "output_dir")
+        defaults = changes.flatten(self.config.model_dump(mode="json", include={"sweep"}))
+        outline = self.written() | defaults
+        ignored = ("sweep.space", "output_dir", "select.mode")  # the task's check compares that
         outline = {key: value for key, value in outline.items() if not key.startswith(ignored)}
         spaces = dict(split_override(layer.text.replace(" ", "")) for layer in self.space)
         return outline | spaces | {"the order of the swept keys": list(spaces)}

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from engine.config.direction import natural_mode
+from engine.config.layers import Layer
 from engine.errors import InputError, Interrupted, RunError
 from engine.process import slurm, stop
 from engine.process.calls import call
@@ -120,7 +122,14 @@ def _continuing(
     saved = folder.record()
     so_far = max((trial.number + 1 for trial in trials), default=0)
     plan = plan.continuing(Plan.from_record(saved), so_far, folder.path)
-    return plan, saved if any(trial.has_progress() for trial in trials) else {}
+    if not any(trial.has_progress() for trial in trials):
+        return plan, {}
+    select = saved["select"]
+    if not natural_mode(select["metric"]) and "select.mode" not in plan.written():
+        # An earlier engine guessed the direction of more names. The trials so far went by it.
+        log.info(f"This sweep ranks {select['metric']} by select.mode: {select['mode']}.")
+        plan = Plan([*plan.layers, Layer(f"select.mode={select['mode']}")], plan.space, plan.found)
+    return plan, saved
 
 
 def _wait_until_ended(trials: list[Trial]) -> None:

@@ -1,0 +1,101 @@
+"""Pydantic's errors, reworded with the place in the YAML file, the cause and the fix."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from engine.config.annotations import dotted_keys, names_of, tag_of
+from engine.config.sections import Section
+from engine.config.syntax import COMMAND_LINE, Node
+from engine.errors import did_you_mean
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list such as [1, 2]",
+    "list_type": "a list such as [1, 2]",
+    "dict_type": "a mapping of keys to values",
+    "missing": "a longer list",
+    "too_short": "a longer list",
+    "too_long": "a shorter list",
+    "none_required": "null",
+}
+
+
+def explain(
+    errors: Sequence[Any], node: Node, key: str, variants: list[type[Section]], root: type[Section]
+) -> Iterator[str]:
+    """Give a message for each faulty key of the section that was written at `node`."""
+    by_key = defaultdict(list)  # a union reports one error for each of its types
+    for error in errors:
+        by_key[str(error["loc"][0]) if error["loc"] else ""].append(error)
+    for name, (first, *others) in by_key.items():
+        dotted, child = ".".join(filter(None, [key, name])), node.children.get(name, node)
+        own = [e for e in (first, *others) if e["type"] in ("value_error", "assertion_error")]
+        if own:
+            text = f"{dotted or 'config'}: {own[0]['ctx']['error']}"
+            text = text if text.endswith((".", "?")) else f"{text}."
+        elif first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+            text = _unknown_key(child, dotted.removesuffix(name), name, variants, root)
+        elif first["type"] == "model_type" and not name:
+            example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
+            hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
+            text = f"{key} holds keys such as {example}, got {node.text()}.{hint}"
+        elif child is node and first["type"] == "missing":
+            text = f"missing key {dotted}."
+        else:
+            wanted = " or ".join(dict.fromkeys(map(_expectation, (first, *others))))
+            inside = any(isinstance(part, int) for part in first["loc"])
+            what = f"each item of {dotted}" if inside and "list" not in wanted else dotted
+            got = first["input"] if child is node else child.text()  # a default can be wrong too
+            text = f"{what} must be {wanted}, got {got}.{value_hint(child, wanted)}"
+        yield f"{child.place}: {text}"
+
+
+def _unknown_key(
+    node: Node, prefix: str, name: str, variants: list[type[Section]], root: type[Section]
+) -> str:
+    key, tag = prefix + name, tag_of(variants)
+    if owners := [variant for variant in variants if name in variant.model_fields]:
+        names = ", ".join(str(each) for owner in owners for each in names_of(owner, tag))
+        return f"{key} applies only when {prefix}{tag} is {names or 'another name'}."
+    known = list(dotted_keys(root))
+    siblings = {field for variant in variants for field in variant.model_fields}
+    elsewhere = [each for each in known if each.rpartition(".")[2] == name]
+    if key in known:
+        hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
+    elif elsewhere:
+        hint = f" Did you mean {elsewhere[0]}?"
+    else:
+        hint = did_you_mean(name, siblings if prefix else {*siblings, "base"})
+        hint = hint.replace("mean ", f"mean {prefix}") or did_you_mean(key, known)
+        hint = hint or f" The keys here are {', '.join(sorted(siblings))}."
+    if node.place == COMMAND_LINE:  # name the whole key that was typed
+        while len(node.children) == 1:
+            ((inner, node),) = node.children.items()
+            key += f".{inner}"
+        hint = did_you_mean(key, known) if key != prefix + name else hint
+    return f"unknown key {key}.{hint}"
+
+
+def _expectation(error: Any) -> str:
+    text: str = _EXPECTED.get(error["type"], error["msg"]).removeprefix("Input should be ")
+    return text.replace("an instance of Path", "a path")
+
+
+def value_hint(node: Node, wanted: str) -> str:
+    """Return a sentence about the likely cause of a refused value, or nothing."""
+    if not isinstance(node.value, str):
+        return ""
+    if any("\uff01" <= character <= "\uff5e" for character in node.value):
+        return " It holds full-width characters."
+    if node.place == COMMAND_LINE and re.search(r"[,(]", node.value):
+        return " To sweep over values, add -m or use sweep.py."
+    if "whole" in wanted and re.fullmatch(r"-?[0-9]+\.0", node.value):
+        return " Leave out the .0, or in a sweep write int(interval(...))."
+    if node.quoted and not isinstance(Node(node.value, "").data(), str):
+        return " Remove the quotes."
+    return did_you_mean(node.value, re.findall(r"'([^']+)'", wanted))
