@@ -1,13 +1,15 @@
+import compileall
 import itertools
 import os
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from hypothesis import settings
 
 from engine.process.launcher import TORCH, Launcher
-from harness import Command, project_with_test_tasks
+from harness import ROOT, Command, project_with_test_tasks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,9 +21,24 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm():
-    libraries = ["torchvision", "pydantic", "tensorboard.compat.proto.event_pb2", "lightgbm"]
-    with Launcher([*TORCH, *libraries, "sklearn.metrics", "torch_geometric"]) as launcher:
+def released(tmp_path_factory):
+    """The release's project, with its folders in runs/."""
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ROOT / "tests" / "releases" / "c13cf92.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    compileall.compile_dir(folder / "project", quiet=1)
+    return folder / "project"
+
+
+@pytest.fixture(scope="session")
+def warm(project):
+    libraries = ["torchvision", "tensorboard.compat.proto.event_pb2", "lightgbm", "sklearn.metrics"]
+    libraries += ["torch_geometric", "threadpoolctl", "torch.utils.serialization", "warm_engine"]
+    with Launcher([*TORCH, *libraries]) as launcher:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(ROOT / "tests"))
+            patch.setenv("WARM_PROJECT", str(project))
+            launcher.start("os:getpid")  # starts the warm process
         yield launcher
 
 

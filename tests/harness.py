@@ -50,11 +50,17 @@ def project_with_test_tasks(folder):
     return project
 
 
+def switch_to(project):
+    """Import `engine` and `tasks` from this project from now on."""
+    if Path(sys.modules["engine"].__file__).parents[1] != Path(project):
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("engine", "tasks")]:
+            del sys.modules[name]
+    sys.path[:] = [project, *(p for p in sys.path if p != str(TEMPLATE))]
+
+
 def run_script(argv):
-    """In a fork that has torch already: the project's own code is imported anew."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("engine", "tasks")]:
-        del sys.modules[name]
-    sys.path[:] = [os.path.dirname(argv[0]), *(p for p in sys.path if p != str(TEMPLATE))]
+    """In a fork of the warm process."""
+    switch_to(os.path.dirname(argv[0]))
     sys.argv[:] = argv
     runpy.run_path(argv[0], run_name="__main__")
 

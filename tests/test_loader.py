@@ -16,7 +16,7 @@ from engine.training.batches import Reader, training_tickets
 from harness import TEMPLATE, assert_same_run, record
 
 RUN = Path("run")
-WAITING = ["loader.num_workers=auto", "data={wait: 0.004, train: 64}", "train.epochs=1"]
+WAITING = ["loader.num_workers=auto", "data={wait: 0.002, train: 640}", "train.epochs=5"]
 
 
 @pytest.mark.parametrize("workers", [1, 2, "auto"])
@@ -83,30 +83,47 @@ def test_auto_gives_waiting_data_more_workers_than_cores_and_remembers(cli):
     first = cli.train("toy", RUN, *WAITING, SLURM_CPUS_PER_TASK=2)
     workers = record(RUN)["resolved"]["num_workers"]
     assert workers > 2 and f"{workers} workers, measured now: a batch loads in" in first.err
-    second = cli.train("toy", "second", *WAITING, "optim.lr=0.1", SLURM_CPUS_PER_TASK=2)
+    second = cli.train("toy", "second", *WAITING, "train.epochs=1", SLURM_CPUS_PER_TASK=2)
     assert f"{workers} workers, as measured earlier" in second.err
 
 
-def test_a_sweep_measures_once(cli):
-    cli.sweep("toy", "sweep", *WAITING, "model.hidden=4,8,16")
+def test_a_sweeps_later_trials_take_the_first_ones_measurement(cli):
+    cli.sweep(
+        "toy",
+        "sweep",
+        "loader.num_workers=auto",
+        "train.epochs=40",
+        "model.hidden=4,8,16",
+        "sweep.parallel=1",
+    )
     logs = "".join(log.read_text() for log in Path("sweep").glob("trials/*/train.log"))
-    assert (logs.count("measured now"), logs.count("as measured earlier")) == (1, 2)
+    assert logs.count("measured now") + logs.count("as measured earlier") == 3
+    assert logs.count("measured now") == 1
+
+
+def test_ranks_change_their_worker_count_together(cli):
+    cli.train("toy", "fixed", "hardware.devices=2", "data.train=160")
+    waiting = ["loader.num_workers=auto", "data={wait: 0.004, train: 160}"]
+    cli.train("toy", RUN, "hardware.devices=2", *waiting)
+    assert record(RUN)["resolved"]["num_workers"] > 1
+    assert_same_run(RUN, Path("fixed"))
 
 
 def test_each_epoch_logs_its_wait_for_data(cli):
-    assert "data wait" in cli.train("toy", RUN, *WAITING, "loader.num_workers=0").err
+    assert "data wait" in cli.train("toy", RUN, "data.wait=0.001").err
     assert 0 < read_rows(RUN)[-1]["time/data_wait_share"] <= 1
 
 
 def test_workers_stay_inside_the_budgets():
     assert tuning.worker_limit(cores=1, busy=1.0, batch_mb=1, batches=99) == (0, "the cores")
-    assert tuning.worker_limit(cores=2, busy=1.0, batch_mb=1, batches=99) == (1, "the cores")
-    assert tuning.worker_limit(cores=2, busy=0.25, batch_mb=1, batches=99) == (4, "the cores")
+    assert tuning.worker_limit(cores=2, busy=1.0, batch_mb=1, batches=99) == (2, "the cores")
+    assert tuning.worker_limit(cores=2, busy=0.25, batch_mb=1, batches=99) == (8, "the cores")
     too_large = max(budget.free_shm_mb(), budget.free_memory_mb())
     assert tuning.worker_limit(cores=8, busy=0.1, batch_mb=too_large, batches=99)[0] == 0
 
 
 PINNED = """
+import contextlib
 import torch
 from engine.training.batches import Batch
 from engine.training.loader import Loader
@@ -121,9 +138,10 @@ class Texts:
     def __getitem__(self, ticket):
         return Batch([str(row) * 2000 for row in range(64)], torch.zeros(64), 64)
 
-for _ in range(20):
-    with Loader(Texts(), 2, torch.device("cuda")) as loader:
+for attempt in range(20):
+    with contextlib.suppress(ZeroDivisionError), Loader(Texts(), 2, torch.device("cuda")) as loader:
         next(loader.load(range(1000)))
+        1 / (attempt % 2)  # every other one ends in an error
 """
 
 

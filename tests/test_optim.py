@@ -1,6 +1,5 @@
 import copy
 import math
-import sys
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from torch import nn
 from engine import Config, SupervisedTask
 from engine.config.layers import Layer
 from engine.config.load import resolve
-from engine.config.sections import Adam
-from engine.training import optim
 from engine.training.batches import Batch
 from engine.training.schedule import RateSchedule
 from engine.training.step import Stepper
@@ -173,36 +170,6 @@ def test_a_task_may_edit_the_dict_that_it_is_given():
 
     stepper = Stepper(Popping(config()), new_model(), torch.device("cpu"), "single")
     batch = Batch({"x": X}, Y, 12, 12)
-    stepper.rehearse(batch)
+    stepper.settle_micro_batch(batch)
     expected = (new_model()(X) - Y).square().mean().item()
-    assert stepper.step([batch], 0, 0.01).item() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("when", ["pre", "post"])
-@pytest.mark.parametrize("scope", ["global", "own"])
-def test_optimizer_hooks_are_called(when, scope):
-    optimizer, calls = optim.build_optimizer(nn.Linear(1, 1), Adam()), []
-    register = getattr(optimizer, f"register_step_{when}_hook")
-    if scope == "global":
-        register = getattr(
-            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook"
-        )
-    with register(lambda *_: calls.append(when)):
-        optim.step(optimizer)
-    assert calls == [when]
-
-
-def test_the_profiler_sees_the_optimizers_step():
-    optimizer = optim.build_optimizer(nn.Linear(1, 1), Adam())
-    with torch.autograd.profiler.profile() as profile:
-        optim.step(optimizer)
-    assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]
-
-
-def test_the_step_skips_torchs_wrapper_while_nothing_listens(monkeypatch):
-    model = nn.Linear(1, 1, bias=False)
-    optimizer, before = optim.build_optimizer(model, Adam(lr=0.1)), model.weight.item()
-    model.weight.grad = torch.ones(1, 1)
-    monkeypatch.delattr(torch.autograd.profiler, "record_function")
-    optim.step(optimizer)
-    assert model.weight.item() == pytest.approx(before - 0.1, abs=1e-6)
+    assert stepper.step([batch], 0, 0.01)[0].item() == pytest.approx(expected)

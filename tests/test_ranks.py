@@ -70,7 +70,7 @@ def test_no_rank_outlives_a_kill_and_the_resume_is_bit_identical(cli, two_ranks)
 
 
 def test_a_signal_to_one_rank_or_the_launcher_stops_all_and_resumes_exactly(cli, two_ranks):
-    cli.train("toy", RUN, TWO, TOY_SIGNAL="eval:3:10", TOY_RANK=1, status=138)
+    cli.train("toy", RUN, TWO, TOY_SIGNAL="eval:2:10", TOY_RANK=1, status=138)
     assert (record(RUN)["status"], torch.load(RUN / "last.pt")["step"]) == ("interrupted", 5)
     process = start(cli, TOY_SLOW=0.1)
     until(lambda: len(history(RUN)) > 3)

@@ -3,27 +3,14 @@
 Both engines run on this machine, so the weights can be compared bit for bit.
 """
 
-import compileall
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, assert_same_run, record, results, table
+from harness import assert_same_run, record, results, table
 
-RELEASE = "c13cf92"
 NETWORKS = ["starter", "image", "graph", "reversi", "ranks"]
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The release's project, with its folders in runs/."""
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ROOT / "tests" / "releases" / f"{RELEASE}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    compileall.compile_dir(folder / "project", quiet=1)
-    return folder / "project"
 
 
 @pytest.fixture(scope="session")
@@ -106,3 +93,40 @@ def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, 
         assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
         predictions.append(table(cli.run("predict.py", sweep, sales)))
     assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
+
+
+def test_a_sweep_keeps_a_direction_that_only_the_release_guessed(cli, projects):
+    task = """
+from engine import Config, Select, Task
+class Guessed(Config):
+    select: Select = Select(metric="val/error_in_days")
+class Days(Task):
+    config: Guessed
+    def fit(self, run): return {"val/error_in_days": self.config.seed}
+"""
+    Path("days.yaml").write_text("task: days\nsweep: {trials: 1, space: {seed: [2, 1]}}")
+    for kind, more in (("released", []), ("updated", ["sweep.trials=2"])):
+        cli.project = projects[kind]
+        (cli.project / "tasks" / "days.py").write_text(task)
+        done = cli.run("sweep.py", "-c", "days.yaml", "--sweep-dir", "sweep", *more)
+    assert done.result["best"]["point"] == {"seed": "1"}
+
+
+def test_a_frozen_layer_does_not_shift_the_moments_that_the_release_saved(cli, projects):
+    task = """
+from tasks.toy import Toy
+class Frozen(Toy):
+    def build_model(self):
+        model = super().build_model()
+        model[0].requires_grad_(False)
+        return model
+"""
+    keys = ["task=frozen", "optim.exempt_bias_and_norm=true"]
+    for kind in ("updated", "released"):
+        (projects[kind] / "tasks" / "frozen.py").write_text(task)
+    cli.project = projects["released"]
+    cli.train("toy", "whole", *keys)
+    cli.train("toy", "run", *keys, TOY_SIGNAL="train:12:15", status=143)
+    cli.project = projects["updated"]
+    cli.run("train.py", "--resume", "run")
+    assert_same_run(Path("run"), Path("whole"))

@@ -56,7 +56,7 @@ def test_kills_at_random_moments_change_nothing(cli, reference):
         ("train:3", signal.SIGINT, 0, 2),
         ("train:12", signal.SIGTERM, 2, 7),
         ("train:18", signal.SIGUSR1, 1, 10),  # the last step of an epoch
-        ("eval:7", signal.SIGINT, 2, 10),
+        ("eval:5", signal.SIGINT, 2, 10),
         ("eval:20", signal.SIGTERM, 0, 20),  # in the test pass
     ],
 )

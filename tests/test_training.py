@@ -129,7 +129,6 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli)
 
 
 def test_nan_is_never_the_best(cli):
-    # The first evaluation pass checks select.metric; the second belongs to epoch 1.
     cli.train("toy", RUN, "train.epochs=2", TOY_NAN="eval:3")
     assert [row["val/loss"] is None for row in history(RUN) if "val/loss" in row] == [True, False]
     assert torch.load(RUN / "best.pt")["epoch"] == 2
@@ -280,3 +279,25 @@ def test_newer_formats_are_refused(cli, reference, name):
 def test_a_terminal_gets_a_bar_with_an_eta(project):
     shown = on_a_terminal(project / "train.py", "-c", project / "toy.yaml", TOY_SLOW="0.01")
     assert "━" in shown and "ETA" in shown
+
+
+IN_A_NOTEBOOK = """
+import os, runpy, signal, sys, threading
+def state():
+    signals = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+    names = "ENGINE_RUN_DIR", "CUDA_VISIBLE_DEVICES"
+    own = [*map(signal.getsignal, signals), *map(os.environ.get, names)]
+    return own, signal.set_wakeup_fd(-1), threading.active_count()
+before, sys.argv = state(), sys.argv[1:]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+for expected in (143, 0):  # what interrupted the first must not stop the second
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        assert (end.code, state()) == (expected, before)
+"""
+
+
+def test_train_py_leaves_a_notebooks_signal_handlers_as_they_were(cli):
+    done = cli.train("toy", RUN, launcher=["-c", IN_A_NOTEBOOK], TOY_SIGNAL="train:3:15")
+    assert "Continuing after step 2" in done.err

@@ -1,9 +1,8 @@
 """A hand-tuned loop with no logging or checkpoints: tuned_loop.py DATA DEVICE EPOCHS SEED OUT.
 
-All data lies on the device and is shuffled once an epoch, so a batch is a view. Adam is fused and
-steps without torch's wrapper for hooks, nothing is read back during an epoch, and the garbage
-collector is off. The benchmark sets the variables that give it one thread and make glibc keep
-freed memory.
+All data lies on the device and is shuffled once an epoch, so a batch is a view. Adam is fused,
+nothing is read back during an epoch, and the garbage collector is off. The benchmark sets the
+variables that give it one thread and make glibc keep freed memory.
 """
 
 import gc
@@ -25,7 +24,6 @@ data = torch.load(path, map_location=device)
 model = networks.mlp(HIDDEN).to(device)
 parameters = list(model.parameters())
 optimizer = torch.optim.Adam(parameters, LR, fused=True)
-bare_step = vars(type(optimizer).step)["__wrapped__"]
 gc.disable()
 
 
@@ -42,7 +40,7 @@ for _ in range(int(epochs)):
         for parameter in parameters:  # faster than zero_grad()
             parameter.grad = None
         nn.functional.cross_entropy(model(x), y).backward()
-        bare_step(optimizer)
+        optimizer.step()
         steps += 1
     accuracy("val")
     epoch_ends.append(time.time())

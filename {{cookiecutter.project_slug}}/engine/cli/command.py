@@ -2,17 +2,19 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
 import io
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from engine.errors import exit_status
 from engine.process import stop
+from engine.run.job import RUN_VARIABLE
 from engine.run.logs import log_to_stderr
 
 
@@ -20,9 +22,22 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are JSON and CSV, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    stop.listen()
     atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
-    sys.exit(exit_status(lambda: _quiet_on_closed_pipe(main)))
+    with stop.listening(), _own_environment():
+        status = exit_status(lambda: _quiet_on_closed_pipe(main))
+    sys.exit(status)
+
+
+@contextlib.contextmanager
+def _own_environment() -> Iterator[None]:
+    """After `%run train.py`, a notebook's children must not look like the run's, or lack GPUs."""
+    before = {name: os.environ.get(name) for name in (RUN_VARIABLE, "CUDA_VISIBLE_DEVICES")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def _quiet_on_closed_pipe(main: Callable[[list[str]], None]) -> None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
-import itertools
 import os
+import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 from engine.cli import command
@@ -41,14 +42,26 @@ def main(argv: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         out = sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # for what the task prints
-        rows = predict_rows(runs, key, args.inputs, args.set)
-        if (first := next(rows, None)) is None:
+        # The header needs the columns of every row, so the rows wait in a file.
+        spool = stack.enter_context(tempfile.TemporaryFile())
+        columns, count = dict[str, None](), 0
+        for row in predict_rows(runs, key, args.inputs, args.set):
+            with files.writing(Path(tempfile.gettempdir())):
+                pickle.dump({name: _plain(value) for name, value in row.items()}, spool)
+            columns, count = columns | dict.fromkeys(row), count + 1
+        spool.seek(0)
+        if not count:
             raise InputError(f"There is nothing to predict in {', '.join(args.inputs)}.")
         if args.output:
             file = stack.enter_context(files.replacing(args.output))
             out = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
             stack.callback(out.detach)  # flushes, and leaves the closing to `replacing`
-        write_csv(out, list(first), itertools.chain([first], rows))
+        write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
+
+
+def _plain(value: object) -> object:
+    """Any other object is written as its text. A tensor's pickle would hold its whole batch."""
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def _check_output(output: Path, inputs: list[str]) -> None:

@@ -68,7 +68,7 @@ def _call(request: Request, supervisor_pid: int) -> None:
     os.environ.clear()
     os.environ.update(request.environment)
     sys.path[:] = request.sys_path
-    stop.listen(for_second=False)
+    stop.listen()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
     pkgutil.resolve_name(request.target)(*pickle.loads(request.arguments))

@@ -27,7 +27,7 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
     """SIGUSR1 warns of the time limit, and SIGTERM of a preemption. Either stops us as usual."""
     status = 1
     try:
-        stop.listen(for_second=False)  # Slurm repeats its signals, and in the end it kills
+        stop.listen()  # Slurm repeats its signals, and in the end it kills
         log_to_stderr()
         id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if int(os.environ["SLURM_NTASKS"]) > 1:

@@ -22,25 +22,46 @@ _deferring = False
 _on_second: list[Callable[[int], None]] = [lambda signum: os._exit(128 + signum)]
 
 
-def listen(for_second: bool = True) -> None:
-    """Children of a launcher pass False: whoever started them answers a second signal."""
+def listen() -> None:
+    """For a child process, until it ends. Whoever started it answers a second signal."""
     for signum in SIGNALS:
         signal.signal(signum, _handle)
-    if for_second:
-        # A Python handler waits while the main thread is inside a long C call. A thread need not.
-        reader, writer = socket.socketpair()
-        writer.setblocking(False)
-        signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
-        threading.Thread(target=_await_second, args=(reader,), daemon=True).start()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_stop_listening)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[None]:
+    """For a command. It puts the earlier handlers back, since a notebook outlives `%run`."""
+    global _first
+    earlier = {signum: signal.getsignal(signum) for signum in SIGNALS}
+    # A Python handler waits while the main thread is inside a long C call. A thread need not.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    earlier_wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    thread = threading.Thread(target=_await_second, args=(reader,), daemon=True)
+    thread.start()
+    try:
+        listen()
+        yield
+    finally:
+        for signum, handler in earlier.items():
+            signal.signal(signum, handler or signal.SIG_DFL)
+        signal.set_wakeup_fd(earlier_wakeup)
+        with reader, writer:
+            writer.send(b"\0")
+            thread.join()
+        _first = 0
 
 
 def _stop_listening() -> None:
     """A task's own forks, such as a multiprocessing.Pool's, must die of SIGTERM as usual."""
-    signal.set_wakeup_fd(-1)
-    for signum in SIGNALS:
-        signal.signal(signum, signal.SIG_DFL)
+    if any(signal.getsignal(signum) is _handle for signum in SIGNALS):
+        signal.set_wakeup_fd(-1)
+        for signum in SIGNALS:
+            signal.signal(signum, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_listening)
 
 
 def _handle(signum: int, frame: object) -> None:

@@ -30,10 +30,13 @@ class MetricsLog:
         self.run_dir = run_dir
         self.path = run_dir / "metrics.jsonl"
         self.events: Path | None = None
+        self.earlier_steps: dict[str, int] = {}  # how far an earlier attempt took each curve
 
     def rewind(self, keep: Callable[[Row], bool]) -> None:
         """Drop the rows that a resumed run is about to log again."""
-        rows = list(filter(keep, read_rows(self.run_dir)))
+        self._rewrite(list(filter(keep, read_rows(self.run_dir))))
+
+    def _rewrite(self, rows: list[Row]) -> None:
         files.write_text(self.path, "".join(files.to_json(row) + "\n" for row in rows))
         folder = self.run_dir / "tensorboard"
         with files.writing(folder):
@@ -44,8 +47,17 @@ class MetricsLog:
         _append(self.events, _tensorboard_records(rows, first=True))
 
     def append(self, row: Row) -> None:
+        """Without a `rewind`, an earlier attempt's curves are each kept up to their new start."""
         if self.events is None:
-            self.rewind(keep=lambda row: False)
+            self._rewrite(rows := read_rows(self.run_dir))
+            for old in sorted(rows, key=lambda old: old["step"]):
+                self.earlier_steps |= dict.fromkeys(scalars(old), int(old["step"]))
+        if again := {n for n in row if self.earlier_steps.pop(n, -math.inf) >= row["step"]}:
+            rows = [
+                {k: v for k, v in old.items() if k not in again or old["step"] < row["step"]}
+                for old in read_rows(self.run_dir)
+            ]
+            self._rewrite(list(filter(scalars, rows)))
         assert self.events
         _append(self.path, (files.to_json(row) + "\n").encode())
         _append(self.events, _tensorboard_records([row]))

@@ -1,8 +1,8 @@
 """Which samples make up each batch, and reading one. Both depend on the seed and position alone."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from engine.config.sections import Config
 from engine.errors import InputError
+from engine.process import forks
 from engine.training import nested, ranks
 from engine.training.seeding import derive, reseed
 from engine.training.source import BatchSource
@@ -20,6 +21,7 @@ from engine.training.task import defines
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
 
+T = TypeVar("T")
 Rows = NDArray[np.int64]
 
 
@@ -42,16 +44,17 @@ class Batch(NamedTuple):
 
     @classmethod
     def whole(cls, inputs: Any, targets: Any = None) -> "Batch":
-        """One that no ticket has ordered: its first tensor tells its size."""
-        for leaf in nested.leaves((inputs, targets)):
-            if isinstance(leaf, Tensor):
-                return cls(inputs, targets, len(leaf), len(leaf))
-        raise TypeError(f"A batch needs a tensor with a row for each sample, not {type(inputs)}.")
+        """Build a Batch from bare inputs and targets. The first part with rows gives its size."""
+        size = next(filter(None, map(nested.row_count, nested.leaves((inputs, targets)))), 1)
+        return cls(inputs, targets, size, size)
+
+    def can_be_cut(self) -> bool:
+        return nested.has_rows(self.inputs, self.size) and nested.has_rows(self.targets, self.size)
 
     def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
         """Near-equal pieces of at most `limit` samples, as far as the batch can be cut."""
         count = min(-(-self.size // limit), self.size // smallest)
-        if count <= 1 or not nested.has_rows(self[:2], self.size):
+        if count <= 1 or not self.can_be_cut():
             return [self]
         edges = [self.size * index // count for index in range(count + 1)]
         return [
@@ -81,12 +84,17 @@ def training_tickets(config: Config, samples: int, epoch: int) -> list[Ticket]:
     return tickets
 
 
-def evaluation_tickets(config: Config, samples: int, split: str) -> list[list[Ticket]]:
+def evaluation_tickets(task: "SupervisedTask", samples: int, split: str) -> list[list[Ticket]]:
     """For each rank, its share of the split. No sample is repeated to even the shares out."""
-    size = max(1, (config.loader.eval_batch_size or config.loader.batch_size) // ranks.count())
+    loader, count = task.config.loader, ranks.count()
+    size = loader.eval_batch_size or loader.batch_size
+    if not task.splittable:  # the ranks take turns, so that the batches are those of one device
+        whole = np.split(np.arange(samples), range(size, samples, size))
+        return [[Ticket(split, 0, rows) for rows in whole[rank::count]] for rank in range(count)]
+    size = max(1, size // count)
     return [
         [Ticket(split, 0, share[start : start + size]) for start in range(0, len(share), size)]
-        for share in np.array_split(np.arange(samples), ranks.count())
+        for share in np.array_split(np.arange(samples), count)
     ]
 
 
@@ -107,6 +115,7 @@ class Reader:
             if not defines(task, "collate") and (found := _as_tensors(dataset))
         }
         self.augments = defines(task, "augment")
+        self.can_fork = True  # until reading the data in a fork has failed
 
     def __str__(self) -> str:
         own = [f"{len(self.source):,} batches an epoch from the task"] if self.source else []
@@ -119,7 +128,7 @@ class Reader:
     def from_source(self, number: int, device: torch.device) -> Batch:
         assert self.source
         reseed(self.task.config.seed, "source", number, device=device.type)
-        return Batch.whole(*self.source.next_batch(number))
+        return Batch.whole(*as_pair(self.source.next_batch(number), self.task, "next_batch"))
 
     def example(self) -> Batch:
         """A few samples, to call a new model with."""
@@ -127,6 +136,14 @@ class Reader:
             return Batch.whole(self.source.example())
         split = "val" if "val" in self.splits else "train"
         return self[Ticket(split, 0, np.arange(min(2, self.size(split))))]
+
+    def without_trace(self, reading: Callable[[], T]) -> T:
+        """Read samples in a fork, so that no data set here opens a file or advances a counter."""
+        if self.in_memory.keys() != self.splits.keys() and self.can_fork and forks.SUPPORTED:
+            if (result := forks.in_fork(reading, patient=True)) is not None:
+                return result
+            self.can_fork = False
+        return reading()
 
     def size(self, split: str) -> int:
         return len(self.splits[split])
@@ -146,7 +163,7 @@ class Reader:
             inputs, targets = self.read(ticket)
             if augmenting:
                 reseed(self.task.config.seed, "augment", ticket.epoch, int(ticket.indices[0]))
-                inputs, targets = self.task.augment(inputs, targets)
+                inputs, targets = as_pair(self.task.augment(inputs, targets), self.task, "augment")
             return inputs, targets
         finally:
             torch.set_num_threads(threads)
@@ -161,7 +178,26 @@ class Reader:
         for number in ticket.indices.tolist():
             reseed(self.task.config.seed, ticket.split, ticket.epoch, number)
             samples.append(dataset[number])
-        return self.task.collate(samples)
+        return as_pair(self.task.collate(samples), self.task, "collate")
+
+
+def as_pair(given: Any, task: "SupervisedTask", method: str) -> tuple[Any, Any]:
+    """Refuse anything but `(inputs, targets)`. Unpacking a dict of two would give its keys."""
+    if not is_pair(given):
+        raise InputError(
+            f"tasks/{task.config.task}: {method}() must give (inputs, targets), not "
+            f"{form_of(given)}. Either may be a tuple, a dict or a dataclass, and targets None."
+        )
+    return given[0], given[1]
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def form_of(value: Any) -> str:
+    size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    return f"a {type(value).__name__}{size}"
 
 
 def _set_epoch(dataset: Any, epoch: int) -> None:

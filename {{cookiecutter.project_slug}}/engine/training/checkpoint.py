@@ -1,36 +1,103 @@
 """Checkpoint files: written atomically, all on the CPU, and readable by plain `torch.load`."""
 
+import argparse
 import io
 import logging
 import pickle
+import re
 import zipfile
 from collections import OrderedDict
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.errors import InputError, refuse_newer
 from engine.run import files
-from engine.training import nested
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+_NUMPY = "numpy array"  # the key of a dict that stands for an array, which torch.load would refuse
+
+# What people's checkpoints often hold beside the weights. Loading none of these runs any code.
+_HARMLESS: list[Any] = [argparse.Namespace, PosixPath, np.ndarray, np.dtype]
+_HARMLESS += [kind for kind in vars(np.dtypes).values() if isinstance(kind, type)]
+_HARMLESS += [
+    (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")
+    for rebuild in (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
+    for core in ("core", "_core")  # NumPy 1 and 2
+    if callable(rebuild)
+]
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
-    on_cpu = nested.map_leaves(_portable, state)
-    on_cpu["model"] = OrderedDict(on_cpu["model"])
-    on_cpu["model"]._metadata = getattr(state["model"], "_metadata", None)  # the modules' versions
+    portable = {key: _portable(value, f"{path.name}: {key}") for key, value in state.items()}
     with files.replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **on_cpu}, file)
+        torch.save({"format_version": FORMAT_VERSION, **portable}, file)
 
 
-def _portable(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return leaf.cpu().contiguous() if leaf.layout == torch.strided else leaf.cpu()
+def check_storable(state: Any, name: str) -> None:
+    """Find out before training, not at the first resume, that a checkpoint would not load."""
+    _portable(state, name)
+
+
+def _portable(value: Any, name: str) -> Any:
+    """Return `value` in a form that plain `torch.load` opens on any machine."""
+    if type(value) in (int, float, bool, str, type(None)):
+        return value
+    if isinstance(value, Tensor):
+        return value.cpu().contiguous() if value.layout == torch.strided else value.cpu()
+    if type(value) in (list, tuple):
+        return type(value)(_portable(item, f"{name}[{n}]") for n, item in enumerate(value))
+    if isinstance(value, dict):
+        items = {_loadable(k, name): _portable(v, f"{name}[{k!r}]") for k, v in value.items()}
+        if hasattr(value, "_metadata"):  # a state dict, with the versions of its modules
+            vars(items := OrderedDict(items)).update(_metadata=value._metadata)
+        return items
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        np.save(buffer := io.BytesIO(), value)
+        raw = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        return {_NUMPY: raw, "is_scalar": isinstance(value, np.generic)}
+    return _loadable(value, name)
+
+
+def _loadable(value: Any, name: str) -> Any:
+    try:
+        if type(value) not in (int, str):
+            torch.save(value, buffer := io.BytesIO())
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise InputError(
+            f"{name} holds a {type(value).__name__}, which a checkpoint cannot. Use numbers, text, "
+            "lists, tuples, dicts, tensors and NumPy arrays."
+        ) from None
+    return value
+
+
+def _restored(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_restored, value))
+    if isinstance(value, dict) and _NUMPY in value:
+        array = np.load(io.BytesIO(value[_NUMPY].numpy()))
+        return array[()] if value["is_scalar"] else array
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _restored(item)
+    return value
+
+
+def read(path: Path) -> Any:
+    """Open any file that `torch.save` wrote, without running code from it."""
+    with torch.serialization.safe_globals(_HARMLESS):
+        return _restored(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def refused_object(error: Exception) -> str | None:
+    """Return the class or function for which `read` refused a whole file, if that is why."""
+    found = re.search(r"GLOBAL (\S+)|but got <class '(.*?)'>", str(error))
+    return found[1] or found[2] if found and isinstance(error, pickle.UnpicklingError) else None
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -38,13 +105,18 @@ def load(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        state: dict[str, Any] = read(path)
         version = state["format_version"]
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except MemoryError:
         raise
     except Exception as error:
+        if name := refused_object(error):
+            raise InputError(
+                f"{path} holds a Python object ({name}), and loading that could run code. If you "
+                "trust the file, allow it with torch.serialization.add_safe_globals in the task."
+            ) from None
         raise InputError(
             f"{path} is damaged ({str(error).partition(chr(10))[0]}). Restore it from a copy, or "
             "start a new run; train.init_from can take the weights of a checkpoint that is whole."
@@ -66,15 +138,3 @@ def load_last(run_dir: Path) -> dict[str, Any] | None:
     if (run_dir / "last.pt").exists() or (run_dir / "best.pt").exists():
         return load(run_dir / "last.pt")
     return None
-
-
-def check_plain(info: dict[str, Any], task: str) -> None:
-    """Find out before training, not at the first resume, that a checkpoint would not load."""
-    try:
-        torch.save(info, buffer := io.BytesIO())
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise InputError(
-            f"tasks/{task}: self.info may hold only numbers, text, lists, dicts and tensors. "
-            "Convert paths and NumPy values."
-        ) from None

@@ -9,8 +9,7 @@ from engine.config.layers import Layer
 from engine.hardware import budget
 from engine.training import memory
 from engine.training.batches import Reader, training_tickets
-from engine.training.inference import Scorer
-from engine.training.model import new_model
+from engine.training.model import check_new_model, new_model
 from engine.training.placement import occupy, place
 from engine.training.preparation import prepare
 from engine.training.step import Stepper
@@ -29,8 +28,9 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
     placement = place(config.hardware)
     device = occupy(placement, config) if placement.ranks == 1 else torch.device(placement.device)
     reader = Reader(task)
-    stepper = Stepper(task, new_model(reader, None, None), device, "single")
-    Scorer(task, stepper.model).check_select_metric(reader)
+    model, _ = new_model(reader, None, None)
+    check_new_model(reader, model, device, None)
+    stepper = Stepper(task, model, device, "single")
     started = time.perf_counter()
     if reader.source:
         reader.source.start(stepper.model)
@@ -39,7 +39,7 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
         ticket = training_tickets(config, reader.size("train"), 0)[0]
         share = ticket.indices[: max(2, len(ticket.indices) // placement.devices)]
         batch = reader[ticket._replace(indices=share, total=len(share))]
-    loss = stepper.step([batch], 0, config.optim.lr)
+    loss, _ = stepper.step([batch], 0, config.optim.lr)
     report = {
         "data": str(reader),
         "placement": str(placement),

@@ -1,10 +1,10 @@
-"""Evaluating and predicting: in full precision, with no graph, and each output moved to the CPU."""
+"""Evaluating: in full precision, with no graph, and each output moved to the CPU."""
 
 import contextlib
 import itertools
-import warnings
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,14 @@ from engine.errors import InputError, Interrupted, did_you_mean
 from engine.hardware import budget
 from engine.process import stop
 from engine.training import nested, ranks
-from engine.training.batches import Batch, Reader, evaluation_tickets
+from engine.training.batches import Batch, Reader, Ticket, evaluation_tickets
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.memory import Splitter
-from engine.training.placement import tf32
+from engine.training.modes import inferring, start_training
 from engine.training.seeding import reseed
 from engine.training.task import defines
+from engine.training.weighting import Weighting
 
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
@@ -32,9 +33,16 @@ CPU = torch.device("cpu")
 class Scorer:
     """A model's metrics over a whole split, whatever the batch size and the number of ranks."""
 
-    def __init__(self, task: "SupervisedTask", model: nn.Module) -> None:
-        self.task, self.model, self.device = task, model, device_of(model)
-        self.splitter = Splitter("at a time in evaluation")
+    def __init__(
+        self,
+        task: "SupervisedTask",
+        model: nn.Module,
+        kept_in_eval: Collection[nn.Module] | None = None,
+        weighting: Weighting | None = None,
+    ) -> None:
+        self.task, self.model, self.kept_in_eval = task, model, kept_in_eval
+        self.device, self.weighting = device_of(model), weighting or Weighting(task)
+        self.splitter = Splitter("at a time in evaluation", splittable=task.splittable)
 
     def score(self, loader: Loader, split: str) -> dict[str, float]:
         """Empty if there is no such split."""
@@ -42,26 +50,22 @@ class Scorer:
             return self._ask_task(split)
         if split not in loader.reader.splits:
             return {}
-        size = loader.reader.size(split)
-        shares = evaluation_tickets(self.task.config, size, split)
-        batches = loader.load(shares[ranks.rank()])
-        loss_sum, values = 0.0, defaultdict[str, list[Tensor]](list)
+        shares = evaluation_tickets(self.task, loader.reader.size(split), split)
+        own, sums = shares[ranks.rank()], Sums(self.task.config.task)
         ranks.share_buffers(self.model)
-        with inferring(self.model):
-            # Every rank goes as many rounds as the first, which has the most, to vote in each.
-            for _, batch in itertools.zip_longest(shares[0], batches):
+        with inferring(self.model, self.kept_in_eval):
+            # All ranks must make the same number of all-reduce calls. Rank 0 has the most batches.
+            for _, ticket, batch in itertools.zip_longest(shares[0], own, loader.load(own)):
                 if signum := ranks.highest(stop.requested())[0]:
                     raise Interrupted(signum)
-                if batch is None:
-                    continue
-                reseed(self.task.config.seed, split, device=self.device.type)
-                for loss, measured in self.splitter.run(self._measure, [batch]):
-                    loss_sum += loss
-                    for name, each in measured.items():
-                        _collect(values[name], each)
-        parts = ranks.gather((loss_sum, {name: torch.cat(each) for name, each in values.items()}))
-        whole = {name: torch.cat([p[name] for _, p in parts if p]) for name in parts[0][1]}
-        metrics = {"loss": sum(loss for loss, _ in parts) / size, **self.task.summarize(whole)}
+                if batch is not None:
+                    self.weighting.warn_of_padding(batch)
+                    self.measure(ticket, batch, sums)
+            whole = Sums(self.task.config.task)
+            for part in ranks.gather((sums.loss, sums.count, sums.values())):
+                whole.add(*part)
+        loss = whole.loss / whole.count if whole.count else math.nan
+        metrics = {"loss": loss, **self.task.summarize(whole.values())}
         return {f"{split}/{name}": float(value) for name, value in metrics.items()}
 
     def _ask_task(self, split: str) -> dict[str, float]:
@@ -70,45 +74,66 @@ class Scorer:
         if ranks.rank() == 0:
             reseed(self.task.config.seed, split, device=self.device.type)
             at_once = stop.deferred(deferring=False)
-            with inferring(self.model), contextlib.suppress(Interrupted), at_once:
+            evaluating = inferring(self.model, self.kept_in_eval)
+            with evaluating, contextlib.suppress(Interrupted), at_once:
                 stop.check()
                 metrics = self.task.score(self.model, split)
         if signum := ranks.highest(stop.requested())[0]:
             raise Interrupted(signum)
         return ranks.gather({name: float(value) for name, value in metrics.items()})[0]
 
-    def _measure(self, pieces: list[Batch]) -> list[tuple[float, dict[str, Tensor]]]:
-        results = []
-        for piece in pieces:
-            inputs, targets = nested.to_device(piece[:2], self.device)
-            outputs = self.task.forward(self.model, inputs)
-            loss = self.task.loss(outputs, targets).mean().item()
-            measured = self.task.measure(outputs, targets)
-            for name, each in measured.items():
-                if not isinstance(each, Tensor) or not each.dim():
-                    raise InputError(
-                        f"tasks/{self.task.config.task}: measure() must give a tensor with a value "
-                        f"for each sample, and {name} is not one. Leave the mean to summarize()."
-                    )
-            results.append((loss * piece.size, nested.to_device(measured, CPU)))
-        return results
+    def measure(self, ticket: Ticket, batch: Batch, sums: "Sums") -> None:
+        """Add one batch to `sums`. The model must be in evaluation mode."""
 
-    def check_select_metric(self, reader: Reader) -> None:
-        """Find a misspelt metric now, rather than after the first epochs."""
-        if defines(self.task, "score"):  # only a whole pass would tell
-            return
-        with inferring(self.model):
-            _, measured = self.splitter.run(self._measure, [reader.example()])[0]
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                names = ["loss", *self.task.summarize(measured)]
-        except Exception:  # two samples may be too few, as for an AUC; a bug will show again
-            return
-        metric, known = self.task.config.select.metric, [f"val/{name}" for name in names]
-        if metric not in known and names[1:] != list(measured):
-            # summarize() may name its metrics after the classes it sees, so ask the whole split.
-            known = list(self.score(Loader(reader, 0, self.device), "val"))
-        require_metric(metric, known)
+        def forward(pieces: list[Batch]) -> list[Any]:
+            # Each batch gets noise of its own, and the same in every validation. The first takes
+            # the seed of a task's own `score`.
+            first = [int(ticket.indices[0])] if ticket.indices[0] else []
+            reseed(self.task.config.seed, ticket.split, *first, device=self.device.type)
+            return [self._measure_piece(piece) for piece in pieces]
+
+        for part in self.splitter.run(forward, [batch]):
+            sums.add(*part)
+
+    def _measure_piece(self, piece: Batch) -> tuple[float, float, dict[str, Tensor]]:
+        count = self.weighting.count(piece)
+        inputs, targets = nested.to_device(piece[:2], self.device)
+        outputs = self.task.forward(self.model, inputs)
+        loss = self.weighting.mean(self.task.loss(outputs, targets), count).item()
+        measured = dict(self.task.measure(outputs, targets))
+        for name, each in measured.items():
+            if not isinstance(each, Tensor) or not each.dim():
+                raise InputError(
+                    f"tasks/{self.task.config.task}: measure() must give a tensor with a value "
+                    f"for each sample, and {name} is not one. Leave the mean to summarize()."
+                )
+        return loss * count if count else 0.0, count, nested.to_device(measured, CPU)
+
+
+class Sums:
+    """What the batches of a split add up to: the loss, its count, and all that `measure` gave."""
+
+    def __init__(self, task_name: str) -> None:
+        self.task_name, self.loss, self.count = task_name, 0.0, 0.0
+        self.chunks = defaultdict[str, list[Tensor]](list)
+
+    def add(self, loss: float, count: float, measured: Mapping[str, Tensor]) -> None:
+        self.loss, self.count = self.loss + loss, self.count + count
+        for name, values in measured.items():
+            chunks = self.chunks[name]
+            if chunks and chunks[0].shape[1:] != values.shape[1:]:
+                raise InputError(
+                    f"tasks/{self.task_name}: measure() gave {name} in different lengths, as "
+                    f"{list(chunks[0].shape)} and {list(values.shape)}. Give one value for each "
+                    "sample, or a flat tensor without the padding, such as right[targets != -100]."
+                )
+            chunks.append(values)
+            # Thousands of small tensors between large, freed ones would fragment the heap.
+            while len(chunks) > 1 and len(chunks[-2]) <= len(chunks[-1]):
+                chunks[-2:] = [torch.cat(chunks[-2:])]
+
+    def values(self) -> dict[str, Tensor]:
+        return {name: torch.cat(chunks) for name, chunks in self.chunks.items()}
 
 
 def require_metric(metric: str, known: Sequence[str]) -> None:
@@ -119,26 +144,6 @@ def require_metric(metric: str, known: Sequence[str]) -> None:
         )
 
 
-def _collect(chunks: list[Tensor], values: Tensor) -> None:
-    """Thousands of small tensors between large, freed ones would fragment the heap."""
-    chunks.append(values)
-    while len(chunks) > 1 and len(chunks[-2]) <= len(chunks[-1]):
-        chunks[-2:] = [torch.cat(chunks[-2:])]
-
-
-@contextlib.contextmanager
-def inferring(model: nn.Module) -> Iterator[None]:
-    """Afterwards each submodule is in the mode it had, so a frozen one stays frozen."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), tf32(False):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
@@ -146,8 +151,10 @@ def device_of(model: nn.Module) -> torch.device:
 def rebuild(task: "SupervisedTask", weights: Mapping[str, Tensor], run_dir: Path) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         model = task.build_model()
+    start_training(model)  # the mode that it was saved in, which matters to an adapter that merges
     load_weights(model, weights, run_dir)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], run_dir: Path) -> None:
@@ -170,31 +177,9 @@ def evaluate(
     workers = task.config.loader.num_workers
     if workers == "auto":  # one pass does not repay a measurement
         spare = budget.cpu_cores() // ranks.count() - 1
-        workers = 0 if split in reader.in_memory else max(0, min(4, spare))
+        workers = 0 if split in reader.in_memory or not reader.can_fork else max(0, min(4, spare))
     with Loader(reader, workers, device_of(model)) as loader:
         metrics = Scorer(task, model).score(loader, split)
     if not metrics:
         raise InputError(f"The {task.config.task} task has no {split} set. Try --split val.")
     return {name: value for name, value in metrics.items() if name.startswith(f"{split}/")}
-
-
-def predict(
-    task: "SupervisedTask", model: nn.Module, inputs: Sequence[str]
-) -> Iterator[dict[str, Any]]:
-    """Lazy, so that memory does not grow with the number of inputs."""
-    size = task.config.loader.eval_batch_size or task.config.loader.batch_size
-    samples, splitter = iter(task.read_inputs(inputs)), Splitter("at a time")
-    while chunk := list(itertools.islice(samples, size)):
-        features, _ = task.collate([(sample, 0) for _, sample in chunk])
-        outputs = infer(task, model, Batch(features, None, len(chunk)), splitter)
-        for row, (name, _) in enumerate(chunk):
-            yield {"input": name, **task.describe(nested.take(outputs, row))}
-
-
-def infer(task: "SupervisedTask", model: nn.Module, batch: Batch, splitter: Splitter) -> Any:
-    def forward(pieces: list[Batch]) -> list[Any]:
-        inputs = (nested.to_device(piece.inputs, device_of(model)) for piece in pieces)
-        return [nested.to_device(task.forward(model, each), CPU) for each in inputs]
-
-    with inferring(model):
-        return nested.concatenate(splitter.run(forward, [batch]))

@@ -4,104 +4,162 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import psutil
 import torch
 from torch.utils.data import DataLoader
 
 from engine.errors import InputError, RunError
 from engine.hardware import budget
-from engine.process import stop, trees
+from engine.process import forks, stop, trees
 from engine.training import nested
 from engine.training.batches import Batch, Reader, Ticket
 
 PREFETCH = 2  # batches that each worker keeps ready
 
 
+class ReadCost(NamedTuple):
+    """What one batch cost a worker."""
+
+    seconds: float
+    busy: float  # the share of that time spent computing rather than waiting
+    megabytes: float
+
+
 class Loader:
+    """`workers` may be changed between two batches, since no batch depends on it."""
+
     def __init__(self, reader: Reader, workers: int, device: torch.device) -> None:
         self.reader, self.workers = reader, workers
+        self.spare = 0  # a worker count whose pool stays alive while another is tried
+        self.last_cost: ReadCost | None = None
         self._pinned = device.type == "cuda"
-        self._tickets: list[Ticket] = []
-        self._pool: DataLoader[Any] | None = None
-        self._processes: set[Any] = set()
+        self._pools: dict[int, _Pool] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def load(self, tickets: Sequence[Ticket]) -> Iterator[Batch]:
-        if not self.workers:
-            for ticket in tickets:
-                batch = self.reader[ticket]
-                yield nested.map_leaves(_pin, batch) if self._pinned else batch
-            return
-        self._tickets[:] = tickets
-        others = set(multiprocessing.active_children())
-        with stop.shielding_children():  # a worker must keep serving while we save and stop
-            self._pool = self._pool if self._pool is not None else self._start_pool()
-            batches = iter(self._pool)
-        self._processes |= set(multiprocessing.active_children()) - others
-        for batch in batches:
-            if isinstance(batch, InputError):
-                raise batch
+        done = 0
+        while done < len(tickets):
+            workers = self.workers
+            for unused in self._pools.keys() - {workers, self.spare}:
+                self._pools.pop(unused).close()
+            for batch in (self._from_pool if workers else self._from_here)(tickets[done:]):
+                yield batch
+                done += 1
+                if self.workers != workers:
+                    break
+
+    def _from_here(self, tickets: Sequence[Ticket]) -> Iterator[Batch]:
+        for ticket in tickets:
+            batch = self.reader[ticket]
+            yield nested.map_leaves(_pin, batch) if self._pinned else batch
+
+    def _from_pool(self, tickets: Sequence[Ticket]) -> Iterator[Batch]:
+        if self.workers not in self._pools:
+            self._pools[self.workers] = _Pool(self.reader, self.workers, self._pinned)
+        pool = self._pools[self.workers]
+        pool.start(tickets)
+        for _ in tickets:
+            batch, self.last_cost = pool.next()
             yield batch
 
-    def _start_pool(self) -> DataLoader[Any]:
-        class Pool(DataLoader[Any]):
-            def check_worker_number_rationality(self) -> None:
-                """Workers that mostly wait may outnumber the cores."""
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        had_workers = bool(self._pools)
+        while self._pools:
+            _, pool = self._pools.popitem()
+            pool.kill() if error else pool.close()
+        if had_workers and isinstance(error, RuntimeError) and (advice := _advice(str(error))):
+            raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
 
-        return Pool(
-            _InWorker(self.reader),
+
+class _QuietDataLoader(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """Workers that mostly wait may outnumber the cores, so torch need not warn of it."""
+
+
+class _Pool:
+    """A DataLoader with persistent workers, which reads whichever tickets it is given next."""
+
+    def __init__(self, reader: Reader, workers: int, pinned: bool) -> None:
+        self.tickets: list[Ticket] = []
+        self.processes: set[Any] = set()
+        self.iterator: Any = None
+        self.loader: Any = _QuietDataLoader(
+            _InWorker(reader),
             batch_size=None,
-            sampler=self._tickets,
+            sampler=self.tickets,
             collate_fn=_unchanged,
-            num_workers=self.workers,
+            num_workers=workers,
             prefetch_factor=PREFETCH,
             persistent_workers=True,
-            pin_memory=self._pinned,
+            pin_memory=pinned,
             worker_init_fn=partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if iterator := getattr(self._pool, "_iterator", None):
-            if pinning := getattr(iterator, "_pin_memory_thread", None):
-                # First, or it would wait for ever for the rest of a killed worker's message.
-                iterator._pin_memory_thread_done_event.set()
-                iterator._worker_result_queue.put((None, None))  # wakes it
-                pinning.join(timeout=10)
-            # Kill rather than ask, or a blocked worker would hold us up. torch must stop watching
-            # first, or it reports the deaths.
-            torch._C._remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
-            for process in self._processes:
-                process.kill()
-            iterator._shutdown_workers()
-        if self.workers and isinstance(error, RuntimeError) and (advice := _advice(str(error))):
-            raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
+    def start(self, tickets: Sequence[Ticket]) -> None:
+        self.tickets[:] = tickets
+        others = set(multiprocessing.active_children())
+        with stop.shielding_children():  # a worker must keep serving while we save and stop
+            self.iterator = iter(self.loader)
+        self.processes |= set(multiprocessing.active_children()) - others
+
+    def next(self) -> tuple[Batch, ReadCost]:
+        if isinstance(result := next(self.iterator), InputError):
+            raise result
+        return result[0], result[1]
+
+    def close(self) -> None:
+        self.loader = self.iterator = None  # torch ends the workers when these are dropped
+        for process in self.processes:
+            process.kill()  # any that is left has ignored torch's SIGTERM, as it was told to
+
+    def kill(self) -> None:
+        """After an error, a blocked worker must not hold us up. torch has no public way for it."""
+        if self.iterator is None:
+            return
+        if pinning := getattr(self.iterator, "_pin_memory_thread", None):
+            # First, or it would wait for ever for the rest of a killed worker's message.
+            self.iterator._pin_memory_thread_done_event.set()
+            self.iterator._worker_result_queue.put((None, None))  # wakes it
+            pinning.join(timeout=10)
+        torch._C._remove_worker_pids(id(self.iterator))  # or torch would report the deaths
+        self.iterator._worker_pids_set = False
+        for process in self.processes:
+            process.kill()
+        self.iterator._shutdown_workers()
 
 
 class _InWorker(torch.utils.data.Dataset[Any]):
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
 
-    def __getitem__(self, ticket: Ticket) -> Batch | InputError:
+    def __getitem__(self, ticket: Ticket) -> tuple[Batch, ReadCost] | InputError:
+        waits = psutil.Process().num_ctx_switches().voluntary
+        wall, cpu = time.perf_counter(), time.thread_time()
         try:
             batch = self.reader[ticket]
         except InputError as error:
             return error  # raised, torch would put a traceback into its message
-        # Left to the queue's thread, a full /dev/shm would drop the batch and hang the run.
-        for leaf in nested.leaves(batch):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-                leaf.share_memory_()
-        return batch
+        wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+        # Time lost to other people's jobs is not waiting: more workers would not win it back.
+        has_waited = psutil.Process().num_ctx_switches().voluntary > waits
+        dense = [each for each in nested.tensors(batch) if each.layout == torch.strided]
+        for tensor in dense:  # left to the queue's thread, a full /dev/shm would hang the run
+            tensor.share_memory_()
+        megabytes = sum(tensor.nbytes for tensor in dense) / budget.MB
+        return batch, ReadCost(wall, min(1.0, cpu / wall) if has_waited else 1.0, megabytes)
 
 
 def _start_worker(parent_pid: int, worker_id: int) -> None:
     trees.die_with(parent_pid)
+    forks.unshare_files()
     for signum in stop.SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
 

@@ -1,5 +1,6 @@
 """The training loop of every `SupervisedTask`."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -18,12 +19,12 @@ from engine.training.batches import Batch, Reader, training_tickets
 from engine.training.fingerprint import fingerprint, refuse_other_data
 from engine.training.loader import Loader
 from engine.training.losses import LossMeter, diverged
-from engine.training.model import new_model
+from engine.training.model import check_new_model, new_model
 from engine.training.progress import Progress
 from engine.training.schedule import RateSchedule
 from engine.training.step import Stepper
 from engine.training.task import Run
-from engine.training.tuning import choose_workers
+from engine.training.tuning import StepTime, WorkerTuner
 
 if TYPE_CHECKING:
     from engine.training.supervised import SupervisedTask
@@ -56,11 +57,16 @@ class Trainer:
         if saved:
             refuse_other_data(self.data, saved["data"])
             task.info = saved["info"]
-        self.model = new_model(self.reader, run.dir, saved)
+        self.model, kept_in_eval = new_model(self.reader, run.dir, saved)
+        if not saved:
+            check_new_model(self.reader, self.model, self.device, run.dir)
         self.stepper = Stepper(task, self.model, self.device, run._placement.strategy)
-        self.scorer = inference.Scorer(task, self.model)
+        self.scorer = inference.Scorer(task, self.model, kept_in_eval, self.stepper.weighting)
         if self.reader.source:
             self.reader.source.start(self.model)
+            with contextlib.suppress(AttributeError):  # its state may begin with the first batch
+                name = f"tasks/{self.config.task}: the BatchSource's state_dict()"
+                checkpoint.check_storable(self.reader.source.state_dict(), name)
         batches = self.reader.batches_per_epoch()
         self.steps_per_epoch = math.ceil(batches / self.config.train.accumulate)
         self.schedule = RateSchedule(self.config, self.steps_per_epoch)
@@ -70,6 +76,7 @@ class Trainer:
         self.resumed = saved is not None
         if saved:
             self.load_state_dict(saved)
+        self.resolved: dict[str, Any] = {}
         self.micro_batch = saved["micro_batch"] if saved else None
 
     def fit(self) -> dict[str, float]:
@@ -77,11 +84,12 @@ class Trainer:
         log.info(f"Data: {self.reader}.")
         if self.run._metrics:
             self.run._metrics.rewind(keep=at.has_passed)
-        if not self.resumed:
-            self.scorer.check_select_metric(self.reader)
-        workers = self.rehearse()
+        if ranks.count() > 1:
+            self.settle_ranks()
         self.stepper.wrap()
-        with Loader(self.reader, workers, self.device) as loader:
+        with Loader(self.reader, 0, self.device) as loader:
+            self.tuner = WorkerTuner(loader, self.run._placement, self.steps_per_epoch)
+            self.record(num_workers=loader.workers)
             total_steps = train.epochs * self.steps_per_epoch
             with stop.deferred(), Progress(at.step, total_steps) as progress:
                 while at.epoch < train.epochs:
@@ -105,11 +113,16 @@ class Trainer:
         while at.step < last_step:
             asked = time.perf_counter()
             batches = list(itertools.islice(source, train.accumulate))
-            waited += time.perf_counter() - asked
+            loaded = time.perf_counter()
+            waited += loaded - asked
 
-            loss = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
+            loss, count = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
             at.step += 1
-            self.losses.add(at.step, loss, sum([batch.total for batch in batches]))
+            self.losses.add(at.step, loss, count)
+            if self.tuner.is_measuring:
+                loss.item()  # waits for the device
+                self.tuner.add(StepTime(loaded - asked, time.perf_counter() - loaded))
+                self.record(num_workers=loader.workers)
 
             progress.advance(at.step, label)
             if at.step % train.log_every_steps == 0 and at.step < last_step:
@@ -134,6 +147,8 @@ class Trainer:
         train, select, at = self.config.train, self.config.select, self.at
         self.losses.read()
         validating = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
+        if validating and not at.best and not at.validations_since_best:
+            self.save_last()  # the first validation is where a new task's bugs show
         # A signal during validation leaves from here, before anything has changed.
         scores = self.scorer.score(loader, "val") if validating else {}
         unseen = {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}
@@ -168,20 +183,13 @@ class Trainer:
         self.model.load_state_dict(checkpoint.load(self.run.dir / "best.pt")["model"])
         return metrics | self.scorer.score(loader, "test")
 
-    def rehearse(self) -> int:
-        """Try steps that leave no trace, to settle the micro-batch. Returns the worker count."""
-        if self.reader.source:
-            self.record(num_workers=0)
-            return 0
+    def settle_ranks(self) -> None:
         tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
         if (busy := max(ticket.total for ticket in tickets)) < ranks.count():
             log.warning(f"Only {busy} of {ranks.count()} ranks get work. See loader.batch_size.")
-        if ranks.count() > 1:
-            self.stepper.settle_micro_batch(self.reader[max(tickets, key=lambda t: len(t.indices))])
-        rehearse, placement = self.stepper.rehearse, self.run._placement
-        workers = choose_workers(self.reader, tickets, rehearse, placement, self.device)
-        self.record(num_workers=workers)
-        return workers
+        largest = max(tickets, key=lambda ticket: len(ticket.indices))
+        if self.task.splittable:
+            self.stepper.settle_micro_batch(self.reader.without_trace(lambda: self.reader[largest]))
 
     # Logging
 
@@ -202,10 +210,10 @@ class Trainer:
     def record(self, **resolved: Any) -> None:
         """Tell run.json what an `auto` became."""
         before, self.micro_batch = self.micro_batch, self.stepper.splitter.limit
-        if ranks.rank() == 0:
-            folder = RunFolder(self.run.dir)
-            resolved = folder.record()["resolved"] | resolved | {"micro_batch": self.micro_batch}
-            folder.update(resolved=resolved)
+        resolved = self.resolved | resolved | {"micro_batch": self.micro_batch}
+        if ranks.rank() == 0 and resolved != self.resolved:
+            self.resolved, folder = resolved, RunFolder(self.run.dir)
+            folder.update(resolved=folder.record()["resolved"] | resolved)
             if self.resumed and before != self.micro_batch:
                 log.warning("The micro-batch has changed, so this resume is not exact.")
                 folder.update(exact=False)
@@ -220,7 +228,7 @@ class Trainer:
 
     def save_last(self) -> None:
         self.losses.read()
-        if not all(parameter.isfinite().all() for parameter in self.stepper.parameters):
+        if not all(p.isfinite().all() for p in self.stepper.parameters if p.requires_grad):
             raise diverged(f"The weights are not finite after step {self.at.step}")
         if self.micro_batch != self.stepper.splitter.limit:
             self.record()

@@ -17,11 +17,11 @@ class LossMeter:
     """
 
     def __init__(self) -> None:
-        self.unread: list[tuple[int, Tensor, int]] = []
-        self.sums = {"epoch": (0.0, 0), "recent": (0.0, 0)}  # of loss * samples, and of samples
+        self.unread: list[tuple[int, Tensor, float]] = []
+        self.sums = {"epoch": (0.0, 0.0), "recent": (0.0, 0.0)}  # of loss * count, and of count
 
-    def add(self, step: int, loss: Tensor, samples: int) -> None:
-        self.unread.append((step, loss, samples))
+    def add(self, step: int, loss: Tensor, count: float) -> None:
+        self.unread.append((step, loss, count))
 
     def read(self) -> None:
         """On all ranks together. Raises if a loss was not finite."""
@@ -29,16 +29,16 @@ class LossMeter:
             return
         unread, self.unread = self.unread, []
         parts = ranks.gather(torch.stack([loss.float() for _, loss, _ in unread]).tolist())
-        for (step, _, samples), *shares in zip(unread, *parts, strict=True):
+        for (step, _, count), *shares in zip(unread, *parts, strict=True):
             if not math.isfinite(loss := sum(shares)):
                 raise diverged(f"The loss is {loss} at step {step}")
-            self.sums = {k: (a + loss * samples, b + samples) for k, (a, b) in self.sums.items()}
+            self.sums = {k: (a + loss * count, b + count) for k, (a, b) in self.sums.items()}
 
     def take_mean(self, span: str) -> float:
-        """Over the samples since it was last taken for this span, "epoch" or "recent"."""
+        """Over the steps since it was last taken for this span, "epoch" or "recent"."""
         self.read()
-        (total, samples), self.sums[span] = self.sums[span], (0.0, 0)
-        return total / samples
+        (total, count), self.sums[span] = self.sums[span], (0.0, 0.0)
+        return total / count if count else math.nan
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.sums)

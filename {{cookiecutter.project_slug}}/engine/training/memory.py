@@ -17,6 +17,7 @@ from engine.training.batches import Batch
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+UNCUT = "this batch cannot be cut, since some part of it has no row for each sample"
 _SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
 
 
@@ -29,13 +30,15 @@ def is_oom(error: BaseException) -> bool:
 class Splitter:
     """Cuts batches into pieces, and halves the pieces for as long as they do not fit."""
 
-    def __init__(self, purpose: str, limit: int | str = "auto", smallest: int = 1) -> None:
+    def __init__(
+        self, purpose: str, limit: int | str = "auto", smallest: int = 1, splittable: bool = True
+    ) -> None:
         self.purpose = purpose
         self.limit = limit if isinstance(limit, int) else None
-        self.smallest = smallest
+        self.smallest, self.splittable = smallest, splittable
 
     def pieces(self, batches: Sequence[Batch]) -> list[Batch]:
-        if self.limit is None:
+        if self.limit is None or not self.splittable:
             return list(batches)
         return [piece for batch in batches for piece in batch.pieces(self.limit, self.smallest)]
 
@@ -56,12 +59,20 @@ class Splitter:
                 largest = max(piece.size for piece in pieces)
                 self.limit = (min(largest, self.limit or largest) + 1) // 2
                 if max(piece.size for piece in self.pieces(batches)) == largest:
-                    raise explain(error, f"with {largest} sample(s) at a time") from None
+                    raise self.no_smaller(error, largest) from None
             # Only here, outside `except`, does the traceback let go of the failed tensors.
             gc.collect()
             undo()
             torch.cuda.empty_cache()
             log.warning(f"Out of memory at {largest} samples, so now {self.limit} {self.purpose}.")
+
+    def no_smaller(self, error: BaseException, size: int) -> OutOfMemory:
+        message = str(explain(error, f"with {size} sample(s) at a time"))
+        if not self.splittable:
+            message += "\nThe task has splittable = False, so lower the batch size."
+        elif size >= 2 * self.smallest:
+            message += f"\nLower the batch size: {UNCUT}."
+        return OutOfMemory(message)
 
 
 @contextlib.contextmanager

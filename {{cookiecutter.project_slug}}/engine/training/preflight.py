@@ -16,8 +16,8 @@ from engine.run.job import Checked
 from engine.run.logs import log_to_stderr
 from engine.training.batches import Reader
 from engine.training.fingerprint import Fingerprint, fingerprint, refuse_other_data
-from engine.training.inference import Scorer
-from engine.training.model import new_model
+from engine.training.inference import CPU
+from engine.training.model import check_new_model, new_model
 from engine.training.placement import occupy, place, torch_build
 from engine.training.preparation import data_key, prepare, preparing, refuse_other_checksum
 from engine.training.supervised import SupervisedTask
@@ -114,7 +114,7 @@ def try_data(layers: list[Layer], earlier: Fingerprint) -> tuple[float, Fingerpr
         reader = Reader(task)
         refuse_other_data(data := fingerprint(reader), earlier)
         try:
-            Scorer(task, new_model(reader, None, None)).check_select_metric(reader)
+            check_new_model(reader, new_model(reader, None, None)[0], CPU, None)
         except InputError:
             raise
         except Exception:  # perhaps it needs a GPU; if not, the first trial will show the bug

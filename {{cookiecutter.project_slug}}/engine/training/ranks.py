@@ -1,5 +1,6 @@
 """What the ranks of one run say to each other. Alone, a process is rank 0 of 1."""
 
+import itertools
 import os
 from typing import Any, TypeVar
 
@@ -55,6 +56,22 @@ def highest(*votes: int) -> list[int]:
     tensor = torch.tensor(votes, dtype=torch.int64)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
+
+
+def total(value: float) -> float:
+    """The sum over the ranks."""
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
+    """Do DDP's work for parameters that were frozen when it started, and that it overlooks."""
+    used = highest(*[p.grad is not None for p in parameters]) if parameters else []
+    for parameter in itertools.compress(parameters, used):
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = own.div_(count())
+        dist.all_reduce(own)
 
 
 def barrier() -> None:

@@ -4,8 +4,10 @@ So a checkpoint needs only the position, and neither the loader's workers nor an
 retry or a resume can shift what comes next.
 """
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,6 +15,16 @@ import torch
 
 def derive(*position: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest())
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is drawn or seeded on the CPU in this block does not shift what is drawn after."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
 
 
 def reseed(*position: object, device: str = "cpu") -> None:

@@ -30,7 +30,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """All else that later batches depend on, as numbers, text, lists, dicts and tensors."""
+        """All else that later batches depend on, in the types that a task's `info` can hold."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...

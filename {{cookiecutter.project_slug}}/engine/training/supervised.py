@@ -10,12 +10,14 @@ from torch.utils.data import Dataset, default_collate
 
 from engine.config.sections import Config
 from engine.errors import InputError
-from engine.training import checkpoint, inference, loop
-from engine.training.batches import Batch
+from engine.training import checkpoint, inference, loop, nested, prediction
+from engine.training.batches import Batch, form_of, is_pair
 from engine.training.memory import Splitter
 from engine.training.placement import tf32
 from engine.training.source import BatchSource
 from engine.training.task import Run, Task
+
+_CANNOT_STACK = ("default_collate", "equal size", "not resizable", "KeyError")
 
 
 class SupervisedTask(Task):
@@ -24,7 +26,13 @@ class SupervisedTask(Task):
     info: dict[str, Any]
     """What `load_data` learns and the model or predictions need, such as the class names.
 
-    It travels in every checkpoint, so keep to numbers, text, lists, dicts and tensors.
+    It travels in every checkpoint, so keep to numbers, text, lists, dicts, tensors and arrays.
+    """
+
+    splittable: bool = True
+    """False where the samples of a batch interact, as in a contrastive loss.
+
+    The engine then never cuts a batch, so running out of memory is an error.
     """
 
     def __init__(self, config: Config) -> None:
@@ -42,7 +50,15 @@ class SupervisedTask(Task):
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        """The loss of each sample, or their plain mean."""
+        """The loss of each sample, or their plain mean. For other means, see `loss_count`."""
+
+    def loss_count(self, inputs: Any, targets: Any) -> float | Tensor:
+        """Override it where `loss` is a mean over other things than samples, such as real tokens.
+
+        It gives their number in a batch that is still on the CPU. Pieces, accumulated batches,
+        ranks and evaluation are weighted by it, and an unreduced loss is summed and divided by it.
+        """
+        return Batch.whole(inputs, targets).size
 
     def measure(self, outputs: Any, targets: Any) -> Mapping[str, Tensor]:
         """For each name, one value per sample of an evaluation batch."""
@@ -62,7 +78,20 @@ class SupervisedTask(Task):
 
     def collate(self, samples: list[Any]) -> tuple[Any, Any]:
         """Samples -> `(inputs, targets)` of a batch."""
-        inputs, targets = default_collate(samples)
+        if not is_pair(samples[0]):
+            raise InputError(
+                f"tasks/{self.config.task}: a sample must be (inputs, target), not "
+                f"{form_of(samples[0])}. Or define collate(), to make a batch's (inputs, targets)."
+            )
+        try:
+            inputs, targets = default_collate(samples)
+        except (TypeError, RuntimeError, KeyError) as error:
+            if not any(sign in repr(error) for sign in _CANNOT_STACK):
+                raise
+            raise InputError(
+                f"tasks/{self.config.task}: torch cannot stack these samples, so define collate() "
+                f"to make a batch's (inputs, targets). {type(error).__name__}: {error}"
+            ) from None
         return inputs, targets
 
     def augment(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
@@ -82,14 +111,16 @@ class SupervisedTask(Task):
 
     def describe(self, output: Any) -> Mapping[str, Any]:
         """For predict.py: the model's output for one sample, on the CPU -> CSV columns."""
-        return {f"output_{index}": value for index, value in enumerate(output.flatten().tolist())}
+        values = [value for each in nested.tensors(output) for value in each.flatten().tolist()]
+        return {f"output_{index}": value for index, value in enumerate(values)}
 
     def infer(self, model: nn.Module, inputs: Any) -> Any:
         """To call, not to override: `forward` in evaluation mode, with the outputs on the CPU.
 
         It keeps no gradients, and takes the samples in pieces if memory runs out.
         """
-        return inference.infer(self, model, Batch.whole(inputs), self._splitter)
+        self._splitter.splittable = self.splittable
+        return prediction.infer(self, model, Batch.whole(inputs), self._splitter)
 
     # The engine's side of `Task`.
 
@@ -106,4 +137,4 @@ class SupervisedTask(Task):
         return inference.evaluate(self, model, split, self._fingerprint)
 
     def predict(self, model: nn.Module, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        return inference.predict(self, model, inputs)
+        return prediction.predict(self, model, inputs)

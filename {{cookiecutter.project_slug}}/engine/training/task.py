@@ -105,8 +105,9 @@ class Task(ABC):
 
 def defines(task: Task, method: str) -> bool:
     """Whether the task has its own version of a method."""
-    assigned = callable(vars(task).get(method))
-    return assigned or not getattr(type(task), method).__module__.startswith("engine.")
+    found = vars(task).get(method, getattr(type(task), method))
+    is_ours = method not in vars(task) and getattr(found, "__module__", "").startswith("engine.")
+    return callable(found) and not is_ours
 
 
 def find_task(name: str) -> type[Task]:

@@ -1,0 +1,106 @@
+"""Every case of the zoo ends with the plain loop's weights, buffers and metrics.
+
+With ZOO_ENGINE=released, the cases run on the release's engine instead of today's.
+"""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformance import plain_loop
+from conformance.zoo import CASES
+from harness import ROOT, history, record, weights
+
+RUN = Path("run")
+CONFIG = f"""\
+task: zoo
+loader: {{batch_size: {plain_loop.BATCH}, num_workers: 0}}
+optim:
+  name: sgd
+  lr: {plain_loop.LR}
+  momentum: {plain_loop.MOMENTUM}
+  weight_decay: {plain_loop.DECAY}
+train: {{epochs: {plain_loop.EPOCHS}}}
+hardware: {{device: cpu, threads: 1}}
+"""
+
+
+def cases(having=lambda case: True):
+    return pytest.mark.parametrize("name", [name for name in CASES if having(CASES[name])])
+
+
+@pytest.fixture
+def start(cli, request, name):
+    if os.environ.get("ZOO_ENGINE") == "released":
+        cli.project = request.getfixturevalue("released")
+        shutil.copy(ROOT / "tests/tasks/zoo.py", cli.project / "tasks")
+    Path("zoo.yaml").write_text(CONFIG)
+    command = ["train.py", "-c", "zoo.yaml", "--run-dir", RUN]
+    return functools.partial(cli.start, *command, ZOO_CASE=name)
+
+
+def assert_plain(name, tolerance=0.0, **options):
+    expected_weights, expected_metrics = plain_loop.train(CASES[name](), **options)
+    torch.testing.assert_close(weights(RUN), expected_weights, rtol=0, atol=tolerance)
+    validations = [row for row in history(RUN) if "val/loss" in row]
+    for ours, expected in zip(validations, expected_metrics, strict=True):
+        assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+@cases()
+def test_in_one_process(start, name):
+    start().wait()
+    assert_plain(name)
+
+
+@cases(lambda case: case.with_workers)
+def test_with_workers(start, name):
+    start("loader.num_workers=2").wait()
+    assert_plain(name)
+
+
+@cases(lambda case: "Opened" in case.__name__ or case.with_workers and not case.resumes)
+def test_while_the_worker_count_is_measured(start, name):
+    start("loader.num_workers=auto").wait()
+    assert_plain(name)
+
+
+@cases(lambda case: case.resumes)
+def test_after_a_kill(start, name):
+    start("train.checkpoint_every_steps=1", ZOO_KILL_AFTER_STEP=8).wait(-9)
+    assert "Continuing after step 7" in start("train.checkpoint_every_steps=1").wait().err
+    assert_plain(name)
+    assert record(RUN)["exact"] is True
+
+
+@cases(lambda case: case.same_in_pieces is not None)
+def test_after_running_out_of_memory(start, name):
+    assert "so now 4 at a time" in start(ZOO_OOM_IN_STEP=7).wait().err
+    is_same = CASES[name].same_in_pieces
+    assert_plain(name, 1e-5, cut=lambda step: 1 if is_same or step < 6 else 2)
+
+
+@cases(lambda case: case.same_in_pieces is False)
+def test_after_running_out_of_memory_in_the_first_step(start, name):
+    start(ZOO_OOM_IN_STEP=1).wait()
+    assert_plain(name, 1e-5, cut=lambda step: 2)
+
+
+@cases(lambda case: hasattr(case, "loss_count"))
+def test_with_accumulated_batches(start, name):
+    start("loader={batch_size: 2, eval_batch_size: 1}", "train.accumulate=4").wait()
+    assert_plain(name, 1e-5)
+
+
+@cases(lambda case: case.same_on_ranks)
+def test_on_two_ranks(start, name):
+    """The ranks are started as a Slurm job's are, which spares each test an import of torch."""
+    shared = {"WORLD_SIZE": 2, "ENGINE_RANKS_FILE": "store", "GLOO_SOCKET_IFNAME": "lo"}
+    for rank in [start(RANK=number, LOCAL_RANK=number, **shared) for number in range(2)]:
+        rank.wait()
+    assert record(RUN)["resolved"]["strategy"] == "ddp"
+    assert_plain(name, 1e-5)

@@ -1,0 +1,40 @@
+"""The case of tests/conformance/zoo.py that ZOO_CASE names, as a task.
+
+ZOO_KILL_AFTER_STEP and ZOO_OOM_IN_STEP inject faults. Steps count from 1.
+"""
+
+import os
+import signal
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from conformance.zoo import CASES
+from engine import Config, SupervisedTask
+
+steps_done = 0
+oom_in_step = int(os.environ.get("ZOO_OOM_IN_STEP", 0))
+kill_after_step = int(os.environ.get("ZOO_KILL_AFTER_STEP", 0))
+
+
+def count_step(*_):
+    global steps_done
+    steps_done += 1
+    if steps_done == kill_after_step:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+register_optimizer_step_post_hook(count_step)
+
+
+class Zoo(CASES[os.environ["ZOO_CASE"]], SupervisedTask):
+    config: Config
+
+    def loss(self, outputs, targets):
+        global oom_in_step
+        loss = super().loss(outputs, targets)
+        if torch.is_grad_enabled() and steps_done + 1 == oom_in_step:
+            oom_in_step = 0
+            loss.mean().backward()  # it is abandoned with its state changed and its gradients made
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return loss
