@@ -11,6 +11,8 @@ endif
 # Running the template folder in place must leave nothing there to be copied into projects.
 export RUFF_NO_CACHE := true
 
+LINT_IMPORTS = "$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache
+
 .PHONY: help setup demo test test-gpu lint generated bench soak
 
 help:
@@ -56,7 +58,8 @@ lint: $(READY)
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
 	cd "$(TEMPLATE)" && "$(PYTHON)" -m mypy --cache-dir ../.mypy_cache
-	cd "$(TEMPLATE)" && "$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache
+	cd "$(TEMPLATE)" && $(LINT_IMPORTS)
+	cd "$(TEMPLATE)" && $(LINT_IMPORTS) ../pyproject.toml
 
 generated: $(READY)
 	cd "$(TEMPLATE)" && "$(PYTHON)" -m engine.cli.make schema

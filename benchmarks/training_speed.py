@@ -29,8 +29,8 @@ sys.path.insert(0, str(harness.TEMPLATE))
 
 from engine.config.layers import read_layers
 from engine.hardware.budget import THREAD_VARIABLES, cpu_cores
-from engine.training import optim
-from engine.training.task import load_task
+from engine.task.discovery import load_config, new_task
+from engine.training import optimizers
 
 GRID = {"lr": "0.01,0.001", "model.hidden": "16,32,64", "model.layers": "1,2,3"}
 SAME_ACCURACY = 0.015  # the sides draw other weights and orders, so they differ as seeds do
@@ -86,7 +86,7 @@ def peer(script: str, run: str, *keys: str, env: Mapping[str, str] = {}) -> Resu
 
 def share_data(config: str, *keys: str) -> str:
     """Our task's own splits, as tensors that a peer can use as they are. Returns the peers' key."""
-    task: Any = load_task(read_layers(Path(config), keys)[0])
+    task: Any = new_task(load_config(read_layers(Path(config), keys)[0]))
     data = {}
     for split, dataset in task.load_data().items():
         inputs, targets = torch.utils.data.default_collate(list(dataset))
@@ -235,11 +235,11 @@ def l2() -> None:
     parameters, alpha = list(torchvision.models.resnet18().to(args.device).parameters()), 1e-4
 
     def ours() -> None:
-        optim.add_l2_gradient(parameters, alpha)
+        optimizers.add_l2_gradient(parameters, alpha)
 
     def logged() -> float:
         ours()
-        return optim.l2_penalty(parameters, alpha)
+        return optimizers.l2_penalty(parameters, alpha)
 
     def autograd() -> torch.Tensor:
         penalty = alpha * torch.stack([w.norm() ** 2 for w in parameters]).sum()

@@ -1,14 +1,19 @@
 import compileall
+import contextlib
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
+import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from engine.process.launcher import TORCH, Launcher
+from engine.process.entry_points import TORCH
+from engine.process.launcher import Launcher
 from harness import ROOT, Command, project_with_test_tasks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -129,3 +134,43 @@ def reference(project, warm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     Cli(project, warm, folder).train("toy", folder / "run")
     return folder / "run"
+
+
+HEADER = """\
+import os
+import numpy as np
+import torch
+from torch import nn
+from conformance import zoo
+from engine import BatchSource, Config, Run, Select, SupervisedTask, Task
+"""
+
+
+@pytest.fixture
+def own(cli):
+    """Puts a task in a copy of the project, and returns a function that trains it."""
+    cli.project = Path(shutil.copytree(cli.project, "project")).absolute()
+    config = "task: own\nloader: {batch_size: 8, num_workers: 0}\ntrain: {epochs: 2}\n"
+    (cli.project / "own.yaml").write_text(config + "hardware: {device: cpu, threads: 1}\n")
+
+    def write(code):
+        (cli.project / "tasks" / "own.py").write_text(HEADER + textwrap.dedent(code))
+        return lambda *overrides, **options: cli.train("own", "run", *overrides, **options)
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def once(project, warm, tmp_path_factory):
+    """For a module's fixture: commands in a new folder, whose outcome several tests look at."""
+
+    @contextlib.contextmanager
+    def commands():
+        folder = tmp_path_factory.mktemp("once")
+        with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+            patch.setenv("OMP_NUM_THREADS", "1")
+            yield (cli := Cli(project, warm, tmp_path_factory.mktemp("logs")))
+            cli.close()
+
+    return commands

@@ -10,6 +10,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ def generate(folder, *answers):
 def project_with_test_tasks(folder):
     generate(folder, "project_slug=project", "tasks=all").check_returncode()
     project = Path(folder) / "project"
-    for task in (ROOT / "tests" / "tasks").glob("*.py"):
+    for task in (ROOT / "tests" / "fixture_tasks").glob("*.py"):
         shutil.copy(task, project / "tasks")
     (project / "toy.yaml").write_text(TOY)
     for name in ("probe", "shops"):
@@ -134,9 +135,9 @@ def table(command):
 def config_of(name, *overrides):
     """A shipped config, for tests that call the task's code directly."""
     from engine.config.layers import read_layers
-    from engine.training.task import load_task
+    from engine.task.discovery import load_config
 
-    return load_task(read_layers(TEMPLATE / "configs" / f"{name}.yaml", overrides)[0]).config
+    return load_config(read_layers(TEMPLATE / "configs" / f"{name}.yaml", overrides)[0])
 
 
 def real_data(name):
@@ -194,3 +195,21 @@ def write_idx_files(folder, images, labels, is_test):
         for name, part in (("train", np.delete(array, is_test, 0)), ("t10k", array[is_test])):
             header = np.array([0x800 + part.ndim, *part.shape], ">i4").tobytes()
             (folder / f"{name}-{kind}-ubyte").write_bytes(header + part.astype("u1").tobytes())
+
+
+def like(case, body=""):
+    """The source of a task that is a case of the zoo, with further lines in its class."""
+    lines = textwrap.indent(textwrap.dedent(body), "    ")
+    return f"class Own(zoo.{case}, SupervisedTask):\n    config: Config\n{lines}"
+
+
+def assert_refused_before_training(done, message):
+    assert message in done.err and "Traceback" not in done.err and not Path("run").exists()
+
+
+def edit_starter(cli, old, new):
+    """Have `cli` use a copy of the project, with one change to the starter task."""
+    cli.project = Path(shutil.copytree(cli.project, "project")).absolute()
+    task = cli.project / "tasks" / "starter.py"
+    assert old in task.read_text()
+    task.write_text(task.read_text().replace(old, new))

@@ -6,5 +6,5 @@ import os
 import harness
 
 harness.switch_to(os.environ["WARM_PROJECT"])
-for name in ("engine.cli.train", "engine.training.session"):
+for name in ("engine.cli.train", "engine.runner.train"):
     importlib.import_module(name)

@@ -37,7 +37,7 @@ def cases(having=lambda case: True):
 def start(cli, request, name):
     if os.environ.get("ZOO_ENGINE") == "released":
         cli.project = request.getfixturevalue("released")
-        shutil.copy(ROOT / "tests/tasks/zoo.py", cli.project / "tasks")
+        shutil.copy(ROOT / "tests/fixture_tasks/zoo.py", cli.project / "tasks")
     Path("zoo.yaml").write_text(CONFIG)
     command = ["train.py", "-c", "zoo.yaml", "--run-dir", RUN]
     return functools.partial(cli.start, *command, ZOO_CASE=name)

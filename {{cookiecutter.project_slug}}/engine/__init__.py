@@ -10,39 +10,29 @@ if TYPE_CHECKING:
     from engine.config.sections import Config, Section, Select
     from engine.errors import InputError
     from engine.process.isolation import isolated
-    from engine.training.loaded import load_run
-    from engine.training.source import BatchSource
+    from engine.runner.saved_run import load_run
+    from engine.storage.files import atomic_write
+    from engine.task.base import Run, Task
+    from engine.task.source import BatchSource
     from engine.training.supervised import SupervisedTask
-    from engine.training.task import Run, Task
 
-__all__ = [
-    "BatchSource",
-    "Config",
-    "InputError",
-    "Run",
-    "Section",
-    "Select",
-    "SupervisedTask",
-    "Task",
-    "isolated",
-    "load_run",
-]
+__all__ = ["BatchSource", "Config", "InputError", "Run", "Section", "Select", "SupervisedTask"]
+__all__ += ["Task", "atomic_write", "isolated", "load_run"]
 
 _MODULES = {
-    "BatchSource": "training.source",
-    "Config": "config.sections",
-    "InputError": "errors",
-    "Run": "training.task",
-    "Section": "config.sections",
-    "Select": "config.sections",
-    "SupervisedTask": "training.supervised",
-    "Task": "training.task",
-    "isolated": "process.isolation",
-    "load_run": "training.loaded",
+    "config.sections": ["Config", "Section", "Select"],
+    "errors": ["InputError"],
+    "process.isolation": ["isolated"],
+    "runner.saved_run": ["load_run"],
+    "storage.files": ["atomic_write"],
+    "task.base": ["Run", "Task"],
+    "task.source": ["BatchSource"],
+    "training.supervised": ["SupervisedTask"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    return getattr(import_module(f"engine.{_MODULES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"engine.{module}"), name)
+    raise AttributeError(f"module 'engine' has no attribute {name!r}")

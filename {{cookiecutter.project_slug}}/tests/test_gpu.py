@@ -7,11 +7,12 @@ import sys
 import pytest
 import torch
 
-from engine.config.declared import task_names
+from engine.config.project import task_names
 from engine.config.sections import Hardware
-from engine.hardware import claims, gpus
-from engine.training.nested import leaves
-from engine.training.placement import torch_build
+from engine.hardware import gpus
+from engine.task.nested import leaves
+from engine.training.devices import claims
+from engine.training.devices.choosing import torch_build
 
 CARDS = claims.usable(Hardware(), gpus.survey(), torch_build())
 pytestmark = pytest.mark.skipif(not CARDS, reason="there is no GPU that this torch can use")
@@ -76,12 +77,12 @@ def test_a_real_oom_is_recovered_from(tmp_path):
 
 
 def test_forked_trials_use_the_card_and_give_its_memory_back(tmp_path):
-    before = {holder.pid for card in gpus.survey().cards for holder in card.holders}
+    before = {holder.pid for card in gpus.survey().gpus for holder in card.holders}
     log = train(tmp_path, "seed=0,1,2,3", "sweep.parallel=1", script="sweep.py")
     trials = [record(folder) for folder in tmp_path.glob("trials/*")]
     assert "fresh interpreters" not in log and len(trials) == 4
     assert len({trial["peak_gpu_memory_mb"] for trial in trials}) == 1
-    assert {holder.pid for card in gpus.survey().cards for holder in card.holders} <= before
+    assert {holder.pid for card in gpus.survey().gpus for holder in card.holders} <= before
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from engine import SupervisedTask
-from engine.config.declared import PROJECT, task_names
 from engine.config.layers import read_layers
 from engine.config.load import check_engine_keys
-from engine.sweep.plan import Plan
-from engine.training.task import load_task
+from engine.config.project import PROJECT, task_names
+from engine.sweep.search.plan import Plan
+from engine.task.discovery import load_config, new_task
 
 CONFIGS = sorted(path.relative_to(PROJECT) for path in PROJECT.glob("configs/**/*.y*ml"))
 
@@ -33,7 +33,7 @@ def test_every_config_validates(path):
         plan = Plan.from_arguments(layers, [])
         stacks = [layers + plan.overrides(point) for point in plan.corners()]
     for stack in stacks:
-        assert load_task(stack).config.task == check_engine_keys(stack).task
+        assert load_config(stack).task == check_engine_keys(stack).task
 
 
 @pytest.mark.parametrize("name", task_names())
@@ -42,7 +42,7 @@ def test_every_task_trains_and_resumes_exactly(name, tmp_path):
     path = Path("configs", f"{name}.yaml")
     if not path.exists():
         pytest.skip(f"there is no {path}")
-    task = load_task(read_layers(path)[0])
+    task = new_task(load_config(read_layers(path)[0]))
     data = getattr(getattr(task.config, "data", None), "path", None)
     if data and not (Path(data).is_file() and Path(data).stat().st_size <= 2**20):
         pytest.skip(f"the data.path of {path} is no file of up to 1 MiB")

@@ -10,18 +10,20 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engine.errors import exit_status
 from engine.process import stop
-from engine.run.job import RUN_VARIABLE
-from engine.run.logs import log_to_stderr
+from engine.process.request import RUN_VARIABLE
+from engine.storage.logs import log_to_stderr
+
+UTF8: Any = {"encoding": "utf-8", "errors": "surrogateescape"}
 
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are JSON and CSV, whatever the locale
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        sys.stdout.reconfigure(**UTF8)
     atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
     with stop.listening(), _own_environment():
         status = exit_status(lambda: _quiet_on_closed_pipe(main))

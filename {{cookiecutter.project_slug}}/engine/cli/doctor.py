@@ -5,7 +5,7 @@ import shutil
 from engine.cli import command
 from engine.config.layers import read_layers
 from engine.config.load import check_engine_keys
-from engine.hardware import budget, claims, gpus
+from engine.hardware import budget, gpus
 from engine.process import orphans
 
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     _show_orphans(args.kill_orphans)
     _show_gpus()
     if layers:
-        from engine.training.first_step import try_step
+        from engine.runner.checks import try_step
 
         print(f"\n{args.config}", flush=True)
         for name, finding in try_step(layers).items():
@@ -58,11 +58,12 @@ def _show_orphans(kill: bool) -> None:
 def _show_gpus() -> None:
     import torch
 
-    from engine.training.placement import torch_build
+    from engine.training.devices import claims
+    from engine.training.devices.choosing import torch_build
 
     found, build = gpus.survey(), torch_build()
     print(f"torch     {torch.__version__}, " + (f"CUDA {build.cuda}" if build.cuda else "no CUDA"))
     mps = "; Apple's MPS is available" if torch.mps.is_available() else ""
-    print(f"GPUs      {len(found.cards) or f'none: {found.absence}'}{mps}")
-    for card in found.cards:
-        print(f"  {claims.describe(card, found, build)}")
+    print(f"GPUs      {len(found.gpus) or f'none: {found.absence}'}{mps}")
+    for gpu in found.gpus:
+        print(f"  {claims.describe(gpu, found, build)}")

@@ -7,8 +7,8 @@ from engine.cli import command
 from engine.config.layers import Layer
 from engine.config.load import check_engine_keys
 from engine.errors import InputError
-from engine.run.files import to_json
-from engine.sweep.results import winning_runs
+from engine.storage.files import to_json
+from engine.sweep.records.results import winning_runs
 
 
 def main(argv: list[str]) -> None:
@@ -29,9 +29,10 @@ def main(argv: list[str]) -> None:
     (folder,) = runs.values()
     check_engine_keys(folder.saved_layers() + list(map(Layer, args.overrides)))
 
-    from engine.training import loaded, session
+    from engine.runner import saved_run
+    from engine.training.devices import ranks
 
     with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
-        metrics = loaded.evaluate_run(folder, args.split, args.overrides)
-    if not session.is_other_rank():
+        metrics = saved_run.evaluate_run(folder, args.split, args.overrides)
+    if not ranks.is_other_rank():
         print(to_json(dict(metrics)))

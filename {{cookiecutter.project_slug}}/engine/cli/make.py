@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from engine.cli import command
-from engine.config.declared import PROJECT, task_names
+from engine.config.project import PROJECT, task_names
 from engine.config.schema import json_schema
 from engine.errors import InputError
-from engine.run import files
+from engine.storage import files, folders
 
 
 def main(argv: list[str]) -> None:
@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
             _become("sweep.py", f"--config={config or default}", *folder, *args)
         case "resume":
             run = run or _newest()
-            is_sweep = (command.path(run) / "sweep.json").exists()
-            _become("sweep.py" if is_sweep else "train.py", f"--resume={run}", *args)
+            script = "sweep.py" if folders.is_sweep(command.path(run)) else "train.py"
+            _become(script, f"--resume={run}", *args)
         case "evaluate" | "predict":
             _become(f"{target}.py", run or _newest(), *args)
         case "doctor":
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
                 "-m", "tensorboard.main", "--host=127.0.0.1", f"--logdir={run or 'runs'}", *args
             )
         case "report":
-            from engine.sweep.report import write_report
+            from engine.report.page import write_report
 
             print(write_report(command.path(run or _newest())))
         case "schema":
@@ -60,7 +60,7 @@ def _default(folder: str) -> str:
 
 def _has_space(args: list[str]) -> bool:
     """A space in ARGS is the whole sweep; it is not multiplied by the example's."""
-    from engine.sweep.space import parse_space
+    from engine.sweep.search.space import parse_space
 
     try:
         return any(parse_space(word.partition("=")[2]) for word in args)
@@ -76,7 +76,7 @@ def _newest() -> str:
 
 
 def _write_schemas() -> None:
-    from engine.training.task import config_type, find_task
+    from engine.task.discovery import config_type, find_task
 
     (folder := PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
     for name in task_names():

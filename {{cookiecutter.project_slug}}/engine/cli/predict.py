@@ -1,7 +1,6 @@
 """Predict with the best model of a run or a sweep, and write CSV."""
 
 import contextlib
-import io
 import os
 import pickle
 import sys
@@ -12,9 +11,9 @@ from engine.cli import command
 from engine.config.layers import Layer
 from engine.config.load import check_engine_keys
 from engine.errors import InputError
-from engine.run import files
-from engine.run.tables import write_csv
-from engine.sweep.results import winning_runs
+from engine.storage import files
+from engine.storage.tables import write_csv
+from engine.sweep.records.results import winning_runs
 
 
 def main(argv: list[str]) -> None:
@@ -37,7 +36,7 @@ def main(argv: list[str]) -> None:
     if args.output:
         _check_output(args.output, args.inputs)
 
-    from engine.training.loaded import predict_rows
+    from engine.runner.saved_run import predict_rows
 
     with contextlib.ExitStack() as stack:
         out = sys.stdout
@@ -53,9 +52,8 @@ def main(argv: list[str]) -> None:
         if not count:
             raise InputError(f"There is nothing to predict in {', '.join(args.inputs)}.")
         if args.output:
-            file = stack.enter_context(files.replacing(args.output))
-            out = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
-            stack.callback(out.detach)  # flushes, and leaves the closing to `replacing`
+            partial = stack.enter_context(files.atomic_write(args.output))
+            out = stack.enter_context(partial.open("w", newline="", **command.UTF8))
         write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
 
 

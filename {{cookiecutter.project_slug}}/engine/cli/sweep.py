@@ -4,12 +4,12 @@ from pathlib import Path
 
 from engine.cli import command
 from engine.config.layers import read_layers
-from engine.run.files import to_json
-from engine.run.job import Job
-from engine.run.provenance import provenance, requirements
-from engine.sweep import session
-from engine.sweep.folder import SweepFolder
-from engine.sweep.plan import Plan
+from engine.process.request import RunRequest
+from engine.storage.files import to_json
+from engine.storage.provenance import provenance, requirements
+from engine.sweep import start
+from engine.sweep.records.trials import SweepFolder
+from engine.sweep.search.plan import Plan
 
 
 def main(argv: list[str]) -> None:
@@ -31,15 +31,15 @@ def main(argv: list[str]) -> None:
     folder: SweepFolder | None
     originals: dict[Path, bytes] = {}
     if args.resume:
-        folder = session.existing(args.resume)
+        folder = start.existing(args.resume)
         plan = Plan.from_record(folder.record(), args.arguments)
     else:
         folder = SweepFolder(args.dir.absolute()) if args.dir else None
         layers, originals = read_layers(args.config)
         plan = Plan.from_arguments(layers, args.arguments)
     if args.dry_run:
-        for line in session.planned_trials(plan, folder):
+        for line in start.planned_trials(plan, folder):
             print(line)
     else:
-        job = Job(plan.layers, originals, provenance(), requirements())
-        print(to_json(session.sweep(plan, job, folder, args.retry_failed)))
+        request = RunRequest(plan.layers, originals, provenance(), requirements())
+        print(to_json(start.sweep(plan, request, folder, args.retry_failed)))

@@ -1,7 +1,6 @@
 """Train one model from a YAML config, or continue a run."""
 
 import contextlib
-import os
 import re
 import sys
 from pathlib import Path
@@ -10,11 +9,13 @@ from engine.cli import command
 from engine.config.layers import Layer, read_layers
 from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
 from engine.errors import InputError, RunError
-from engine.process import slurm_queue
-from engine.run.files import to_json
-from engine.run.folder import RunFolder
-from engine.run.job import Job
-from engine.run.provenance import provenance, requirements
+from engine.process.request import RunRequest
+from engine.runner.decide import decide
+from engine.slurm import queue
+from engine.storage.files import to_json
+from engine.storage.folders import RunFolder
+from engine.storage.provenance import provenance, requirements
+from engine.task.discovery import load_config
 
 
 def main(argv: list[str]) -> None:
@@ -45,32 +46,29 @@ def main(argv: list[str]) -> None:
             RunFolder(run_dir).refuse_live()
             _refuse_queued(name, run_dir)
 
-    from engine.training.task import load_task
-
-    task = load_task(layers)  # imports torch, so the quick checks are above
-
-    from engine.training import session
-
+    config = load_config(layers)  # imports the task and torch, so the quick checks are above
     if args.dry_run:
-        config, _ = session.config_for(RunFolder(run_dir) if run_dir else None, task.config)
+        config = decide(RunFolder(run_dir) if run_dir else None, config).config
         warn_of_surprises(config)
         sys.stdout.buffer.write(to_yaml(config).encode())
         return
-    job = Job(layers, originals, provenance(), requirements(), run_dir)
-    if args.submit:
-        from engine.cli.submit import submit
 
-        return print(to_json(submit(task, job)))
-    folder = session.train(job)
-    if not session.is_other_rank():
-        print(to_json({"run": os.fspath(folder.path), "metrics": folder.record()["metrics"]}))
+    from engine.runner import submit, train
+    from engine.training.devices import ranks
+
+    request = RunRequest(layers, originals, provenance(), requirements(), run_dir)
+    if args.submit:
+        return print(to_json(submit.submit_run(request)))
+    folder = train.train(request)
+    if not ranks.is_other_rank():
+        print(to_json({"run": str(folder.path), "metrics": folder.record()["metrics"]}))
 
 
 def _refuse_queued(task: str, run_dir: Path) -> None:
     job = None
     if (run_dir / "slurm").is_dir():
         with contextlib.suppress(RunError):  # the folder has been copied off the cluster
-            job = slurm_queue.jobs().get(slurm_queue.job_name(task, run_dir))
+            job = queue.jobs().get(queue.job_name(task, run_dir))
     if job and job.is_live():
         raise InputError(
             f"{run_dir} is Slurm job {job.id}. To run it here, first: scancel {job.id}"

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from engine.config import syntax
 from engine.config.annotations import dotted_keys
-from engine.config.declared import PROJECT, task_names
 from engine.config.direction import natural_mode
 from engine.config.layers import Layer, merge
+from engine.config.project import PROJECT, task_names
 from engine.config.sections import FORMAT_VERSION, Config
 from engine.config.validate import Validator
 from engine.errors import InputError, did_you_mean, refuse_newer

@@ -103,74 +103,76 @@ def parse_value(text: str, cwd: str = "", place: str = COMMAND_LINE) -> Node:
     return node
 
 
-class _Parser:
+class _Parser(yaml.composer.Composer):
+    """Has PyYAML compose the text into nodes, and converts those within the limits."""
+
     def __init__(
         self, text: str, name: str, cwd: str, problems: list[str], numbered: bool = True
     ) -> None:
+        super().__init__()
         # libyaml accepts a tab between a key and its value; the Python parser does not.
-        self.events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        source = getattr(yaml, "CBaseLoader", yaml.BaseLoader)(text)
+        self.check_event, self.peek_event = source.check_event, source.peek_event
+        self.get_event, self.text = source.get_event, text
+        self.resolve = self.descend_resolver = self.ascend_resolver = lambda *_: None  # no typing
         self.name, self.cwd, self.problems, self.numbered = name, cwd, problems, numbered
-        self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its size and its height
-        self.lines = re.split("[\n\x85\u2028\u2029]", text)  # as YAML counts them
-        self.values = 0
-        self.deepest = 0
+        self.values = self.depth = 0
 
     def document(self) -> Node:
-        root = None
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent):
-                node = self.node(event, "", 0)
-                if node.value == "":
-                    continue
-                if root:
-                    raise InputError(f"{node.place}: a second document. Remove the --- above it.")
-                root = node
-        return root or Node("" if not self.numbered else {}, self.name, self.cwd, quoted=True)
+        written: Any = iter(lambda: self.check_node() and self.get_node(), False)
+        roots = [self.node(each, "", 0) for each in written if each.value != ""]
+        if roots[1:]:
+            raise InputError(f"{roots[1].place}: a second document. Remove the --- above it.")
+        return roots[0] if roots else Node({} if self.numbered else "", self.name, self.cwd, True)
 
-    def node(self, event: Any, key: str, depth: int) -> Node:
-        place = f"{self.name}:{event.start_mark.line + 1}" if self.numbered else self.name
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise InputError(f"{place}: alias *{event.anchor} has no finished anchor above it.")
-            node, size, height = self.anchors[event.anchor]
-            self.count(place, size, depth + height)
-            return node
-        values_before, deepest_before, self.deepest = self.values, self.deepest, 0
-        self.count(place, 1, depth)
-        if event.tag and event.tag not in _TAGS:
-            self.problems.append(f"{place}: the tag {event.tag} is not supported. Remove it.")
-        if isinstance(event, yaml.ScalarEvent):
-            quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
-            node = Node(event.value, place, self.cwd, quoted)
-            odd = _ODD_IN_VALUE.search(event.value) or _FAILED_KEY.match(event.value)
-            if odd and not quoted and (odd.re is _ODD_IN_VALUE or self.starts_line(event)):
-                self.problems.append(_odd_character(place, odd[0][-1]))
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node([self.node(item, key, depth + 1) for item in self.items()], place, self.cwd)
-        else:
-            node = Node(self.mapping(key, depth + 1), place, self.cwd)
-        if event.anchor:
-            self.anchors[event.anchor] = (node, self.values - values_before, self.deepest - depth)
-        self.deepest = max(self.deepest, deepest_before)
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        place, self.depth = self.place_of(event, self.depth), self.depth + 1
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets a name be used again
+        elif not getattr(self.anchors.get(event.anchor), "end_mark", None):
+            raise InputError(f"{place}: alias *{event.anchor} has no finished anchor above it.")
+        node, self.depth = super().compose_node(parent, index), self.depth - 1
         return node
 
-    def starts_line(self, event: Any) -> bool:
-        mark = event.start_mark
-        return self.numbered and not self.lines[mark.line][: mark.column].strip()
+    def place_of(self, written: Any, depth: int) -> str:
+        place = f"{self.name}:{written.start_mark.line + 1}" if self.numbered else self.name
+        if depth > MAX_DEPTH:
+            raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
+        return place
 
-    def items(self) -> Any:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield event
+    def node(self, written: Any, key: str, depth: int) -> Node:
+        place, self.values = self.place_of(written, depth), self.values + 1
+        if self.values > MAX_VALUES:
+            limit = f"{MAX_VALUES:,} values, with aliases expanded"
+            raise InputError(f"{place}: more than the limit of {limit}.")
+        if written.tag and written.tag not in _TAGS:
+            self.problems.append(f"{place}: the tag {written.tag} is not supported. Remove it.")
+        if isinstance(written, yaml.MappingNode):
+            return Node(self.mapping(written.value, key, depth + 1), place, self.cwd)
+        if isinstance(written, yaml.SequenceNode):
+            return Node(
+                [self.node(each, key, depth + 1) for each in written.value], place, self.cwd
+            )
+        quoted = written.tag.endswith(":str") if written.tag else bool(written.style)
+        odd = _ODD_IN_VALUE.search(written.value) or _FAILED_KEY.match(written.value)
+        if odd and not quoted and (odd.re is _ODD_IN_VALUE or self.starts_line(written.start_mark)):
+            self.problems.append(_odd_character(place, odd[0][-1]))
+        return Node(written.value, place, self.cwd, quoted)
 
-    def mapping(self, prefix: str, depth: int) -> dict[str, Node]:
+    def starts_line(self, mark: Any) -> bool:
+        line = re.split("[\n\x85\u2028\u2029]", self.text)[mark.line]  # as YAML counts them
+        return self.numbered and not line[: mark.column].strip()
+
+    def mapping(self, pairs: list[Any], prefix: str, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
-        for event in self.items():
-            key = self.node(event, prefix, depth)
+        for written_key, written_value in pairs:
+            key = self.node(written_key, prefix, depth)
             if not isinstance(key.value, str):
                 raise InputError(f"{key.place}: a key must be a word, not a list or a mapping.")
             dotted = f"{prefix}.{key.value}" if prefix else key.value
-            value = self.node(next(self.events), dotted, depth)
+            value = self.node(written_value, dotted, depth)
             if key.value == "<<" and not key.quoted:
                 for source in value.value if isinstance(value.value, list) else [value]:
                     if not isinstance(source.value, dict):
@@ -186,16 +188,6 @@ class _Parser:
             else:
                 own[key.value] = replace(value, place=key.place)
         return merged | own
-
-    def count(self, place: str, values: int, depth: int) -> None:
-        self.values += values
-        self.deepest = max(self.deepest, depth)
-        if depth > MAX_DEPTH:
-            raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
-        if self.values > MAX_VALUES:
-            raise InputError(
-                f"{place}: more than the limit of {MAX_VALUES:,} values, with aliases expanded."
-            )
 
 
 def _odd_character(place: str, character: str) -> str:

@@ -1,1 +1,1 @@
-"""CPU, memory and GPU budgets. No torch."""
+"""How much of the CPU, the memory and the GPUs is ours. No torch."""

@@ -31,7 +31,7 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     index: int  # as nvidia-smi numbers it
     uuid: str
     name: str
@@ -47,7 +47,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Survey:
-    cards: tuple[Card, ...] = ()  # within CUDA_VISIBLE_DEVICES, in its order
+    gpus: tuple[Gpu, ...] = ()  # within CUDA_VISIBLE_DEVICES, in its order
     driver_cuda: int = 0  # the newest CUDA that the driver runs: 12040 is 12.4
     absence: str = ""  # why there is no card
 
@@ -58,19 +58,19 @@ def survey() -> Survey:
     except pynvml.NVMLError as error:
         return Survey(absence=f"no NVIDIA driver answers ({error})")
     try:
-        cards = [_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
         driver_cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        visible = cards if mask is None else _within(mask, cards)
+        visible = gpus if mask is None else _within(mask, gpus)
     except pynvml.NVMLError as error:
         return Survey(absence=f"the NVIDIA driver fails ({error})")
     finally:
         pynvml.nvmlShutdown()
-    hidden = f"CUDA_VISIBLE_DEVICES={mask!r} leaves no GPU" if cards else "the driver lists no GPU"
+    hidden = f"CUDA_VISIBLE_DEVICES={mask!r} leaves no GPU" if gpus else "the driver lists no GPU"
     return Survey(tuple(visible), driver_cuda, "" if visible else hidden)
 
 
-def _card(index: int, mig_uuid: str = "") -> Card:
+def _gpu(index: int, mig_uuid: str = "") -> Gpu:
     try:
         if mig_uuid:
             handle = pynvml.nvmlDeviceGetHandleByUUID(mig_uuid)
@@ -96,7 +96,7 @@ def _card(index: int, mig_uuid: str = "") -> Card:
             fault = "its compute mode is prohibited"
         if mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and holders:
             free = 0  # it admits one process only
-        return Card(
+        return Gpu(
             index,
             mig_uuid or pynvml.nvmlDeviceGetUUID(handle),
             pynvml.nvmlDeviceGetName(handle),
@@ -107,22 +107,22 @@ def _card(index: int, mig_uuid: str = "") -> Card:
             fault,
         )
     except pynvml.NVMLError as error:
-        return Card(index, mig_uuid, "unknown", fault=f"the driver cannot read it ({error})")
+        return Gpu(index, mig_uuid, "unknown", fault=f"the driver cannot read it ({error})")
 
 
-def _within(mask: str, cards: list[Card]) -> list[Card]:
+def _within(mask: str, gpus: list[Gpu]) -> list[Gpu]:
     """Read the mask as CUDA does: numbers or UUID prefixes, up to the first invalid entry."""
     entries = [entry.strip() for entry in mask.split(",")]
-    if any(entry.isdigit() for entry in entries) and len({card.name for card in cards}) > 1:
+    if any(entry.isdigit() for entry in entries) and len({gpu.name for gpu in gpus}) > 1:
         entries = _ask_cuda() or entries  # CUDA numbers unlike cards by speed, NVML by bus
-    visible: list[Card] = []
+    visible: list[Gpu] = []
     for entry in entries:
         if entry.startswith("MIG-"):
-            found = [_card(len(visible), entry)]
+            found = [_gpu(len(visible), entry)]
         elif entry.isdigit():
-            found = cards[int(entry) : int(entry) + 1]
+            found = gpus[int(entry) : int(entry) + 1]
         else:
-            found = [card for card in cards if entry and card.uuid.startswith(entry)]
+            found = [gpu for gpu in gpus if entry and gpu.uuid.startswith(entry)]
         if len(found) != 1 or found[0] in visible:
             break
         visible += found

@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from engine.process.entry_points import ANSWER_CALL
 from engine.process.launcher import Launcher
 
 
@@ -36,8 +37,7 @@ class Call:
         self.launcher, self.folder = launcher, folder
         with (folder / "call").open("wb") as file:
             cloudpickle.dump(function, file)
-        target = f"{__name__}:{_answer.__name__}"
-        self.child = launcher.start(target, folder, output=output, environment=environment)
+        self.child = launcher.start(ANSWER_CALL, folder, output=output, environment=environment)
 
     def wait(self, timeout: float | None, meanwhile: Callable[[], None] = lambda: None) -> Any:
         started = time.monotonic()
@@ -81,7 +81,7 @@ def _by_name(target: str, arguments: tuple[Any, ...]) -> Any:
     return pkgutil.resolve_name(target)(*arguments)
 
 
-def _answer(folder: Path) -> None:
+def answer(folder: Path) -> None:
     try:
         with (folder / "call").open("rb") as file:
             value = pickle.load(file)()

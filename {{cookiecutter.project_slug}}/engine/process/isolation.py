@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from engine.hardware import budget
 from engine.process.calls import Call
-from engine.process.launcher import TORCH, Launcher
+from engine.process.entry_points import TORCH
+from engine.process.launcher import Launcher
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) 
     try:
         launcher = idle.pop()
     except IndexError:
-        launcher = Launcher(["engine.process.calls", *(TORCH if uses_torch else ())])
+        launcher = Launcher([Call.__module__, *(TORCH if uses_torch else ())])
     with tempfile.TemporaryDirectory(prefix="isolated-") as name:
         out, err = Path(name) / "stdout", Path(name) / "stderr"
         with (

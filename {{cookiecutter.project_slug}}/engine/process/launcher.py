@@ -14,16 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from engine.config.declared import PROJECT
+from engine.config.project import PROJECT
 from engine.errors import RunError
 from engine.hardware.budget import THREAD_VARIABLES
 from engine.process import trees
 from engine.process.child import Request
+from engine.process.entry_points import SUPERVISOR
 
 log = logging.getLogger(__name__)
-
-# The first optimizer imports torch._dynamo, which takes as long as torch itself.
-TORCH = ("torch", "torch._dynamo")
 
 
 @dataclass
@@ -125,10 +123,9 @@ class Launcher:
         if sys.platform == "win32":
             os.set_handle_inheritable(handle, True)
         inherit: Any = {"close_fds": False} if sys.platform == "win32" else {"pass_fds": [handle]}
-        module = "engine.process.supervisor"
         with theirs:
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-m", module, str(handle), str(os.getpid()), *self.preload],
+                [sys.executable, "-m", SUPERVISOR, str(handle), str(os.getpid()), *self.preload],
                 stdin=subprocess.DEVNULL,
                 cwd=PROJECT,
                 env=os.environ | _STAY_FIT_TO_FORK,

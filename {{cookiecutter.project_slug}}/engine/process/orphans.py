@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from engine.config.declared import PROJECT
+from engine.config.project import PROJECT
 from engine.errors import InputError
 from engine.hardware.budget import MB
-from engine.run.folder import RunFolder
-from engine.run.job import RUN_VARIABLE
+from engine.process.request import RUN_VARIABLE
+from engine.storage.folders import RunFolder
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Sweeps: the search space, samplers, the driver, results and the report. No torch."""
+"""Many runs of one task, each in a process of its own. No torch."""

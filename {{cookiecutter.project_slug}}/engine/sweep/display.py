@@ -7,11 +7,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
 from engine.config.sections import Select
-from engine.run import files
-from engine.sweep.backend import Watch
-from engine.sweep.folder import Trial, brief, described
-from engine.sweep.results import Standing, columns_of
+from engine.storage import files
+from engine.sweep.backends.base import RunningTrial
+from engine.sweep.records.results import PointScore, columns_of
+from engine.sweep.records.trials import Trial, brief, described
 
 log = logging.getLogger(__name__)
 ROWS = 8
@@ -25,9 +31,6 @@ class Display:
         self.shown = 0.0
         self.live: Any = None
         if sys.stderr.isatty():
-            from rich.console import Console
-            from rich.live import Live
-
             console = Console(stderr=True, soft_wrap=True)
             self.live = Live(console=console, auto_refresh=False, transient=True)
 
@@ -58,24 +61,21 @@ class Display:
         ending = outcome if outcome.startswith(f"{status} by") else f"{status}: {outcome}"
         log.info(f"trial {trial.number} {ending}  {described(trial.point)}  [{self.progress()}]")
 
-    def show(self, running: Sequence[Watch], standings: Callable[[], list[Standing]]) -> None:
+    def show(
+        self, running: Sequence[RunningTrial], ranking: Callable[[], list[PointScore]]
+    ) -> None:
         if not self.live or time.monotonic() - self.shown < 0.25:
             return
         self.shown = time.monotonic()
-        from rich.console import Group
-        from rich.progress_bar import ProgressBar
-        from rich.table import Column, Table
-        from rich.text import Text
-
         table = Table("trial", "state", Column(Text(self.select.metric)), "point", box=None)
-        for place, standing in enumerate(standings()[:3], 1):
-            trial = standing.trials[0]
-            cells = [str(trial.number), f"rank {place}", str(standing), described(trial.point)]
+        for place, entry in enumerate(ranking()[:3], 1):
+            trial = entry.trials[0]
+            cells = [str(trial.number), f"rank {place}", str(entry), described(trial.point)]
             table.add_row(*map(Text, cells), style="green")
-        for watch in running[:ROWS]:
-            trial = watch.trial
+        for each in running[:ROWS]:
+            trial = each.request.trial
             epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
-            state = watch.state() + (f", epoch {epoch}" if epoch else "")
+            state = each.state() + (f", epoch {epoch}" if epoch else "")
             table.add_row(
                 *map(Text, [str(trial.number), state, brief(score), described(trial.point)])
             )
@@ -84,12 +84,12 @@ class Display:
         self.live.update(Group(table, footer), refresh=True)
 
 
-def log_leaderboard(standings: Sequence[Standing], select: Select) -> None:
-    if standings:
+def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
+    if ranking:
         log.info(f"\nBest by {select.metric} ({select.mode}):")
-    for standing in standings[:ROWS]:
-        trial = standing.trials[0]
-        log.info(f"  trial {trial.number:<4} {standing!s:<8} {described(trial.point)}")
+    for entry in ranking[:ROWS]:
+        trial = entry.trials[0]
+        log.info(f"  trial {trial.number:<4} {entry!s:<8} {described(trial.point)}")
 
 
 def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None:
@@ -99,11 +99,11 @@ def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None
     scores = [name for name in names if name == select.metric or name.startswith("test/")]
     swept = [name for name in names if "/" not in name and name not in _BOOKKEEPING]
     columns = ["group", *scores, "run", *swept]
-    lines = [columns, *([brief(row.get(name)) for name in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for cells, row in zip(lines, [{}, *rows], strict=True):
-        line = "  ".join(map(str.ljust, cells, widths)).rstrip().ljust(widths[0])
-        log.info(f"  {line}  {row.get('error', '')}".rstrip())
+    table = Table(*(Column(Text(name)) for name in [*columns, ""]), box=None, padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*(Text(brief(row.get(name))) for name in [*columns, "error"]))
+    for line in Console(width=10_000).render_lines(table, pad=False):
+        log.info("".join(segment.text for segment in line).rstrip())
 
 
 def first_error(trial: Trial) -> str:

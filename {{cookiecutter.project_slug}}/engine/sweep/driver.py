@@ -6,23 +6,27 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine.config.sections import Select
 from engine.config.syntax import parse_value
 from engine.process import stop
-from engine.run.job import Job
-from engine.sweep import results
-from engine.sweep.backend import Backend, Watch
-from engine.sweep.capacity import Capacity
+from engine.process.request import RunRequest
+from engine.storage.status import FAILURES
+from engine.sweep.backends.base import (
+    Backend,
+    FinishRequest,
+    RunningTrial,
+    TrialRequest,
+    request_for,
+)
+from engine.sweep.backends.capacity import Capacity
 from engine.sweep.display import Display
-from engine.sweep.folder import FAILURES, SweepFolder, Trial
-from engine.sweep.order import next_trial
-from engine.sweep.plan import Plan
-from engine.sweep.samplers import samplers_for
-
-if TYPE_CHECKING:
-    from engine.sweep.study import Study
+from engine.sweep.records import results
+from engine.sweep.records.trials import SweepFolder, Trial
+from engine.sweep.search.order import next_trial
+from engine.sweep.search.plan import Plan
+from engine.sweep.search.samplers import samplers_for
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +38,13 @@ class Driver:
         plan: Plan,
         select: Select,
         capacity: Capacity,
-        job: Job,
+        request: RunRequest,
         retry_failed: bool,
         skipped: Mapping[str, str],
     ) -> None:
-        """A trial's job is `job` with a point on top. `skipped` gives the groups to leave out."""
+        """Each trial gets `request` with its point on top. Groups in `skipped` are left out."""
         self.folder, self.plan, self.select = folder, plan, select
-        self.capacity, self.job, self.settings = capacity, job, plan.settings
+        self.capacity, self.request, self.settings = capacity, request, plan.settings
         self.seeds = len(plan.seeds)
         self.problems = dict(skipped)
         numbers = [n for n in range(plan.trials) if plan.locate(n)[1] not in skipped]
@@ -52,28 +56,21 @@ class Driver:
                 if not trial.has_progress():  # it starts over, with the task's defaults of today
                     trial.folder.config_file.unlink(missing_ok=True)
         self.waiting = deque(n for n in numbers if not self.is_settled(n))
-        self.running: list[Watch] = []
+        self.running: list[RunningTrial] = []
         self.failed_now: list[Trial] = []
         self.next_write = 0.0
-        self.winners: dict[str, results.Standing] = {}
-        self.samplers = samplers_for(plan, self.trials.values(), self.new_study)
+        self.winners: dict[str, results.PointScore] = {}
+        self.samplers = samplers_for(plan, self.trials.values(), select)
         for number in self.trials:
             if number % self.seeds == 0:
                 self.tell_study(number)
-
-    def new_study(self) -> "Study | None":
-        if self.settings.sampler == "tpe" or self.settings.pruner:
-            from engine.sweep.study import Study  # Optuna takes a second to import
-
-            return Study(self.plan, self.select)
-        return None
 
     def run(self, backend: Backend) -> None:
         display = Display(self.total, self.total - len(self.waiting), self.select)
         with stop.deferred(), stop.on_second(lambda _: backend.abort()), display:
             self.work_off(backend, display)
             if not self.waiting and not stop.requested():
-                best = [standing.trials[0] for standing in self.winners.values()]
+                best = [entry.trials[0] for entry in self.winners.values()]
                 self.waiting += [trial.number for trial in best if not trial.folder.is_finished()]
                 if self.waiting:
                     log.info(f"Making the final model of {len(self.waiting)} winner(s).")
@@ -81,7 +78,9 @@ class Driver:
                     self.work_off(backend, display)
 
     def work_off(self, backend: Backend, display: Display) -> None:
-        found = {n for n in self.waiting if n in self.trials and backend.has_job(self.trials[n])}
+        found = {
+            n for n in self.waiting if n in self.trials and backend.has_job(self.request_of(n))
+        }
         self.waiting = deque(number for number in self.waiting if number not in found)
         self.running += [self.start(backend, number) for number in sorted(found)]
         unwritten = True
@@ -95,13 +94,13 @@ class Driver:
             if unwritten and time.monotonic() >= self.next_write:
                 unwritten = False
                 self.write_results()
-            display.show(self.running, lambda: [] if self.plan.group_key else self.standings())
+            display.show(self.running, lambda: [] if self.plan.group_key else self.ranking())
             backend.supervise(self.running)
             if self.settings.pruner:
                 self.prune()
-            for watch in [each for each in self.running if each.has_ended()]:
-                self.running.remove(watch)
-                self.conclude(watch, display)
+            for each in [each for each in self.running if each.has_ended()]:
+                self.running.remove(each)
+                self.conclude(each, display)
                 unwritten = True
         self.write_results()
 
@@ -122,7 +121,7 @@ class Driver:
             return trial.failures > self.settings.retries
         return trial is not None and trial.status in ("completed", "pruned")
 
-    def start(self, backend: Backend, number: int) -> Watch:
+    def start(self, backend: Backend, number: int) -> RunningTrial:
         index, group, seed = self.plan.locate(number)
         if number not in self.trials:
             if siblings := self.same_point(number):
@@ -134,24 +133,28 @@ class Driver:
             )
             folder = self.folder.trial_folder(number)
             self.trials[number] = Trial(number, folder, point, own_seed if seed is None else seed)
-        return backend.start(self.trials[number], self.job_of(self.trials[number]))
+        return backend.start(self.request_of(number))
 
-    def job_of(self, trial: Trial) -> Job:
-        overrides = self.plan.overrides(trial.point, self.plan.locate(trial.number)[2])
-        job = replace(self.job, layers=[*self.job.layers, *overrides])
-        return replace(job, run_dir=trial.folder.path, cores=self.capacity.cores)
+    def request_of(self, number: int) -> TrialRequest:
+        trial = self.trials[number]
+        overrides = self.plan.overrides(trial.point, self.plan.locate(number)[2])
+        run = replace(self.request, layers=[*self.request.layers, *overrides])
+        return request_for(
+            trial, replace(run, run_dir=trial.folder.path, cores=self.capacity.cores)
+        )
 
     def prune(self) -> None:
-        for watch in self.running:
-            study = self.samplers[watch.trial.group(self.plan.group_key)].study
-            if study and not watch.has_ended() and watch.trial.has_logged_more():
-                curve = watch.trial.curve(self.select.metric)
-                if curve and not watch.is_finishing and study.should_prune(curve):
-                    watch.end("pruned", f"behind the median {self.select.metric} at {max(curve)}")
+        for each in self.running:
+            trial = each.request.trial
+            study = self.samplers[trial.group(self.plan.group_key)].study
+            if study and trial.status == "running" and not each.has_ended():
+                curve = trial.curve(self.select.metric) if trial.has_logged_more() else {}
+                if curve and study.should_prune(curve):
+                    each.end("pruned", f"behind the median {self.select.metric} at {max(curve)}")
 
-    def conclude(self, watch: Watch, display: Display) -> None:
-        trial, problem = watch.trial, watch.conclude()
-        if watch.is_finishing:
+    def conclude(self, ended: RunningTrial, display: Display) -> None:
+        trial, problem = ended.request.trial, ended.conclude()
+        if isinstance(ended.request, FinishRequest):
             if not trial.folder.is_finished():
                 group = trial.group(self.plan.group_key)
                 self.problems[group] = f"trial {trial.number} has no final model: {problem}"
@@ -180,7 +183,7 @@ class Driver:
             mean = statistics.fmean(scores) if len(scores) == self.seeds else None
             study.tell(trials[0].point, mean, trials[0].curve(self.select.metric))
 
-    def standings(self) -> list[results.Standing]:
+    def ranking(self) -> list[results.PointScore]:
         return results.rank(self.trials.values(), self.select, self.seeds)
 
     def write_results(self) -> None:
@@ -189,7 +192,7 @@ class Driver:
         keys = list(plan.in_group("", dict.fromkeys(plan.dimensions, "")))
         table = results.table(self.trials.values(), keys)
         results.write_table(self.folder.path / "results.csv", *table)
-        before, self.winners = self.winners, results.winners(self.standings(), plan.group_key)
+        before, self.winners = self.winners, results.winners(self.ranking(), plan.group_key)
         for group, best in self.winners.items():
             if best != before.get(group):
                 results.write_best(self.folder, best, self.select, plan.group_key)

@@ -1,1 +1,1 @@
-"""Running a task: the loop, the optimizer step, loaders, checkpoints and ranks."""
+"""The training loop, there to be read and edited. Begin with loop.py and step.py."""

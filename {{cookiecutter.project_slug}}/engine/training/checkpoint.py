@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError, refuse_newer
-from engine.run import files
+from engine.storage import files
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -33,8 +33,9 @@ _HARMLESS += [
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
+    """Write a checkpoint, which replaces the old one only once it is whole."""
     portable = {key: _portable(value, f"{path.name}: {key}") for key, value in state.items()}
-    with files.replacing(path) as file:
+    with files.atomic_write(path) as partial, partial.open("wb") as file:
         torch.save({"format_version": FORMAT_VERSION, **portable}, file)
 
 
@@ -101,6 +102,7 @@ def refused_object(error: Exception) -> str | None:
 
 
 def load(path: Path) -> dict[str, Any]:
+    """Read a checkpoint of ours, or say why it cannot be used."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
@@ -126,6 +128,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def load_best(run_dir: Path) -> dict[str, Any]:
+    """Read a run's best.pt, or its last.pt if it has not validated yet."""
     if not (run_dir / "best.pt").exists() and (run_dir / "last.pt").exists():
         log.warning(f"{run_dir} has no best.pt yet, so this is last.pt.")
         return load(run_dir / "last.pt")
@@ -133,7 +136,7 @@ def load_best(run_dir: Path) -> dict[str, Any]:
 
 
 def load_last(run_dir: Path) -> dict[str, Any] | None:
-    """None for a run that never reached its first checkpoint."""
+    """Read a run's last.pt, or return None if it never reached its first checkpoint."""
     # last.pt is always written first, so a best.pt without it means that it was lost.
     if (run_dir / "last.pt").exists() or (run_dir / "best.pt").exists():
         return load(run_dir / "last.pt")

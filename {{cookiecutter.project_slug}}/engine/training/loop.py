@@ -1,40 +1,52 @@
-"""The training loop of every `SupervisedTask`."""
+"""The training loop of every `SupervisedTask`: epochs, validation, logging and checkpoints.
 
-import contextlib
-import itertools
+The task's hooks are in task/supervised.py, and one optimizer step is in step.py. With several
+ranks, each runs this same loop on its part of every batch, and only rank 0 writes files.
+"""
+
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from engine.errors import Interrupted, RunError
 from engine.process import stop
-from engine.run.folder import RunFolder
-from engine.training import checkpoint, inference, ranks
-from engine.training.batches import Batch, Reader, training_tickets
-from engine.training.fingerprint import fingerprint, refuse_other_data
-from engine.training.loader import Loader
+from engine.storage.curves import Curves
+from engine.task.base import Run
+from engine.task.supervised import SupervisedHooks
+from engine.training import checkpoint, evaluation
+from engine.training.assembly import assemble
+from engine.training.data.feeds import feed_for
+from engine.training.devices import ranks
+from engine.training.devices.choosing import Placement
 from engine.training.losses import LossMeter, diverged
-from engine.training.model import check_new_model, new_model
 from engine.training.progress import Progress
 from engine.training.schedule import RateSchedule
 from engine.training.step import Stepper
-from engine.training.task import Run
-from engine.training.tuning import StepTime, WorkerTuner
-
-if TYPE_CHECKING:
-    from engine.training.supervised import SupervisedTask
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class TrainingRun(Run):
+    """The `Run` that the runner gives every task. Its further fields are for this loop alone."""
+
+    placement: Placement
+    curves: Curves
+    note_resolved: Callable[[dict[str, Any], bool], None]  # what each `auto` became; is it exact?
+
+    def log(self, metrics: Mapping[str, float], step: int) -> None:
+        """Add a point to the curves."""
+        self.curves.append({"step": int(step)} | {k: float(v) for k, v in metrics.items()})
+
+
 @dataclass
 class Position:
-    """How far a run has come. The data order and all random state follow from it and the seed."""
+    """This is how far a run has come. Its field names are keys of last.pt, so they must stay."""
 
     epoch: int = 0  # epochs that are finished, with their validation
     step: int = 0  # optimizer steps that are finished
@@ -42,223 +54,163 @@ class Position:
     validations_since_best: int = 0
     best_test: dict[str, float] = field(default_factory=dict)  # if its validation gave them too
 
-    def has_passed(self, row: dict[str, Any]) -> bool:
-        """Whether a logged row is behind us. An epoch's last row comes after its validation."""
-        return bool(row["epoch"] <= self.epoch if "train/loss" in row else row["step"] <= self.step)
-
 
 class Trainer:
-    def __init__(self, task: "SupervisedTask", run: Run) -> None:
+    """Trains a task's model, from the start or from where the run's last.pt left off."""
+
+    def __init__(self, task: SupervisedHooks, run: TrainingRun) -> None:
         self.task, self.run, self.config = task, run, task.config
-        self.device = torch.device(run.device)
-        self.reader = Reader(task)
-        self.data = fingerprint(self.reader)
         saved = checkpoint.load_last(run.dir)
+        parts = assemble(task, torch.device(run.device), saved or {}, run.dir)
+        self.fingerprint, self.evaluator = parts.fingerprint, parts.evaluator
+        self.model = parts.model
+        self.stepper = Stepper(task, self.model, run.placement.strategy, self.evaluator.weighting)
+        self.feed = feed_for(parts.datasets, self.model, run.placement)
+        self.schedule = RateSchedule(self.config, self.feed.steps_per_epoch)
+        self.at, self.losses, self.saved_at = Position(), LossMeter(), time.monotonic()
+        self.resumed_with = saved and {"micro_batch": saved["micro_batch"]}
         if saved:
-            refuse_other_data(self.data, saved["data"])
-            task.info = saved["info"]
-        self.model, kept_in_eval = new_model(self.reader, run.dir, saved)
-        if not saved:
-            check_new_model(self.reader, self.model, self.device, run.dir)
-        self.stepper = Stepper(task, self.model, self.device, run._placement.strategy)
-        self.scorer = inference.Scorer(task, self.model, kept_in_eval, self.stepper.weighting)
-        if self.reader.source:
-            self.reader.source.start(self.model)
-            with contextlib.suppress(AttributeError):  # its state may begin with the first batch
-                name = f"tasks/{self.config.task}: the BatchSource's state_dict()"
-                checkpoint.check_storable(self.reader.source.state_dict(), name)
-        batches = self.reader.batches_per_epoch()
-        self.steps_per_epoch = math.ceil(batches / self.config.train.accumulate)
-        self.schedule = RateSchedule(self.config, self.steps_per_epoch)
-        self.at = Position()
-        self.losses = LossMeter()
-        self.saved_at = time.monotonic()
-        self.resumed = saved is not None
-        if saved:
-            self.load_state_dict(saved)
-        self.resolved: dict[str, Any] = {}
-        self.micro_batch = saved["micro_batch"] if saved else None
+            self._load_state_dict(saved)
+        log.info(f"Data: {parts.datasets}.")
 
     def fit(self) -> dict[str, float]:
+        """Train every remaining epoch, and return the best model's metrics."""
         train, at = self.config.train, self.at
-        log.info(f"Data: {self.reader}.")
-        if self.run._metrics:
-            self.run._metrics.rewind(keep=at.has_passed)
-        if ranks.count() > 1:
-            self.settle_ranks()
-        self.stepper.wrap()
-        with Loader(self.reader, 0, self.device) as loader:
-            self.tuner = WorkerTuner(loader, self.run._placement, self.steps_per_epoch)
-            self.record(num_workers=loader.workers)
-            total_steps = train.epochs * self.steps_per_epoch
-            with stop.deferred(), Progress(at.step, total_steps) as progress:
+        self.run.curves.rewind(keep=self._is_before_checkpoint)
+        self.stepper.prepare(self.feed.example)
+        self._note_resolved()
+        with self.feed.loader:
+            # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
+            total_steps = train.epochs * self.feed.steps_per_epoch
+            with stop.deferred(), Progress(at.step, total_steps, train.epochs) as self.progress:
                 while at.epoch < train.epochs:
                     if train.patience and at.validations_since_best >= train.patience:
                         log.info(f"Stopped early: no new best in {train.patience} validations.")
                         break
                     try:
-                        timings = self.train_epoch(loader, progress)
-                        self.end_epoch(loader, progress, timings)
+                        self._train_epoch()
+                        self._end_epoch()
                     except Interrupted:
-                        self.save_last()
-                        ranks.barrier()  # a rank that left now would have rank 0 cut short
+                        self._save_last()
+                        ranks.barrier()  # if another rank exited now, rank 0 would be killed
                         raise
-            return self.test(loader)
+            return self._test()
 
-    def train_epoch(self, loader: Loader, progress: Progress) -> dict[str, float]:
+    def _train_epoch(self) -> None:
+        """Take the epoch's remaining steps. Each has `train.accumulate` batches, usually one."""
         train, at = self.config.train, self.at
-        source = self.rest_of_epoch(loader)
-        label, last_step = self.label(), (at.epoch + 1) * self.steps_per_epoch
-        started, waited = time.perf_counter(), 0.0
-        while at.step < last_step:
-            asked = time.perf_counter()
-            batches = list(itertools.islice(source, train.accumulate))
-            loaded = time.perf_counter()
-            waited += loaded - asked
-
+        for batches in self.feed.steps(at.epoch, at.step):
             loss, count = self.stepper.step(batches, at.step, self.schedule.rate(at.step))
             at.step += 1
             self.losses.add(at.step, loss, count)
-            if self.tuner.is_measuring:
-                loss.item()  # waits for the device
-                self.tuner.add(StepTime(loaded - asked, time.perf_counter() - loaded))
-                self.record(num_workers=loader.workers)
 
-            progress.advance(at.step, label)
-            if at.step % train.log_every_steps == 0 and at.step < last_step:
-                self.log_row(self.training_row())
-            signum, due = ranks.highest(stop.requested(), self.checkpoint_is_due())
+            self.progress.advance(at.step, at.epoch)
+            if at.step % train.log_every_steps == 0 and at.step % self.feed.steps_per_epoch:
+                self._log(self._training_row())  # an epoch's last step is logged by `_end_epoch`
+            # If any rank has had a signal, or finds a checkpoint due, all of them act on it.
+            signum, is_due = ranks.all_reduce_max(stop.requested(), self._is_checkpoint_due())
             if signum:
                 raise Interrupted(signum)
-            if due:
-                self.save_last()
-        seconds = time.perf_counter() - started
-        return {"time/epoch_seconds": seconds, "time/data_wait_share": waited / (seconds or 1)}
+            if is_due:
+                self._save_last()
 
-    def rest_of_epoch(self, loader: Loader) -> Iterator[Batch]:
-        reader, epoch = self.reader, self.at.epoch
-        done = (self.at.step - epoch * self.steps_per_epoch) * self.config.train.accumulate
-        if reader.source:
-            numbers = range(epoch * len(reader.source) + done, (epoch + 1) * len(reader.source))
-            return (reader.from_source(number, self.device) for number in numbers)
-        return loader.load(training_tickets(self.config, reader.size("train"), epoch)[done:])
-
-    def end_epoch(self, loader: Loader, progress: Progress, timings: dict[str, float]) -> None:
-        train, select, at = self.config.train, self.config.select, self.at
-        self.losses.read()
+    def _end_epoch(self) -> None:
+        """Validate if it is time, log the epoch, and save."""
+        train, at = self.config.train, self.at
+        self.losses.read()  # ends the run here if a loss was not finite
         validating = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
         if validating and not at.best and not at.validations_since_best:
-            self.save_last()  # the first validation is where a new task's bugs show
-        # A signal during validation leaves from here, before anything has changed.
-        scores = self.scorer.score(loader, "val") if validating else {}
-        unseen = {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}
+            self._save_last()  # the first validation is where a new task's bugs show
+        # A signal during validation raises here, so that a resume validates again.
+        scores = self.evaluator.score(self.feed.loader, "val") if validating else {}
+        tested = {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}
         metrics = {"train/loss": self.losses.take_mean("epoch")} | scores
-        row = metrics | self.training_row() | timings
+        row = metrics | self._training_row() | self.feed.timings
         if validating:
-            inference.require_metric(select.metric, list(scores))
+            select, best = self.config.select, at.best.get("metrics", {})
+            evaluation.require_metric(select.metric, list(scores))
             at.validations_since_best += 1
-            if select.improves(
-                scores[select.metric], at.best.get("metrics", {}).get(select.metric)
-            ):
+            if select.improves(scores[select.metric], best.get(select.metric)):
                 at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
-                at.validations_since_best, at.best_test = 0, unseen
+                at.validations_since_best, at.best_test = 0, tested
             self.schedule.validated(at.validations_since_best)
-        self.log_row(row)
-        progress.report(at.step, self.label(), row)
+        self._log(row)
+        self.progress.report(at.step, at.epoch, row)
         at.epoch += 1
-        self.save_last()  # first: if we die in between, a resume can make best.pt from it
-        self.save_if_best()
+        self._save_last()  # first: if we die in between, a resume can make best.pt from it
+        self._save_if_best()
 
-    def test(self, loader: Loader) -> dict[str, float]:
+    def _test(self) -> dict[str, float]:
+        """Return the best epoch's metrics, with those of its weights on the test split."""
         if not self.at.best:
-            raise RunError(
-                f"{self.config.select.metric} was never finite, so no model is the best."
-            )
+            metric = self.config.select.metric
+            raise RunError(f"{metric} was never finite, so no model is the best.")
         metrics: dict[str, float] = self.at.best["metrics"]
         log.info(f"The best model is that of epoch {self.at.best['epoch']}.")
         if self.at.best_test:
             return metrics | self.at.best_test
-        self.stepper.optimizer.zero_grad()
+        self.stepper.optimizer.zero_grad()  # frees their memory
         ranks.barrier()  # rank 0 has finished writing
         self.model.load_state_dict(checkpoint.load(self.run.dir / "best.pt")["model"])
-        return metrics | self.scorer.score(loader, "test")
-
-    def settle_ranks(self) -> None:
-        tickets = training_tickets(self.config, self.reader.size("train"), self.at.epoch)
-        if (busy := max(ticket.total for ticket in tickets)) < ranks.count():
-            log.warning(f"Only {busy} of {ranks.count()} ranks get work. See loader.batch_size.")
-        largest = max(tickets, key=lambda ticket: len(ticket.indices))
-        if self.task.splittable:
-            self.stepper.settle_micro_batch(self.reader.without_trace(lambda: self.reader[largest]))
+        return metrics | self.evaluator.score(self.feed.loader, "test")
 
     # Logging
 
-    def label(self) -> str:
-        return f"epoch {self.at.epoch + 1}/{self.config.train.epochs}"
-
-    def training_row(self) -> dict[str, float]:
-        row = {
-            "train/recent_loss": self.losses.take_mean("recent"),
-            "train/lr": self.schedule.rate(self.at.step - 1),
-        }
+    def _training_row(self) -> dict[str, float]:
+        row = {"train/recent_loss": self.losses.take_mean("recent")}
+        row["train/lr"] = self.schedule.rate(self.at.step - 1)
         return row | ({"train/l2": self.stepper.l2_penalty()} if self.config.optim.l2 else {})
 
-    def log_row(self, row: dict[str, float]) -> None:
-        if self.run._metrics:
-            self.run._metrics.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
+    def _log(self, row: dict[str, float]) -> None:
+        self.run.curves.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
 
-    def record(self, **resolved: Any) -> None:
-        """Tell run.json what an `auto` became."""
-        before, self.micro_batch = self.micro_batch, self.stepper.splitter.limit
-        resolved = self.resolved | resolved | {"micro_batch": self.micro_batch}
-        if ranks.rank() == 0 and resolved != self.resolved:
-            self.resolved, folder = resolved, RunFolder(self.run.dir)
-            folder.update(resolved=folder.record()["resolved"] | resolved)
-            if self.resumed and before != self.micro_batch:
-                log.warning("The micro-batch has changed, so this resume is not exact.")
-                folder.update(exact=False)
+    def _is_before_checkpoint(self, row: dict[str, Any]) -> bool:
+        """An epoch's row, which has train/loss, counts only once its validation was saved."""
+        unit = "epoch" if "train/loss" in row else "step"
+        return bool(row[unit] <= getattr(self.at, unit))
+
+    def _note_resolved(self) -> None:
+        """A resumed run that cuts its batches differently than before is no longer exact."""
+        micro_batch = {"micro_batch": self.stepper.splitter.limit}
+        is_exact = self.resumed_with in (None, micro_batch)
+        self.run.note_resolved({"num_workers": self.feed.loader.workers} | micro_batch, is_exact)
 
     # Checkpoints
 
-    def checkpoint_is_due(self) -> bool:
+    def _is_checkpoint_due(self) -> bool:
         train = self.config.train
         if train.checkpoint_every_steps and self.at.step % train.checkpoint_every_steps == 0:
             return True
         return time.monotonic() - self.saved_at > (train.checkpoint_every_seconds or math.inf)
 
-    def save_last(self) -> None:
+    def _save_last(self) -> None:
         self.losses.read()
-        if not all(p.isfinite().all() for p in self.stepper.parameters if p.requires_grad):
+        if not all(p.isfinite().all() for p in self.model.parameters() if p.requires_grad):
             raise diverged(f"The weights are not finite after step {self.at.step}")
-        if self.micro_batch != self.stepper.splitter.limit:
-            self.record()
-        if self.run._metrics:
-            self.run._metrics.sync()
-            checkpoint.save(self.run.dir / "last.pt", self.state_dict())
+        self._note_resolved()
+        if ranks.rank() == 0:
+            self.run.curves.sync()
+            state = {"schedule": self.schedule.state_dict(), "losses": self.losses.state_dict()}
+            state |= self.stepper.state_dict() | self.feed.state_dict() | asdict(self.at)
+            checkpoint.save(self.run.dir / "last.pt", self._model_state() | state)
         self.saved_at = time.monotonic()
 
-    def save_if_best(self) -> None:
+    def _save_if_best(self) -> None:
         if ranks.rank() == 0 and self.at.best.get("step") == self.at.step:
-            checkpoint.save(self.run.dir / "best.pt", self.portable_model() | self.at.best)
+            checkpoint.save(self.run.dir / "best.pt", self._model_state() | self.at.best)
 
-    def portable_model(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "info": self.task.info, "data": self.data}
+    def _model_state(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "info": self.task.info, "data": self.fingerprint}
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {"schedule": self.schedule.state_dict(), "losses": self.losses.state_dict()}
-        if self.reader.source:
-            state["source"] = self.reader.source.state_dict()
-        return self.portable_model() | self.stepper.state_dict() | state | asdict(self.at)
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Restore all but the weights, which `assemble` has loaded."""
         self.stepper.load_state_dict(saved)
+        self.feed.load_state_dict(saved)
         self.schedule.load_state_dict(saved["schedule"])
         self.losses.load_state_dict(saved["losses"])
-        if self.reader.source:
-            self.reader.source.load_state_dict(saved["source"])
         self.at = Position(**{name: saved[name] for name in asdict(self.at) if name in saved})
         log.info(f"Continuing after step {self.at.step}.")
         if self.at.best.get("step") == self.at.step:
-            self.save_if_best()
+            self._save_if_best()
         elif self.at.best and ranks.rank() == 0:
             checkpoint.load(self.run.dir / "best.pt")  # if it is damaged, say so before training

@@ -2,36 +2,37 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from engine.errors import InputError
-from engine.training import nested
-from engine.training.batches import Batch, as_pair
-from engine.training.inference import CPU, device_of
-from engine.training.memory import Splitter
+from engine.task import nested
+from engine.task.supervised import SupervisedHooks
+from engine.training.data.batch import Batch
+from engine.training.evaluation import CPU
+from engine.training.model import device_of
 from engine.training.modes import inferring
-
-if TYPE_CHECKING:
-    from engine.training.supervised import SupervisedTask
+from engine.training.splitting import Splitter
 
 
-def infer(task: "SupervisedTask", model: nn.Module, batch: Batch, splitter: Splitter) -> Any:
+def infer(task: SupervisedHooks, model: nn.Module, inputs: Any, splitter: Splitter) -> Any:
+    """Return the model's outputs for one batch of inputs."""
+
     def forward(pieces: list[Batch]) -> list[Any]:
         return [_forward(task, model, piece.inputs) for piece in pieces]
 
     with inferring(model):
-        return nested.concatenate(splitter.run(forward, [batch]))
+        return nested.concatenate(splitter.run(forward, [Batch.whole(inputs)]))
 
 
-def _forward(task: "SupervisedTask", model: nn.Module, inputs: Any) -> Any:
+def _forward(task: SupervisedHooks, model: nn.Module, inputs: Any) -> Any:
     return nested.to_device(task.forward(model, nested.to_device(inputs, device_of(model))), CPU)
 
 
 def predict(
-    task: "SupervisedTask", model: nn.Module, inputs: Sequence[str]
+    task: SupervisedHooks, model: nn.Module, inputs: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Yield a row for each sample. It is lazy, so memory does not grow with their number."""
     size = task.config.loader.eval_batch_size or task.config.loader.batch_size
@@ -49,7 +50,7 @@ class _Predictor:
     scalar or a graph's nodes among them, the samples go through the model one at a time.
     """
 
-    def __init__(self, task: "SupervisedTask", model: nn.Module) -> None:
+    def __init__(self, task: SupervisedHooks, model: nn.Module) -> None:
         self.task, self.model = task, model
         self.splitter = Splitter("at a time", splittable=task.splittable)
         self.in_rows: bool | None = None
@@ -81,7 +82,7 @@ class _Predictor:
                 f"tasks/{self.task.config.task}: in prediction, each sample that collate() gets is "
                 f"(inputs, 0), and it failed on those. {type(error).__name__}: {error}"
             ) from error
-        return _forward(self.task, self.model, as_pair(batch, self.task, "collate")[0])
+        return _forward(self.task, self.model, nested.as_pair(batch, "collate()")[0])
 
 
 def _only_row(leaf: Any) -> Any:

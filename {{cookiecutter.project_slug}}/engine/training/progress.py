@@ -6,14 +6,16 @@ import sys
 import time
 from typing import Any, Self
 
-from engine.training import ranks
+from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, done: int, total: int) -> None:
-        self.first, self.total = done, total
+    """Shows how far training has come, on rank 0."""
+
+    def __init__(self, done: int, total: int, epochs: int) -> None:
+        self.first, self.total, self.epochs = done, total, epochs
         self.started = self.shown = time.monotonic()
         self.bar: Any = None
         if sys.stderr.isatty() and ranks.rank() == 0:
@@ -41,23 +43,25 @@ class Progress:
         if self.bar:
             self.bar.stop()
 
-    def eta(self, done: int) -> str:
+    def _eta(self, done: int) -> str:
         pace = (time.monotonic() - self.started) / max(1, done - self.first)
         return f"ETA {datetime.timedelta(seconds=round(pace * (self.total - done)))}"
 
-    def advance(self, done: int, label: str) -> None:
+    def advance(self, done: int, epoch: int) -> None:
+        """Show that `done` steps are finished, if it is time to show something."""
         if time.monotonic() - self.shown < (0.1 if self.bar else 30):
             return
-        self.shown = time.monotonic()
+        self.shown, label = time.monotonic(), f"epoch {epoch + 1}/{self.epochs}"
         if self.bar:
-            eta = self.eta(done)
+            eta = self._eta(done)
             self.bar.update(self.row, description=label, completed=done, eta=eta, refresh=True)
         else:
-            log.info(f"{label}  step {done}/{self.total}  {self.eta(done)}")
+            log.info(f"{label}  step {done}/{self.total}  {self._eta(done)}")
 
-    def report(self, done: int, label: str, row: dict[str, float]) -> None:
+    def report(self, done: int, epoch: int, row: dict[str, float]) -> None:
+        """Log the line that ends an epoch."""
         values = [f"{k} {v:.4g}" for k, v in row.items() if k.startswith(("train/l", "val/"))]
         waited = f"data wait {row['time/data_wait_share']:.0%}"
-        line = "  ".join([label, *values, waited])
-        log.info(line if self.bar else f"{line}  {self.eta(done)}")
+        line = "  ".join([f"epoch {epoch + 1}/{self.epochs}", *values, waited])
+        log.info(line if self.bar else f"{line}  {self._eta(done)}")
         self.shown = self.shown if self.bar else time.monotonic()

@@ -7,6 +7,8 @@ from engine.config.sections import Config, TimedSchedule
 
 
 class RateSchedule:
+    """Computes the rate from the step's number, so it has no state but a plateau's count."""
+
     def __init__(self, config: Config, steps_per_epoch: int) -> None:
         self.lr, self.shape = config.optim.lr, config.schedule
         self.steps_per_epoch = steps_per_epoch
@@ -17,7 +19,7 @@ class RateSchedule:
         self.reductions = 0
 
     def rate(self, step: int) -> float:
-        """For the optimizer step of this number, counted from 0."""
+        """Return the rate for the optimizer step of this number, counted from 0."""
         shape, step = self.shape, int(min(step, self.last_step))
         factor = min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
         if shape.name == "cosine" and step >= self.warmup_steps:
@@ -32,12 +34,15 @@ class RateSchedule:
         return self.lr * factor
 
     def validated(self, validations_since_best: int) -> None:
+        """Count a reduction if the plateau has lasted long enough."""
         shape, stale = self.shape, validations_since_best
         if shape.name == "plateau" and stale and stale % shape.patience == 0:
             self.reductions += 1
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the plateau's count."""
         return {"reductions": self.reductions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a saved count."""
         self.reductions = state["reductions"]

@@ -1,5 +1,7 @@
 """Taking back what a forward pass changed, when the pass is abandoned or was only a trial."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ SMALL = 2**20  # elements of a buffer that is cheap to copy in every step
 
 
 class Snapshot:
-    """The attributes of a task and of its model's modules, and the contents of their tensors.
+    """Copies the attributes of a task and its model's modules, and their tensors' contents.
 
     Copying every weight in every step would double the memory. So the first few snapshots hold
     everything, on the CPU, and show which of the large tensors a forward pass changes in place,
@@ -27,6 +29,7 @@ class Snapshot:
         self.tensors: list[tuple[Tensor, Tensor]] = []
 
     def take(self) -> None:
+        """Remember the present state."""
         self.tensors.clear()
         containers: list[Any] = [vars(self.task)]
         for module in self.modules:
@@ -47,13 +50,21 @@ class Snapshot:
         self.containers = [(each, each.copy()) for each in containers]
 
     def note_changes(self) -> None:
-        """Call this after a pass, before the optimizer changes the weights."""
+        """Learn which tensors the pass has changed. Call it before the optimizer's step."""
         if self.thorough_passes:
             self.thorough_passes -= 1
             self.changing |= {live for live, old in self.tensors if _differs(live, old)}
             self.tensors = []
 
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Undo whatever the block changes."""
+        self.take()
+        yield
+        self.restore()
+
     def restore(self) -> None:
+        """Go back to the state that `take` remembered."""
         for live, old in self.containers:
             live.clear()
             live.extend(old) if isinstance(live, list) else live.update(old)

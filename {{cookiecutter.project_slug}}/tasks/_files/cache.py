@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from engine import InputError
-from tasks._files.writing import replacing
+from engine import InputError, atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +66,9 @@ def _save(path: Path, content: dict[str, Any]) -> None:
     rest = json.dumps({k: v for k, v in content.items() if k not in tensors})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             torch.save(tensors | {"json": rest}, partial)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
+    except Exception as error:  # a full disk comes in several types
         raise InputError(
             f"Cannot write the cache in {path.parent}: {error}\n"
             "Make room, or make that folder a link to one that has it."

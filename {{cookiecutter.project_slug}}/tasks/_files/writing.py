@@ -1,17 +1,5 @@
-"""Files that are whole or unchanged, for tasks: the engine's own writer is not public."""
+"""Tasks from before `engine.atomic_write` import it from here, under this name."""
 
-import contextlib
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
+from engine import atomic_write as replacing
 
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # a resume removes these
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+__all__ = ["replacing"]

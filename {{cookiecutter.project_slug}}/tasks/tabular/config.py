@@ -1,22 +1,17 @@
-"""The tabular task's keys."""
+"""The tabular task's keys. Those of `model` are in params.py."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
 from engine import Config, Section
 from tasks._files.config import CsvFormat
-
-Fraction = Annotated[float, Field(gt=0, le=1)]
-Scalar = bool | int | float | str
+from tasks.tabular.params import Dart, Gbdt
 
 
 class Data(Section):
@@ -59,53 +54,6 @@ class Csv(Data, CsvFormat):
         if not self.time and (self.gap or self.date_format):
             raise ValueError("data.gap and data.date_format need data.time")
         return self
-
-
-class Booster(Section):
-    """The keys have LightGBM's names."""
-
-    name: str
-    objective: str | None = None
-    """Such as l1, huber or poisson; null is squared error, or for classes the log loss."""
-    learning_rate: PositiveFloat = 0.05
-    """Each tree counts this much."""
-    num_leaves: Annotated[int, Field(ge=2, le=131_072)] = 31
-    """In a tree, at most."""
-    max_depth: PositiveInt | Literal[-1] = -1
-    """-1 is no limit."""
-    min_data_in_leaf: PositiveInt = 20
-    """Rows."""
-    lambda_l1: NonNegativeFloat = 0.0
-    """The L1 penalty on the leaves' values."""
-    lambda_l2: NonNegativeFloat = 0.0
-    """The L2 penalty on the leaves' values."""
-    bagging_fraction: Fraction = 1.0
-    """Of the rows, drawn anew for each tree."""
-    feature_fraction: Fraction = 1.0
-    """Of the columns, drawn anew for each tree."""
-    params: dict[str, Scalar | list[Scalar | list[int]]] = {}
-    """Any other of LightGBM's parameters."""
-
-    @model_validator(mode="after")
-    def _params_fit(self) -> Self:
-        from tasks.tabular.params import check_params
-
-        check_params(self)
-        return self
-
-
-class Gbdt(Booster):
-    name: Literal["gbdt"] = "gbdt"
-    rounds: PositiveInt = 2000
-    """At most; the folds decide how many."""
-    patience: PositiveInt | None = 50
-    """Stop after so many rounds without a better validation loss; null keeps every round."""
-
-
-class Dart(Booster):
-    name: Literal["dart"] = "dart"
-    rounds: Annotated[int, Field(ge=1, le=2000)] = 200
-    """Exactly so many: dart cannot stop early, and each round is slower than the last."""
 
 
 class TabularConfig(Config):

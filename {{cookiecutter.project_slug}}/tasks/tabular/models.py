@@ -11,10 +11,9 @@ from typing import Any
 import lightgbm as lgb
 import numpy as np
 
-from engine import InputError
+from engine import InputError, atomic_write
 from tasks._files.config import CsvFormat
 from tasks._files.table import Table
-from tasks._files.writing import replacing
 from tasks.tabular import columns
 from tasks.tabular.columns import feature_names
 from tasks.tabular.rows import some
@@ -36,7 +35,7 @@ class Model:
         ranked = sorted(zip(*kinds, feature_names(self.schema), strict=True), reverse=True)
         importances = [{"feature": name, "gain": gain, "splits": n} for gain, n, name in ranked]
         about = {"checksum": zlib.crc32(text), "groups": self.groups, "schema": self.schema}
-        with replacing(folder / "model.txt") as partial:
+        with atomic_write(folder / "model.txt") as partial:
             partial.write_bytes(text)
         _write(folder / "importances.json", {"features": importances})
         _write(folder / "model.json", about)
@@ -59,7 +58,7 @@ class Model:
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, ensure_ascii=False)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text + "\n", encoding="utf-8")
 
 

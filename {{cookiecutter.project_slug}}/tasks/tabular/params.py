@@ -5,13 +5,16 @@ import functools
 import json
 import operator
 import re
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 from lightgbm.basic import _ConfigAliases
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from engine import InputError
+from engine import InputError, Section
 from tasks.tabular.columns import feature_names
-from tasks.tabular.config import Booster, Gbdt
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Scalar = bool | int | float | str
 
 # Parameters that another key decides.
 _DECIDED_BY = {
@@ -36,6 +39,53 @@ _FOR_CLASSES = {"binary", "multiclass", "softmax", "multiclassova", "multiclass_
 _FOR_NUMBERS = {"regression", "regression_l2", "l2", "mse", "rmse", "regression_l1", "l1", "mae"}
 _FOR_NUMBERS |= {"huber", "fair", "poisson", "quantile", "mape", "gamma", "tweedie"}
 _FOR_NUMBERS |= {"cross_entropy"}
+
+
+class Booster(Section):
+    """The keys have LightGBM's names."""
+
+    name: str
+    objective: str | None = None
+    """Such as l1, huber or poisson; null is squared error, or for classes the log loss."""
+    learning_rate: PositiveFloat = 0.05
+    """Each tree counts this much."""
+    num_leaves: Annotated[int, Field(ge=2, le=131_072)] = 31
+    """In a tree, at most."""
+    max_depth: PositiveInt | Literal[-1] = -1
+    """-1 is no limit."""
+    min_data_in_leaf: PositiveInt = 20
+    """Rows."""
+    lambda_l1: NonNegativeFloat = 0.0
+    """The L1 penalty on the leaves' values."""
+    lambda_l2: NonNegativeFloat = 0.0
+    """The L2 penalty on the leaves' values."""
+    bagging_fraction: Fraction = 1.0
+    """Of the rows, drawn anew for each tree."""
+    feature_fraction: Fraction = 1.0
+    """Of the columns, drawn anew for each tree."""
+    params: dict[str, Scalar | list[Scalar | list[int]]] = {}
+    """Any other of LightGBM's parameters."""
+
+    @model_validator(mode="after")
+    def _params_fit(self) -> Self:
+        check_params(self)
+        return self
+
+
+class Gbdt(Booster):
+    name: Literal["gbdt"] = "gbdt"
+    rounds: PositiveInt = 2000
+    """At most; the folds decide how many."""
+    patience: PositiveInt | None = 50
+    """Stop after so many rounds without a better validation loss; null keeps every round."""
+
+
+class Dart(Booster):
+    name: Literal["dart"] = "dart"
+    rounds: Annotated[int, Field(ge=1, le=2000)] = 200
+    """Exactly so many: dart cannot stop early, and each round is slower than the last."""
+
+
 _OWN = [key for key in Booster.model_fields if key not in ("name", "params")]
 
 

@@ -1,0 +1,193 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import slurm_cluster
+from engine import InputError
+from engine.slurm.queue import Queued
+from engine.storage.folders import RunFolder
+from engine.sweep.backends.base import TrialRequest
+from engine.sweep.backends.slurm import SlurmTrial
+from engine.sweep.records.trials import Trial
+from harness import assert_same_run, config_of, record, results, until
+from slurm_cluster import slurm
+
+ON_SLURM = ["sweep.backend=slurm", "slurm.poll_seconds=0.3"]
+
+
+@pytest.fixture(scope="module")
+def started():
+    if missing := slurm_cluster.missing():
+        assert "REQUIRE_SLURM" not in os.environ
+        pytest.skip(f"Slurm is not installed: there is no {missing[0]}")
+    with slurm_cluster.running():
+        yield
+
+
+@pytest.fixture
+def cluster(started):
+    yield
+    slurm_cluster.cancel_all()
+
+
+def job_of(run):
+    return until(lambda: sorted(Path(run).glob("slurm/*_submitted.pkl")))[-1].name.split("_")[0]
+
+
+def submissions(folder):
+    return len(list(Path(folder).rglob("*_submitted.pkl")))
+
+
+def is_training(run):
+    return Path(run, "last.pt").exists() and record(Path(run))["status"] == "running"
+
+
+def preempt(node):
+    slurm("sbatch", "-p", "urgent", "-w", node, "--exclusive", "-o", "/dev/null", "--wrap=true")
+
+
+def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli, cluster):
+    keys = [*ON_SLURM, "probe.do=ok,hang,deaf,raise,leak", "sweep.parallel=3"]
+    keys += [
+        "slurm={partition: main, cpus: 2, memory_mb: 3000, minutes: 7, options: {comment: a $(b)}}"
+    ]
+    trials = [Path("my sweep/trials", str(number)) for number in range(5)]
+    first = cli.start_sweep("probe", "my sweep", *keys, SBATCH_TIMELIMIT=30, SBATCH_JOB_NAME="x")
+    ids = [job_of(trial) for trial in trials[:3]]
+    os.kill(first.pid, signal.SIGINT)
+    assert f"scancel {' '.join(ids)}" in first.wait(130).err and submissions("my sweep") == 3
+    asked = slurm("squeue", "-h", "-j", ids[1], "-o", "%P %c %m %l %k")
+    assert asked == "main 2 3000M 7:00 a $(b)"
+
+    until(lambda: record(trials[0])["status"] == "completed")  # with no driver at all
+    second = cli.start("sweep.py", "--resume", "my sweep", fresh=True)
+    job_of(trials[3])
+    os.kill(second.pid, signal.SIGKILL)
+    assert f"trial 1 is still Slurm job {ids[1]}" in second.wait(-9).err
+    third = cli.start_sweep("probe", "my sweep", *keys)
+    until(lambda: "trial 2 is still" in third.err and (trials[2] / "deaf").exists())
+    slurm("scancel", ids[1])
+    psutil.Process(record(trials[2])["pid"]).parent().parent().kill()  # the job's own process
+
+    third.wait()
+    rows = results(Path("my sweep"))
+    assert [row["status"] for row in rows] == [
+        "completed",
+        "interrupted",
+        "failed",
+        "failed",
+        "completed",
+    ]
+    assert rows[1]["error"] == f"Slurm job {ids[1]} was cancelled" and "boom" in rows[3]["error"]
+    assert f"Slurm job {ids[2]} ended as FAILED" in rows[2]["error"]
+    assert record(trials[0])["command"][1].endswith("sweep.py")
+    assert submissions("my sweep") == 5 and Path("my sweep/report.html").exists()
+    assert third.result["best"]["run"] == str(trials[0].absolute())
+
+
+def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, cluster, reference):
+    """Three at once, since they mostly wait. Slurm warns the first after 30 to 60 s."""
+    timed = cli.train(
+        "toy",
+        "timed",
+        "--submit",
+        "slurm.minutes=2",
+        "slurm.options.nodelist=one",
+        TOY_SECONDS_PER_TRAINING_PASS=1.7,
+    )
+    again = cli.run("train.py", "--resume", "timed", "--submit")
+    assert again.result["job"] == timed.result["job"] and submissions("timed") == 1
+    keys = [*ON_SLURM, "sweep.seeds=[0]", "slurm.options.nodelist=two"]
+    sweeps = [
+        cli.start_sweep(
+            "toy",
+            partition,
+            *keys,
+            f"slurm.partition={partition}",
+            TOY_SECONDS_PER_TRAINING_PASS=0.4,
+        )
+        for partition in ("main", "fragile")  # one requeues what it preempts, and one cancels it
+    ]
+    runs = [Path("timed"), Path("main/trials/0"), Path("fragile/trials/0")]
+    until(lambda: all(map(is_training, runs[1:])))
+    preempt("two")
+    for sweep in sweeps:
+        sweep.wait()
+    until(lambda: record(runs[0])["status"] == "completed", 150)
+    for run in runs:
+        assert_same_run(run, reference)
+        assert record(run)["resumes"] and record(run)["exact"]
+        assert "Stopped: interrupted by SIG" in (run / "train.log").read_text()
+    assert "SIGUSR1" in (runs[0] / "train.log").read_text()
+    assert list(map(submissions, runs)) == [1, 1, 2]
+
+
+def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks(cli, cluster):
+    keys = ["--submit", "slurm.nodes=2"]
+    id = cli.train(
+        "toy",
+        "nodes",
+        *keys,
+        GLOO_SOCKET_IFNAME="lo",
+        SQUEUE_PARTITION="urgent",
+        TOY_SECONDS_PER_TRAINING_PASS=0.1,
+    ).result["job"]
+    until(lambda: is_training("nodes"))
+    slurm("scancel", "--signal=USR1", id)
+    cli.train("toy", "local", "hardware.devices=2")
+    until(lambda: record(Path("nodes"))["status"] == "completed")
+    assert_same_run(Path("nodes"), Path("local"))
+    assert len(record(Path("nodes"))["resumes"]) == 1
+
+
+def test_a_limit_on_queued_jobs_is_waited_out_and_a_winners_last_step_is_a_job(cli, cluster):
+    """Such limits need accounting, so a script stands before the real sbatch."""
+    Path("bin").mkdir()
+    Path("bin/sbatch").write_text(
+        '#!/bin/sh\n[ -z "$(squeue -h)" ] || { echo QOSMaxSubmitJobPerUserLimit >&2; exit 1; }\n'
+        f'exec {shutil.which("sbatch")} "$@"\n'
+    )
+    Path("bin/sbatch").chmod(0o755)
+    path = f"{Path('bin').absolute()}:{os.environ['PATH']}"
+    sweep = cli.sweep("shops", "sweep", *ON_SLURM, "x=2,1", PATH=path)
+    assert sweep.result["best"]["metrics"]["test/loss"] == 2 and submissions("sweep") == 3
+    assert sweep.err.count("QOSMaxSubmitJobPerUserLimit") == 1
+
+
+def test_what_slurm_refuses_is_shown_and_can_be_corrected(cli, cluster):
+    refused = cli.train("toy", "run", "--submit", "slurm.partition=nowhere", status=2)
+    assert "invalid partition" in refused.err.lower() and "Traceback" not in refused.err
+    keys = ["--submit", "slurm.partition=main", "slurm.options.hold=true"]
+    id = cli.run("train.py", "--resume", "run", *keys).result["job"]
+    assert slurm("squeue", "-h", "-j", id, "-o", "%T") == "PENDING"
+    assert f"scancel {id}" in cli.run("train.py", "--resume", "run", status=2).err
+    assert record(Path("run"))["status"] == "interrupted"
+
+
+def test_a_job_that_the_queue_has_forgotten_is_a_failure(monkeypatch):
+    monkeypatch.setattr("engine.sweep.backends.slurm.STALE_SECONDS", 0)
+    trial = Trial(0, RunFolder(Path("trial")), {}, seed=0)
+    trial.save()
+    running = SlurmTrial(config_of("starter"), TrialRequest(trial, run=None))
+    running.adopt(Queued("7", "RUNNING", ""))
+    running.observe(None)
+    assert running.has_ended() and "job 7 vanished" in running.conclude()
+    assert (trial.status, trial.failures) == ("failed", 1)
+
+
+def test_without_slurm_nothing_runs_and_the_message_says_so(cli):
+    for script, more in (("train.py", ["--submit"]), ("sweep.py", [*ON_SLURM, "seed=1,2"])):
+        done = cli.run(script, "-c", cli.config("toy"), *more, status=2, PATH="/nowhere")
+        assert "Slurm is not on this machine" in done.err and not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "key", ['slurm.partition="a\\ntouch x"', "slurm.options={'a b': c}", "slurm.options.job=x"]
+)
+def test_text_cannot_leave_its_line_of_the_job_script(key):
+    with pytest.raises(InputError, match="slurm"):
+        config_of("starter", key)

@@ -1,0 +1,31 @@
+from pathlib import Path
+
+import pytest
+
+from harness import history
+
+RUN = Path("run")
+
+
+CONTINUING = """
+    class Own(Task):
+        def fit(self, run):
+            saved = run.dir / "saved"
+            for epoch in range(int(saved.read_text()) if saved.exists() else 0, 4):
+                run.log({"train/loss": epoch}, step=100 * epoch)
+                run.log({"val/loss": epoch}, step=epoch)
+                if epoch == 2 and "CRASH" in os.environ:
+                    os.kill(os.getpid(), 9)
+                if "FORGETFUL" not in os.environ:
+                    saved.write_text(str(epoch + 1))
+            return {"val/loss": 0}
+"""
+
+
+@pytest.mark.parametrize("kind", ["CAREFUL", "FORGETFUL"])
+def test_a_general_task_shows_each_point_once_whether_it_continues_or_starts_over(own, kind):
+    train = own(CONTINUING)
+    train(CRASH=1, status=-9, **{kind: 1})
+    train()
+    for name, steps in (("train/loss", [0, 100, 200, 300]), ("val/loss", [0, 1, 2, 3])):
+        assert [row["step"] for row in history(RUN) if name in row] == steps

@@ -1,0 +1,203 @@
+"""Getting the template, and keeping a generated project current."""
+
+import ast
+import functools
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import ROOT, generate, results
+
+owners_of_modules = functools.cache(importlib.metadata.packages_distributions)
+
+
+def run(*command, cwd=".", status=0, **environment):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("MAKE")} | environment
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, env=environment)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+def commit(folder):
+    run("git", "init", "-q", cwd=folder)
+    run("git", "add", "-A", cwd=folder)
+    run("git", "-c", "user.name=t", "-c", "user.email=t@example.org", "commit", "-qm.", cwd=folder)
+
+
+def files_of(project):
+    return {p.relative_to(project): p.read_bytes() for p in Path(project).rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The working tree as a repository of its own, outside the checkout."""
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "source" / name)
+    commit(tmp_path / "source")
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("way", ["git URL", "wheel", "pip from git"])
+def test_each_way_to_get_the_template_gives_a_project_that_trains_and_sweeps(cli, repository, way):
+    answers = ["--no-input", "-o", "out", "project_name=Far away", "tasks=all"]
+    if way == "git URL":
+        url = f"git+{repository.as_uri()}"
+        run(sys.executable, "-m", "cookiecutter", url, *answers, HOME=os.getcwd())
+    else:
+        pip, offline = (
+            [sys.executable, "-m", "pip"],
+            ["--no-deps", "--no-index", "--no-build-isolation"],
+        )
+        source = f"git+{repository.as_uri()}"
+        if way == "wheel":
+            run(*pip, "wheel", *offline, "-w", "dist", repository)
+            (source,) = Path("dist").iterdir()
+        run(sys.executable, "-m", "venv", "--without-pip", "env")
+        (site,) = Path("env").glob("lib/*/site-packages")
+        (site / "tools.pth").write_text(sysconfig.get_path("purelib"))  # cookiecutter and pip
+        run("env/bin/python", "-m", "pip", "install", *offline, source)
+        shutil.rmtree(repository)
+        run("env/bin/ml-template", *answers, HOME=os.getcwd())
+    generate("expected", *answers[3:]).check_returncode()
+    assert files_of("out/far_away") == files_of("expected/far_away")
+
+    cli.project = Path("out/far_away").absolute()
+    assert cli.train("starter", "run", "train.epochs=5").result["metrics"]["test/accuracy"] > 0.8
+    cli.sweep("starter", "sweep", "seed=1,2", "train.epochs=1")
+    assert [row["status"] for row in results(Path("sweep"))] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("start", ["create", "link"])
+def test_cruft_brings_an_engine_fix_and_keeps_the_owners_work(cli, repository, start):
+    cruft, project = [sys.executable, "-m", "cruft"], Path("my_project").absolute()
+    template, schedule = repository / "{{cookiecutter.project_slug}}", "engine/training/schedule.py"
+    fixed = (template / schedule).read_text()
+    (template / schedule).write_text(fixed.replace("config.optim.lr", "config.optim.lr * 10"))
+    (template / "engine/obsolete.py").touch()
+    commit(repository)
+    if start == "create":
+        run(*cruft, "create", "--no-input", repository)
+    else:
+        run(sys.executable, "-m", "cookiecutter", "--no-input", repository)
+        run(*cruft, "link", "--no-input", repository, cwd=project)
+    shutil.copy(project / "tasks/starter.py", project / "tasks/mine.py")
+    (project / "configs/mine.yaml").write_text(
+        "task: mine\noptim: {lr: 0.01}\ntrain: {epochs: 1}\n"
+    )
+    for name in ("tasks/starter.py", "tasks/image/task.py", "configs/image.yaml"):
+        for folder, line in ((project, "# the owner's\n"), (template, "# the template's\n")):
+            (folder / name).write_text(line + (folder / name).read_text())
+    commit(project)
+    owners = files_of(project / "tasks"), files_of(project / "configs")
+
+    (template / schedule).write_text(fixed)
+    (template / "engine/obsolete.py").unlink()
+    commit(repository)
+    run(*cruft, "update", "--skip-apply-ask", cwd=project)
+    assert (files_of(project / "tasks"), files_of(project / "configs")) == owners
+    assert not list(project.rglob("*.rej")) and not (project / "engine/obsolete.py").exists()
+    run(*cruft, "check", cwd=project)
+    cli.project = project
+    cli.train("mine", "run")
+    assert json.loads(Path("run/metrics.jsonl").read_text())["train/lr"] == 0.01
+
+
+def test_cruft_updates_a_project_from_the_release(cli, repository):
+    archive = subprocess.run(["git", "archive", "c13cf92"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the release's commit")
+    (template := Path("template").absolute()).mkdir()
+    subprocess.run(["tar", "-x", "-C", template], input=archive.stdout, check=True)
+    commit(template)
+    cruft, cli.project = [sys.executable, "-m", "cruft"], Path("my_project").absolute()
+    run(*cruft, "create", "--no-input", template, "--extra-context", '{"tasks": "all"}')
+    shutil.copy(cli.project / "tasks/starter.py", cli.project / "tasks/mine.py")
+    (cli.project / "configs/mine.yaml").write_text("task: mine\ntrain: {epochs: 1}\n")
+    commit(cli.project)
+    cli.train("mine", "run", PYTHONDONTWRITEBYTECODE=1, fresh=True)
+
+    shutil.rmtree(repository / ".git")
+    (template / ".git").rename(repository / ".git")
+    shutil.rmtree(template)
+    commit(repository.rename(template))
+    run(*cruft, "update", "--skip-apply-ask", cwd=cli.project)
+    generate("expected", "tasks=all").check_returncode()
+    for part in ("engine", "docs", "tests", "tasks/_files"):
+        assert files_of(cli.project / part) == files_of(Path("expected/my_project", part))
+    assert not list(cli.project.rglob("*.rej"))
+    assert "epoch 2/2" in cli.run("train.py", "--resume", "run", "train.epochs=2").err
+    assert cli.train("tabular", "trees", "model.rounds=5").result["metrics"]
+    run("make", "lint", f"PYTHON={sys.executable}", cwd=cli.project)
+
+
+@pytest.mark.parametrize("choice", json.loads((ROOT / "cookiecutter.json").read_text())["tasks"])
+def test_each_choice_imports_only_what_it_declares(choice):
+    generate(".", f"tasks={choice}").check_returncode()
+    project = tomllib.loads(Path("my_project/pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    owners = owners_of_modules()
+
+    def names(requirements):
+        return {re.sub("[-_.]", "", re.match(r"[\w.-]+", each)[0].lower()) for each in requirements}
+
+    used = set()
+    for path in Path("my_project").rglob("*.py"):
+        extra = (
+            extras["dev"] if "tests" in path.parts else extras["slurm"] * ("slurm" in path.parts)
+        )
+        for node in ast.walk(ast.parse(path.read_text())):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
+                top = module.partition(".")[0]
+                if top in ("engine", "tasks"):
+                    own = Path("my_project", *module.split("."))
+                    assert own.is_dir() or own.with_suffix(".py").exists(), f"{path}: {module}"
+                elif top not in sys.stdlib_module_names:
+                    used |= names(owners[top])
+                    assert names(owners[top]) & names(project["dependencies"] + extra), (
+                        f"{path}: {top}"
+                    )
+    assert names(project["dependencies"]) - used <= {"scikitlearn"}  # the digits are read from it
+
+
+def test_a_projects_git_settings_keep_runs_out_and_check_each_commit(cli):
+    generate(".", "tasks=starter").check_returncode()
+    project = Path("my_project").absolute()
+    for name in ("runs/a/last.pt", "data/cache/b.pt", "weights.pt"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).touch()
+    commit(project)
+    assert run("git", "ls-files", "*.pt", cwd=project) == "weights.pt\n"
+    (project / "tasks/mine.py").write_text("import os\n")
+    commit(project)
+    hooks = [sys.executable, "-m", "pre_commit", "run", "--all-files"]
+    found = run(*hooks, cwd=project, status=1, PYTHON=sys.executable, PRE_COMMIT_HOME=os.getcwd())
+    assert "`os` imported but unused" in found and "weights.pt" in found
+    steps = yaml.safe_load((project / ".github/workflows/test.yml").read_text())["jobs"]["test"]
+    assert [step["run"] for step in steps["steps"] if "run" in step] == ["make lint", "make test"]
+
+
+def test_a_run_records_its_environment_for_pip(reference):
+    lines = (reference / "requirements.txt").read_text().splitlines()
+    assert f"torch=={importlib.metadata.version('torch')}" in lines
+    check = [
+        "install",
+        "--dry-run",
+        "--no-index",
+        "--no-deps",
+        "-r",
+        reference / "requirements.txt",
+    ]
+    assert "Would install" not in run(sys.executable, "-m", "pip", *check)

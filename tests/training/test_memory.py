@@ -1,0 +1,139 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine.training.data.batch import Batch
+from engine.training.devices.memory import is_oom
+from harness import (
+    assert_refused_before_training,
+    assert_same_run,
+    like,
+    record,
+    weights,
+)
+
+RUN = Path("run")
+PLAIN = "model={batch_norm: false, dropout: 0}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "size"), [({"TOY_SAMPLES_THAT_FIT": 3}, 2), ({"TOY_OOM_IN": "training pass 8"}, 4)]
+)
+def test_a_run_that_runs_out_of_memory_matches_one_that_does_not(cli, fault, size):
+    cli.train("toy", "roomy", PLAIN)
+    done = cli.train("toy", RUN, PLAIN, **fault)
+    torch.testing.assert_close(weights(RUN), weights(Path("roomy")))
+    assert record(RUN)["metrics"] == pytest.approx(record(Path("roomy"))["metrics"], rel=1e-5)
+    assert "the effective batch is the same" in done.err and "BatchNorm" not in done.err
+    assert record(RUN)["resolved"]["micro_batch"] == size
+
+
+def test_the_size_survives_a_resume(cli):
+    assert (
+        "BatchNorm statistics now differ"
+        in cli.train("toy", "whole", TOY_OOM_IN="training pass 3").err
+    )
+    cli.train(
+        "toy",
+        RUN,
+        TOY_OOM_IN="training pass 3",
+        TOY_SIGNAL="SIGTERM in training pass 20",
+        status=143,
+    )
+    cli.run("train.py", "--resume", RUN)
+    assert_same_run(RUN, Path("whole"))
+    assert record(RUN)["exact"] is True
+    done = cli.run("train.py", "--resume", RUN, "train.epochs=5", "hardware.micro_batch=8")
+    assert "not exact" in done.err and record(RUN)["resolved"]["micro_batch"] == 8
+
+
+def test_an_abandoned_pass_leaves_no_trace_in_batch_norm(cli):
+    cli.train("toy", "told", "hardware.micro_batch=4")
+    cli.train("toy", RUN, TOY_SAMPLES_THAT_FIT=4)
+    torch.testing.assert_close(weights(RUN), weights(Path("told")), rtol=0, atol=0)
+
+
+def test_when_nothing_fits_the_status_is_oom(cli):
+    done = cli.train("toy", RUN, TOY_SAMPLES_THAT_FIT=1, status=1)  # BatchNorm needs two
+    assert "MiB ours" in done.err and "other processes'" in done.err and "Traceback" not in done.err
+    assert record(RUN)["status"] == "oom"
+
+
+def test_a_real_failed_allocation_is_recognised():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_oom(caught.value) and not is_oom(RuntimeError("shapes do not match"))
+
+
+def test_nested_batches_are_cut_between_samples_or_not_at_all():
+    inputs = {"x": torch.arange(5), "names": list("abcde"), "pair": (torch.ones(5, 2), None)}
+    first, second = Batch(inputs, torch.arange(5), 5).pieces(3)
+    assert (first.size, second.inputs["names"], second.targets.tolist()) == (
+        2,
+        ["c", "d", "e"],
+        [2, 3, 4],
+    )
+    assert len(Batch({"edges": torch.ones(2, 9)}, torch.arange(5), 5).pieces(3)) == 1
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_differs_a_little_and_saves_float32(cli, reference, precision):
+    loss = cli.train("toy", RUN, f"hardware.precision={precision}").result["metrics"]["val/loss"]
+    full = record(reference)["metrics"]["val/loss"]
+    assert loss != full and loss == pytest.approx(full, abs=0.1)
+    assert weights(RUN)["0.weight"].dtype == torch.float32
+
+
+def test_a_compiled_model_saves_bare_weights(cli):
+    small = ["train.epochs=1", "data.samples=320", "train.deterministic=true"]
+    cli.train("starter", "eager", *small)
+    cli.train(
+        "starter",
+        RUN,
+        *small,
+        "hardware.compile=true",
+        TORCHINDUCTOR_CACHE_DIR=Path("cache").absolute(),
+    )
+    assert any(Path("cache").iterdir())
+    torch.testing.assert_close(weights(RUN), weights(Path("eager")))
+
+
+OUT_OF_MEMORY = """
+    def forward(self, model, inputs):
+        if torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(model, inputs)
+"""
+
+
+def test_a_batch_that_is_not_splittable_ends_the_run_when_memory_runs_out(own):
+    done = own(like("Contrastive", OUT_OF_MEMORY))(status=1)
+    assert "with 8 sample(s)" in done.err and "splittable = False" in done.err
+    assert record(RUN)["status"] == "oom"
+
+
+def test_a_micro_batch_is_refused_where_batches_are_not_splittable(own):
+    done = own(like("Contrastive"))("hardware.micro_batch=4", status=2)
+    assert_refused_before_training(done, "splittable = False")
+
+
+def test_ranks_warn_of_a_loss_that_is_not_splittable_and_evaluate_whole_batches(cli, own):
+    done = own(like("Contrastive"))("hardware.devices=2")
+    assert "each rank computes its loss on 4 of a batch's 8 samples" in done.err
+    alone = cli.run("evaluate.py", RUN, "--split=val").result["val/loss"]
+    assert done.result["metrics"]["val/loss"] == pytest.approx(alone, rel=1e-6)
+
+
+def test_a_batch_without_rows_says_so_when_it_should_be_cut(own):
+    shared = """
+    def collate(self, samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return (x, torch.ones(99)), y
+
+    def build_model(self):
+        return nn.Sequential(zoo.Layer(lambda _, inputs: inputs[0]), zoo.mlp())
+    """
+    done = own(like("Plain", shared + OUT_OF_MEMORY))("hardware.micro_batch=4", status=1)
+    assert "hardware.micro_batch has no effect" in done.err
+    assert "Lower the batch size: this batch cannot be cut" in done.err

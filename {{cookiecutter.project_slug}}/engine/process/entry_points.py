@@ -1,0 +1,26 @@
+"""The functions that child processes and Slurm jobs start in, as "module:function".
+
+They are named rather than imported, since whoever starts them must stay free of torch.
+"""
+
+ANSWER_CALL = "engine.process.calls:answer"
+TRAIN = "engine.runner.train:train"
+SUBMITTED_RUN = "engine.runner.submit:train_in_job"
+SUBMITTED_TRIAL = "engine.sweep.backends.slurm:run_trial"
+FIND_VALUES = "engine.runner.checks:find_values"
+CHECK_SWEEP = "engine.runner.checks:check_sweep"
+TRY_DATA = "engine.runner.checks:try_data"
+WRITE_REPORT = "engine.report.page:write_report"
+SUPERVISOR = "engine.process.supervisor"  # a module that runs as a script
+
+# What a warm process imports, so that its forks need not. The first optimizer imports
+# torch._dynamo, which takes as long as torch itself.
+TORCH = ("torch", "torch._dynamo")
+RANK_IMPORTS = (*TORCH, "engine.runner.train")
+TRIAL_IMPORTS = [
+    *RANK_IMPORTS,
+    "engine.runner.checks",
+    "threadpoolctl",
+    "torch.utils.serialization",
+]
+TRIAL_IMPORTS += ["tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"]

@@ -1,0 +1,40 @@
+"""What passes between the runner and those who start it, who must not import it and its torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine.config.layers import Layer
+from engine.config.sections import Select
+
+RUN_VARIABLE = "ENGINE_RUN_DIR"  # in the environment of whatever a run starts; doctor.py reads it
+STORE_VARIABLE = "ENGINE_RANKS_FILE"  # where the tasks of a Slurm job meet as ranks
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Asks `runner.train` for one run."""
+
+    layers: list[Layer]
+    originals: dict[Path, bytes]
+    provenance: dict[str, Any]
+    requirements: str
+    run_dir: Path | None = None  # None asks for a new folder under output_dir
+    cores: int | None = None  # a trial's share; None is all that we may use
+    sweep_dir: Path | None = None
+    # The data that a sweep has prepared already, and what `Task.prepare` said of each.
+    prepared: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SweepCheck:
+    """Holds what `runner.checks.check_sweep` tells a sweep's driver."""
+
+    first_config: str  # as YAML
+    select: Select
+    prepared: dict[str, str | None]  # as in `RunRequest`
+    checksum: str | None
+    skipped: dict[str, str]  # the groups whose data the task refused, and why
+    gpus: int  # that have room
+    devices: int  # the most that a trial needs
+    cores: int  # likewise

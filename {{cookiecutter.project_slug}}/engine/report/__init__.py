@@ -1,0 +1,1 @@
+"""The HTML page for a run or a sweep. No torch."""

@@ -1,0 +1,172 @@
+"""report.html, for a sweep or a single run: one file that needs no network."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import matplotlib
+
+from engine.config.sections import Select
+from engine.config.syntax import scalar
+from engine.report import plots
+from engine.storage import files
+from engine.storage.curves import read_rows, scalars
+from engine.storage.folders import RunFolder, is_sweep
+from engine.storage.status import FAILURES
+from engine.sweep.records import results
+from engine.sweep.records.trials import SweepFolder, Trial, brief, described, shown
+
+MAX_CURVES = 50
+MAX_LOGS = 100
+
+
+def write_report(path: Path) -> Path:
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has the fonts that are missing
+        parts = _sweep(SweepFolder(path)) if is_sweep(path) else _run(RunFolder(path))
+    page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    html = page.substitute(title=escape(path.absolute().name), body="\n".join(parts))
+    files.write_text(path / "report.html", html)
+    return path / "report.html"
+
+
+def _sweep(folder: SweepFolder) -> list[str]:
+    record, trials = folder.record(), list(folder.trials().values())
+    select = Select(**record["select"])
+    keys, group_key = list(trials[0].point) if trials else [], record.get("group_key")
+    ranking = results.rank(trials, select, record["seeds"])
+    places = _places(ranking, group_key)
+    ranking.sort(key=lambda entry: places[entry.trials[0].number])
+    ranked = [trial for entry in ranking for trial in entry.trials]
+    ranked += [trial for trial in trials if trial.number not in places]
+    counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
+    parts = [
+        _text("p", f"{len(trials)} trials: {counts}. Ranked by {select.metric} ({select.mode}).")
+    ]
+    if group_key:
+        winners = results.winners(ranking, group_key)
+        rows = results.group_rows(group_key, record["groups"], winners, trials, record["skipped"])
+        parts += [
+            _text("h2", f"The best for each {group_key}"),
+            _table(results.columns_of(rows), rows),
+        ]
+    elif ranking:
+        best = ranking[0].trials[0]
+        summary = (
+            f"Best: trial {best.number}, {select.metric} {ranking[0]}, {described(best.point)}"
+        )
+        parts.append(_text("p", summary, "best"))
+    parts += [
+        _text("h2", "Leaderboard"),
+        _leaderboard(trials, keys, ranking, places, select, record["seeds"]),
+    ]
+    parts += _curves(ranked, select, group_key)
+    # Scores do not compare between groups, and ranks do.
+    quality = "rank in its group" if group_key else select.metric
+    means = [places[s.trials[0].number] if group_key else s.mean for s in ranking]
+    stars = sum(places[entry.trials[0].number] == 1 for entry in ranking)
+    figures = [
+        plots.against(key, [shown(s.trials[0].point[key]) for s in ranking], quality, means, stars)
+        for key in keys
+        if ranking and key != group_key
+    ]
+    parts += _figures(f"{quality} against each parameter", figures)
+    if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
+        parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
+    return parts + _failures([trial for trial in trials if trial.status in FAILURES])
+
+
+def _curves(ranked: list[Trial], select: Select, group_key: str | None) -> list[str]:
+    best, figures = ranked[:MAX_CURVES], []
+    has_epochs = any("epoch" in row for trial in best[:1] for row in read_rows(trial.folder.path))
+    names = [f"trial {t.number} {shown(t.group(group_key))[:24]}".rstrip() for t in best]
+    for metric in (select.metric, "train/loss"):
+        curves = zip(names, (trial.curve(metric) for trial in best), strict=True)
+        if lines := {name: curve for name, curve in curves if curve}:
+            figures.append(plots.curves(lines, "epoch" if has_epochs else "step", metric))
+    title = "Learning curves" + (f" of the best {MAX_CURVES}" if ranked[MAX_CURVES:] else "")
+    return _figures(title, figures)
+
+
+def _failures(failed: list[Trial]) -> list[str]:
+    title = f"The first {MAX_LOGS} failures" if failed[MAX_LOGS:] else "Failures"
+    parts = [_text("h2", title)] if failed else []
+    for trial in failed[:MAX_LOGS]:
+        parts.append(_text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}"))
+        parts += _failure(trial.error, trial.folder)
+    return parts
+
+
+def _places(ranking: list[results.PointScore], group_key: str | None) -> dict[int, int]:
+    """Each trial's rank within its group."""
+    seen, places = Counter[str](), dict[int, int]()
+    for entry in ranking:
+        seen[group := entry.trials[0].group(group_key)] += 1
+        places |= {trial.number: seen[group] for trial in entry.trials}
+    return places
+
+
+def _leaderboard(
+    trials: list[Trial],
+    keys: list[str],
+    ranking: list[results.PointScore],
+    places: Mapping[int, int],
+    select: Select,
+    seeds: int,
+) -> str:
+    columns, rows = results.table(trials, keys)
+    mean, spread = f"mean {select.metric}", "spread"
+    of_point = {
+        trial.number: {"rank": places[trial.number], mean: entry.mean, spread: entry.spread}
+        for entry in ranking
+        for trial in entry.trials
+    }
+    rows = [row | of_point.get(row["trial"], {}) for row in rows]
+    rows.sort(key=lambda row: row.get("rank", math.inf))
+    return _table(["rank", *([mean, spread] if seeds > 1 else []), *columns[:-1]], rows)
+
+
+def _run(folder: RunFolder) -> list[str]:
+    config = folder.saved_layers()[-1].text
+    record, rows = folder.record(), read_rows(folder.path)
+    facts = {"status": folder.status(), **scalars(record.get("metrics", {}))}
+    facts |= {name: record.get(name) for name in ("seconds", "peak_memory_mb")}
+    figures = []
+    for name in dict.fromkeys(name for row in rows for name in scalars(row)):
+        line = {row["step"]: scalars(row)[name] for row in rows if name in row}
+        figures.append(plots.curves({name: line}, "step", name))
+    parts = [_table(list(facts), [facts]), *_figures("Learning curves", figures)]
+    if record.get("status") in FAILURES:
+        parts += [_text("h2", "Failure"), *_failure(record["error"], folder)]
+    return [*parts, _text("h2", "Config"), _text("pre", config)]
+
+
+def _failure(error: str, folder: RunFolder) -> list[str]:
+    return [_text("p", error[:2000], "error"), _text("pre", files.tail(folder.log_file, 20))]
+
+
+def _text(tag: str, text: str, style: str = "") -> str:
+    """Every piece of text enters the page through here or `_table`."""
+    return f'<{tag} class="{style}">{escape(text)}</{tag}>'
+
+
+def _figures(title: str, figures: Sequence[str]) -> list[str]:
+    return [_text("h2", title), f'<div class="figures">{"".join(figures)}</div>'] if figures else []
+
+
+def _table(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    head = "".join(f"<th>{_text('button', column)}</th>" for column in columns)
+    body = "\n".join(f"<tr>{''.join(_cell(row.get(c)) for c in columns)}</tr>" for row in rows)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div class="scroll">{table}</div>'
+
+
+def _cell(value: Any) -> str:
+    number = scalar(value) if isinstance(value, str) else value
+    order = f' data-number="{number}"' if type(number) in (int, float) and number == number else ""
+    return f"<td{order}>{escape(brief(value))}</td>"

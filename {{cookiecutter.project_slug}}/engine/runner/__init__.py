@@ -1,0 +1,1 @@
+"""One run of any task: deciding what to do, training, and keeping its record."""

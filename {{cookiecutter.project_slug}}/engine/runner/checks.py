@@ -1,0 +1,156 @@
+"""Checks that need the task's code: a sweep's, which run in a child process, and doctor.py's."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from engine.config import changes, load
+from engine.config.layers import Layer, merge
+from engine.config.sections import Config, Hardware
+from engine.errors import InputError
+from engine.hardware import budget, gpus
+from engine.process.request import SweepCheck
+from engine.runner.prepare import data_key, prepare, preparing
+from engine.storage.logs import log_to_stderr
+from engine.task.discovery import config_type, find_task, load_config, new_task
+from engine.task.supervised import SupervisedHooks
+from engine.training import assembly, step
+from engine.training.data import datasets, feeds, fingerprint
+from engine.training.devices import claims, memory
+from engine.training.devices.choosing import activate_device, choose_devices, torch_build
+
+MAX_MISTAKES = 20
+
+
+def find_values(layers: list[Layer], key: str) -> tuple[str, list[str]]:
+    """Ask the task for the values of a `sweep.for_each` key, and for the key that picks one."""
+    log_to_stderr()
+    with preparing(task := new_task(load_config(layers))):
+        picking, values = task.values_of(key)
+    return picking, list(dict.fromkeys(map(str, values)))
+
+
+def check_sweep(
+    layers: list[Layer],
+    points: Sequence[tuple[str, list[Layer]]],
+    dry: bool,
+    earlier: dict[str, Any],
+) -> SweepCheck | None:
+    """Validate every point and prepare their data. A `dry` check ends after validating.
+
+    Each point comes with its group. `earlier` is the record of a sweep that has begun.
+    """
+    log_to_stderr()
+    task_type = find_task(load.check_engine_keys([*layers, *points[0][1]]).task)
+    declared, tree = config_type(task_type), merge(layers, [])
+    configs, mistakes = [], []
+    for _, point in points:
+        try:
+            configs.append(load.resolve(point, declared, onto=tree))
+        except InputError as error:
+            mistakes += str(error).splitlines()
+    if mistakes:
+        raise InputError("\n".join(list(dict.fromkeys(mistakes))[:MAX_MISTAKES]))
+    if earlier:  # the task's defaults may have changed since the sweep began
+        then = load.resolve([Layer(earlier["first_config"], "sweep.json", is_file=True)], declared)
+        free = [*changes.MOVABLE, "sweep.*", "output_dir"]
+        advice = "Its trials would not compare. Set the old values again, or start a new sweep."
+        changes.refuse_changes(changes.diff(then, configs[0]), free, "The sweep", advice)
+    load.check_saves(configs[0])
+    load.warn_of_surprises(configs[0])
+    if dry:
+        return None
+    prepared: dict[str, str | None] = {}
+    skipped: dict[str, str] = {}
+    usable = set()
+    for (group, _), config in zip(points, configs, strict=True):
+        try:
+            if data_key(config) not in prepared and group not in skipped:
+                prepared[data_key(config)] = prepare(task_type(config))
+            usable.add(group)
+        except InputError as error:  # such as a group that is too small: the others can go on
+            if group in usable:  # then the point is at fault
+                raise
+            skipped[group] = str(error)
+    if len(skipped) == len({group for group, _ in points}):
+        raise InputError(next(iter(skipped.values())))
+    checksum = next(filter(None, prepared.values()), None)
+    fingerprint.refuse_other_data(
+        *map(fingerprint.of_checksum, [checksum, earlier.get("checksum")])
+    )
+    gpu_count = _count_gpus(configs[0])
+    needs = [_needs(config, gpu_count) for config in configs]
+    return SweepCheck(
+        first_config=load.to_yaml(configs[0]),
+        select=configs[0].select,
+        prepared=prepared,
+        checksum=checksum,
+        skipped=skipped,
+        gpus=gpu_count,
+        devices=max(devices for devices, _ in needs),
+        cores=max(cores for _, cores in needs),
+    )
+
+
+def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
+    """Return the devices and the cores without which a trial would crowd the others."""
+    hardware, workers = config.hardware, config.loader.num_workers
+    devices = max(1, gpu_count) if hardware.devices == "all" else hardware.devices
+    threads = 1 if hardware.threads == "auto" else hardware.threads
+    return devices, devices * (threads + (0 if workers == "auto" else workers))
+
+
+def try_data(layers: list[Layer], data: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    """Assemble the task on the CPU, which downloads once and shows mistakes before any trial.
+
+    Returns the memory that this took, and the fingerprint that is to replace the sweep's `data`.
+    """
+    log_to_stderr(logging.WARNING)
+    task = new_task(load_config(layers))
+    device = activate_device(choose_devices(Hardware(device="cpu", threads=1)), task.config)
+    if isinstance(task, SupervisedHooks):
+        try:
+            data = assembly.assemble(task, device, {"data": data}).fingerprint
+        except InputError:
+            raise
+        except Exception:  # perhaps the model needs a GPU; if not, the first trial shows the bug
+            data = fingerprint.recognise(datasets.Datasets(task), data)
+    return budget.peak_memory_mb(), data
+
+
+@memory.explained()
+def try_step(layers: list[Layer]) -> dict[str, Any]:
+    """Load the data and take one real optimizer step, on one device and without writing."""
+    prepare(task := new_task(config := load_config(layers)))
+    if not isinstance(task, SupervisedHooks):
+        return {"data": "prepared", "step": "not tried: the task trains in its own way"}
+    placement = choose_devices(config.hardware)
+    alone = replace(placement, strategy="single")
+    parts = assembly.assemble(task, device := activate_device(alone, config), {})
+    stepper = step.Stepper(task, parts.model, "single", parts.evaluator.weighting)
+    started = time.perf_counter()
+    batch = feeds.feed_for(parts.datasets, parts.model, alone).example(placement.devices)
+    loss, _ = stepper.step([batch], 0, config.optim.lr)
+    report = {"data": str(parts.datasets), "placement": str(placement)}
+    report["first step"] = f"loss {loss.item():.4g} in {time.perf_counter() - started:.2f} s"
+    report["peak RAM"] = f"{budget.peak_memory_mb():,.0f} MiB"
+    if device.type == "cuda":
+        report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"
+    return report
+
+
+def _count_gpus(config: Config) -> int:
+    hardware = config.hardware
+    if config.sweep.backend == "slurm":  # this machine's say nothing
+        return config.slurm.gpus
+    if hardware.device in ("cpu", "mps"):
+        return int(hardware.device == "mps")
+    cards = claims.usable(hardware, gpus.survey(), torch_build())
+    if not cards:
+        claims.claim(hardware, torch_build())  # says why; raises if a GPU was asked for
+        return int(torch.mps.is_available())
+    return max(1, sum(card.free_mb >= hardware.min_free_mb for card in cards))

@@ -1,0 +1,45 @@
+"""What a command is to do with a run folder: start, resume, extend or finish it, or nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from engine.config import changes, load
+from engine.config.sections import Config
+from engine.storage.folders import RunFolder
+
+
+@dataclass(frozen=True)
+class Decision:
+    """This is the verdict of `decide`. "finish" is for a trial whose `Task.finish` has not run."""
+
+    action: Literal["start", "resume", "extend", "finish", "complete"]
+    config: Config  # to run with
+    saved: Config | None = None  # in the folder now
+    resolved: dict[str, Any] = field(default_factory=dict)  # what each `auto` is to become again
+    checksum: str | None = None  # of the data that the run has learned from
+
+
+def decide(folder: RunFolder | None, wanted: Config) -> Decision:
+    """Compare the wanted config with the folder, and refuse a change that a resume cannot make."""
+    if folder is None or not folder.config_file.exists():
+        return Decision("start", wanted)
+    layers, record = folder.saved_layers(), folder.record()
+    tasks = changes.diff({"task": load.check_engine_keys(layers).task}, {"task": wanted.task})
+    changes.refuse_changes(tasks, [], folder.path, "Choose another folder.")
+    saved = load.resolve(layers, type(wanted))
+    config = changes.continued(saved, wanted, folder.path)
+    is_longer = config.train.epochs > saved.train.epochs
+    if folder.status() == "completed" and not is_longer:
+        action: Any = "complete" if folder.is_finished() else "finish"
+        return Decision(action, config, saved, checksum=record.get("data"))
+
+    # An `auto` becomes what it was, unless the user has since asked for something else.
+    old, new, resolved = saved.hardware, config.hardware, dict(record.get("resolved", {}))
+    if old.device != new.device:
+        resolved = {}
+    elif (old.devices, old.strategy) != (new.devices, new.strategy):
+        resolved = {key: resolved[key] for key in resolved.keys() & {"device"}}
+    elif old.threads != new.threads:
+        resolved.pop("threads", None)
+    checksum = record.get("data") if (folder.path / "last.pt").exists() else None
+    return Decision("extend" if is_longer else "resume", config, saved, resolved, checksum)

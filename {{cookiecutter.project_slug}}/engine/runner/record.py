@@ -1,0 +1,223 @@
+"""What run.json says of one attempt at a run: how it began, and how it ended."""
+
+import contextlib
+import datetime
+import logging
+import os
+import platform
+import shlex
+import shutil
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from engine.config import changes
+from engine.config.load import to_yaml
+from engine.config.sections import Config
+from engine.errors import InputError, Interrupted, RunError, describe
+from engine.hardware import budget
+from engine.process import stop
+from engine.process.request import RunRequest
+from engine.runner.decide import Decision
+from engine.storage import files, status
+from engine.storage.curves import read_rows
+from engine.storage.folders import RunFolder
+from engine.storage.logs import log_to_file
+from engine.training.devices import ranks
+from engine.training.devices.choosing import Placement
+
+log = logging.getLogger(__name__)
+
+_BEFORE_TRAINING = {"config.yaml", "original", "run.json", "train.log", "summary.txt"}
+_BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", "requirements.txt", ".run.lock"}
+
+
+class RunRecord:
+    """Records one attempt as a context manager. Enter it with the folder's lock held."""
+
+    def __init__(
+        self, request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement
+    ) -> None:
+        self.request, self.folder, self.placement = request, folder, placement
+        self.config, self.saved, self.checksum = decision.config, decision.saved, decision.checksum
+        self.before = folder.record() if self.saved and "resolved" in folder.record() else {}
+        self.last_saved = self._last_checkpoint_time()
+        self.started = time.monotonic()
+        self.exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        folder = self.folder
+        if self.saved is None and folder.config_file.exists():
+            raise InputError(f"Another run has just taken {folder.path}.")
+        log.info(f"Training in {folder.path} on {self.placement}.")
+        now: dict[str, Any] = {"host": platform.node(), "pid": os.getpid(), "data": self.checksum}
+        now["resolved"] = self._resolved()
+        with stop.deferred():
+            if self.saved and self.before:
+                # The status first: a kill in between must not leave a raised run "completed".
+                status.running(folder, **now, **self._resumed(self.saved))
+                files.write_text(folder.config_file, to_yaml(self.config))
+            else:
+                folder.save_originals(self.request.originals)
+                files.write_text(folder.path / "requirements.txt", self.request.requirements)
+                files.write_text(folder.config_file, to_yaml(self.config))
+                first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
+                status.running(
+                    folder, **now, exact=True, resumes=[], **first, **self.request.provenance
+                )
+        self.exits.enter_context(stop.on_second(self._leave_now))
+        return self
+
+    def _resolved(self) -> dict[str, Any]:
+        """Return what, with the config, decides the weights."""
+        placement = self.placement
+        return {
+            "device": placement.device,
+            "devices": placement.devices,
+            "strategy": placement.strategy,
+            "gpus": list(placement.gpus),
+            "threads": placement.threads,
+            "precision": self.config.hardware.precision,
+            "torch": str(torch.__version__),
+        }
+
+    def _resumed(self, saved: Config) -> dict[str, Any]:
+        """Return the fields that say what this resume changes, and whether it stays exact."""
+        resolved = self._resolved()
+        moved = changes.diff({key: self.before["resolved"].get(key) for key in resolved}, resolved)
+        changed = changes.diff(saved, self.config) | {f"resolved.{k}": v for k, v in moved.items()}
+        on_cpu = self.placement.device == "cpu"
+        inexact = [
+            f"{key} {old} -> {new}"
+            for key, (old, new) in changed.items()
+            if (key.startswith("resolved.") and (on_cpu or key != "resolved.threads"))
+            or key in ("hardware.channels_last", "hardware.compile")
+            or (key == "hardware.tf32" and not on_cpu)
+        ]
+        if self.config.hardware.compile:  # its kernels depend on the shapes that it has met so far
+            inexact.append("hardware.compile")
+        if not on_cpu and not self.config.train.deterministic:
+            inexact.append("a GPU without train.deterministic")
+        epochs = saved.train.epochs
+        if "train.epochs" in changed and epochs % saved.train.eval_every_epochs:
+            rows = read_rows(self.folder.path)
+            if any("train/loss" in row and row.get("epoch") == epochs for row in rows):
+                inexact.append(f"a longer run would not have validated after epoch {epochs}")
+        restarts = self.last_saved is None
+        if inexact and not restarts:
+            log.warning(f"This resume is not exact: {', '.join(inexact)}.")
+        provenance = self.request.provenance
+        entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
+        entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
+        return {
+            "exact": restarts or (self.before["exact"] and not inexact),
+            "resumes": [*self.before["resumes"], entry],
+        }
+
+    def _usage(self) -> dict[str, float]:
+        usage = {
+            "seconds": round(self.before.get("seconds", 0) + time.monotonic() - self.started, 3),
+            "peak_memory_mb": max(self.before.get("peak_memory_mb", 0), budget.peak_memory_mb()),
+        }
+        if torch.cuda.is_initialized():
+            usage["peak_gpu_memory_mb"] = torch.cuda.max_memory_reserved() // budget.MB
+        return usage
+
+    def complete(self, metrics: Mapping[str, float], finished: bool) -> None:
+        """Record success. `finished` is false where `Task.finish` is left for a sweep's winner."""
+        status.completed(
+            self.folder, metrics=announced(metrics), finished=finished, **self._usage()
+        )
+
+    def _leave_now(self, signum: int) -> None:
+        try:
+            status.raised(self.folder, Interrupted(signum), **self._usage())
+        finally:
+            os._exit(128 + signum)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.exits.close()
+        if error is None:
+            return
+        if isinstance(error, InputError) and self._undo():
+            return
+        with stop.deferred():
+            status.raised(self.folder, error, **self._usage())
+        if isinstance(error, Interrupted):
+            log.info(f"Stopped: {error}.")
+            if not self.request.sweep_dir:
+                folder = shlex.quote(str(self.folder.path))
+                log.info(f"Continue with: python train.py --resume {folder}")
+        elif isinstance(error, InputError | RunError):
+            log.critical(error)
+        else:
+            log.critical("".join(traceback.format_exception(error)).rstrip())
+
+    def _last_checkpoint_time(self) -> int | None:
+        last = self.folder.path / "last.pt"
+        return last.stat().st_mtime_ns if last.exists() else None
+
+    def _undo(self) -> bool:
+        """After a mistake found before any training, leave the folder as it was, or remove it."""
+        folder = self.folder
+        if self.request.sweep_dir:
+            return False
+        if self.saved and self.before:
+            if self.last_saved != self._last_checkpoint_time():
+                return False
+            files.write_text(folder.config_file, to_yaml(self.saved))
+            files.write_record(folder.record_file, self.before)
+            return True
+        if (
+            read_rows(folder.path)
+            or not {p.name for p in folder.path.iterdir()} <= _BEFORE_TRAINING
+        ):
+            return False
+        for path in folder.path.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if folder.path != Path.cwd():
+            folder.path.rmdir()
+        return True
+
+
+def note_resolved(
+    folder: RunFolder, noted: dict[str, Any], resolved: dict[str, Any], is_exact: bool
+) -> None:
+    """Add what the loop has decided to run.json, unless that has been `noted` already."""
+    if ranks.rank() == 0 and resolved != noted:
+        folder.update(resolved=folder.record()["resolved"] | resolved)
+        if not is_exact and resolved["micro_batch"] != noted.get("micro_batch", 0):
+            log.warning("The micro-batch has changed, so this resume is not exact.")
+            folder.update(exact=False)
+        noted |= resolved
+
+
+def announced(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Log the final metrics, and return them as floats."""
+    metrics = {name: float(value) for name, value in metrics.items()}
+    log.info("  ".join(["Completed:", *(f"{k} {v:.4g}" for k, v in metrics.items())]))
+    return metrics
+
+
+@contextlib.contextmanager
+def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]:
+    """Record the ranks' first failure, since rank 0 may have died or seen only its consequence."""
+    pid_before = folder.record().get("pid")
+    try:
+        yield
+    except BaseException as error:
+        began = placement.starts_ranks and folder.record().get("pid") != pid_before
+        if began and not folder.is_live():
+            if folder.record()["error"] != describe(error):
+                with log_to_file(folder.log_file):
+                    log.critical(f"The first failure among the ranks: {describe(error)}")
+            status.raised(folder, error)
+        raise
+
+
+def _timestamp() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")

@@ -1,0 +1,114 @@
+"""Using a trained run. Everything comes from its folder, wherever that is now."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from engine.config import changes
+from engine.config.layers import Layer
+from engine.config.sections import Config, Hardware
+from engine.errors import InputError, RunError
+from engine.runner.prepare import prepare
+from engine.runner.spawn import on_each_rank
+from engine.storage.folders import RunFolder
+from engine.task.base import Task
+from engine.task.discovery import load_config, new_task
+from engine.training.devices import memory, ranks
+from engine.training.devices.choosing import Placement, activate_device, choose_devices
+
+
+class LoadedRun:
+    """Gives a trained run's config, metrics and model. `load_run` returns it."""
+
+    def __init__(self, task: Task, folder: RunFolder) -> None:
+        self._task = task
+        self.config: Any = task.config
+        """The config that the run was trained with."""
+        self.metrics: dict[str, float] = folder.record().get("metrics", {})
+        """Its final metrics; empty until it has completed."""
+        self.model: Any = _load_model(task, folder)
+        """Its best model, on the CPU and in evaluation mode."""
+
+    def predict(self, inputs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
+        """Return the rows that predict.py would write. The model runs on the device it is on."""
+        inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        return [dict(row) for row in self._task.predict(self.model, [str(x) for x in inputs])]
+
+
+def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
+    """Open a run folder. This needs the task's code, but not its data."""
+    folder = RunFolder(Path(dir).expanduser())
+    return LoadedRun(new_task(load_config(folder.saved_layers())), folder)
+
+
+def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Mapping[str, float]:
+    """Score a run's best model on a split, for evaluate.py."""
+    task = _task_for_here(folder, overrides, "data.path")
+    config = task.config
+    placement = choose_devices(config.hardware)
+    prepare(task, folder.record().get("data"))
+    if ranks.under_torchrun() and placement.ranks > 1:
+        ranks.join(placement.device)
+    return on_each_rank(
+        placement, config.task, partial(_evaluate, folder, config, placement, split)
+    )
+
+
+def _evaluate(
+    folder: RunFolder, config: Config, placement: Placement, split: str
+) -> Mapping[str, float]:
+    task = new_task(config)
+    with memory.explained():
+        return task.evaluate(_placed_model(task, folder, placement), split)
+
+
+def predict_rows(
+    runs: Mapping[str, RunFolder], key: str | None, inputs: Sequence[str], overrides: Sequence[str]
+) -> Iterator[Mapping[str, Any]]:
+    """Yield predict.py's rows from one run or, with a `key`, from a run for each of its values."""
+    tasks = {value: _task_for_here(run, overrides, "data.*") for value, run in runs.items()}
+    task = next(iter(tasks.values()))
+    try:
+        placement = choose_devices(task.config.hardware)
+    except RunError:  # every GPU is full
+        placement = choose_devices(Hardware(device="cpu"))
+    with memory.explained():
+        models = {value: _placed_model(tasks[value], run, placement) for value, run in runs.items()}
+        yield from task.predict(task.combine(key, models) if key else [*models.values()][0], inputs)
+
+
+def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) -> Task:
+    """Return the run's task, on one device of this machine unless the overrides say otherwise."""
+    layers = folder.saved_layers()
+    saved = load_config(layers)
+    device = "cpu" if saved.hardware.device == "cpu" else "auto"
+    here = (
+        f"hardware={{device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0}}"
+    )
+    task = new_task(load_config([*layers, *map(Layer, [here, *overrides])]))
+    free = ["loader.*", "hardware.*", data_keys]
+    advice = f"This command can change {', '.join(free)} only, and never data.name."
+    changed = changes.diff(saved, task.config)
+    changes.refuse_changes(changed, [] if "data.name" in changed else free, folder.path, advice)
+    return task
+
+
+def _placed_model(task: Task, folder: RunFolder, placement: Placement) -> Any:
+    device = activate_device(placement, task.config)
+    model = _load_model(task, folder)
+    return model.to(device) if isinstance(model, nn.Module) else model
+
+
+def _load_model(task: Task, folder: RunFolder) -> Any:
+    if not folder.is_finished():
+        raise InputError(
+            f"{folder.path} is a trial without its final model, which a sweep makes at its end and "
+            "for its winners only. To make it: "
+            + shlex.join(["python", "train.py", "--resume", str(folder.path)])
+        )
+    return task.load_model(folder.path)

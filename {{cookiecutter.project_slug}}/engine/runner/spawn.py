@@ -1,0 +1,85 @@
+"""Starting the ranks of a DDP run on this machine, and ending them together."""
+
+import logging
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from engine.errors import Interrupted, RunError
+from engine.process import stop
+from engine.process.calls import Call
+from engine.process.entry_points import RANK_IMPORTS
+from engine.process.launcher import Launcher
+from engine.storage.logs import log_to_stderr
+from engine.training.devices import ranks
+from engine.training.devices.choosing import Placement
+
+T = TypeVar("T")
+GRACE_SECONDS = 5.0  # for the other ranks to end by themselves, once one has failed
+
+
+def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> T:
+    """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
+    if not placement.starts_ranks:
+        return function()
+    preload = [*RANK_IMPORTS, f"tasks.{task}"]
+    with tempfile.TemporaryDirectory(prefix="ranks-") as name, Launcher(preload) as launcher:
+        calls = []
+        # They meet through a file, as torch's TCP store would listen on every interface. Their
+        # own connections then take free ports on loopback.
+        joined = partial(_as_rank, placement, str(Path(name) / "store"), function)
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        for rank in range(placement.ranks):
+            environment = {
+                **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+                **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback),
+                "WORLD_SIZE": str(placement.ranks),
+            }
+            (folder := Path(name) / str(rank)).mkdir()
+            calls.append(Call(launcher, folder, joined, environment=environment))
+        with stop.deferred(), stop.on_second(lambda _: launcher.kill_all()):
+            ended = _watch(launcher, calls)
+        # The other ranks' errors only follow from the first.
+        for call in sorted(ended, key=Call.ended_at):
+            try:
+                call.result()
+            except ChildProcessError:
+                stop.check()
+                raise RunError(f"Rank {calls.index(call)} {call.child.ending()}.") from None
+        result: T = calls[0].result()
+        return result
+
+
+def _watch(launcher: Launcher, calls: list[Call]) -> list[Call]:
+    """Wait for the ranks, passing signals on, and return those that ended by themselves."""
+    deadline, forwarded = None, False
+    while deadline is None or time.monotonic() < deadline:
+        ended = [call for call in calls if call.child.exit_status is not None]
+        if len(ended) == len(calls):
+            break
+        if stop.requested() and not forwarded:
+            forwarded = True
+            for call in calls:
+                launcher.signal(call.child, stop.requested())
+        if deadline is None and any(_has_failed(call) for call in ended):
+            deadline = time.monotonic() + GRACE_SECONDS
+        launcher.wait(0.05)
+    return ended
+
+
+def _has_failed(call: Call) -> bool:
+    try:
+        call.result()
+    except (Exception, Interrupted, SystemExit):
+        return True
+    return False
+
+
+def _as_rank(placement: Placement, store_file: str, function: Callable[[], T]) -> T:
+    ranks.join(placement.device, store_file)
+    log_to_stderr(logging.ERROR if ranks.rank() else logging.INFO)
+    return function()

@@ -1,0 +1,75 @@
+"""train.py --submit: one run as a Slurm job."""
+
+import logging
+import shlex
+import time
+from dataclasses import replace
+from typing import Any
+
+from engine.config.load import check_saves, to_yaml
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.process import entry_points
+from engine.process.request import RunRequest
+from engine.runner.decide import decide
+from engine.runner.prepare import prepare
+from engine.runner.train import require_shared_loop, train
+from engine.slurm import queue, submit
+from engine.slurm.job import on_this_node
+from engine.storage import files, status
+from engine.storage.folders import RunFolder, new_folder
+from engine.task.discovery import load_config, new_task
+from engine.training.devices import ranks
+
+log = logging.getLogger(__name__)
+
+
+def submit_run(request: RunRequest) -> dict[str, Any]:
+    """Submit the run unless it is queued or complete, and return the result for stdout at once."""
+    folder = RunFolder(request.run_dir.absolute()) if request.run_dir else None
+    decision = decide(folder, load_config(request.layers))
+    config, task = decision.config, new_task(decision.config)
+    submit.require(config, folder.path if folder else config.output_dir)
+    if (config.slurm.nodes, config.hardware.devices) != (1, 1):
+        require_shared_loop(task)
+    check_saves(config)
+    if folder and (id := _live_job(config, folder)):
+        log.info(f"{folder.path} is Slurm job {id} already, so nothing is submitted or changed.")
+        return {"run": str(folder.path), "job": id}
+    if folder and decision.action == "complete":
+        log.info(f"{folder.path} is already complete.")
+        return {"run": str(folder.path), "metrics": folder.record()["metrics"]}
+    prepare(task)  # here, since compute nodes often have no network
+    folder = folder or RunFolder(new_folder(config.output_dir, config.task))
+    with folder.owned():
+        if decision.action == "start":  # so that it can be resumed even if the job never starts
+            folder.save_originals(request.originals)
+            files.write_text(folder.config_file, to_yaml(config))
+        status.queued(folder)
+    name, request = queue.job_name(config.task, folder.path), replace(request, run_dir=folder.path)
+    id = submit.submit(config, name, folder.path, entry_points.SUBMITTED_RUN, request, config)
+    follow = shlex.join(["tail", "-F", str(submit.output_of(folder.path, id))])
+    log.info(f"Submitted Slurm job {id}. Follow it with: {follow}")
+    return {"run": str(folder.path), "job": id}
+
+
+def _live_job(config: Config, folder: RunFolder) -> str | None:
+    """Wait out a job that is ending, since it may have been cancelled or may be requeued."""
+    name, deadline = queue.job_name(config.task, folder.path), time.monotonic() + 300
+    while (job := queue.jobs().get(name)) and job.state == "COMPLETING":
+        if time.monotonic() > deadline:
+            raise InputError(f"Slurm job {job.id} of this run is still ending. Try again later.")
+        time.sleep(min(2, config.slurm.poll_seconds))
+    return job.id if job and job.is_live() else None
+
+
+def train_in_job(request: RunRequest, config: Config) -> None:
+    """Train inside the job. Nobody sees its terminal, so even an early mistake is recorded."""
+    assert request.run_dir
+    try:
+        train(on_this_node(request, config))
+    except Exception as error:
+        folder = RunFolder(request.run_dir)
+        if not ranks.is_other_rank() and folder.record().get("error") == status.QUEUED:
+            status.raised(folder, error)
+        raise

@@ -1,0 +1,113 @@
+"""From a request to a finished run: the config, the hardware, the folder, then the task's `fit`."""
+
+import contextlib
+import logging
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from engine.config.load import check_saves, warn_of_surprises
+from engine.config.sections import Config, Sweep
+from engine.errors import InputError, RunError
+from engine.process import stop
+from engine.process.request import RUN_VARIABLE, RunRequest
+from engine.runner import prepare, record, spawn
+from engine.runner.decide import Decision, decide
+from engine.storage.curves import Curves, scalars
+from engine.storage.folders import RunFolder, new_folder
+from engine.storage.logs import log_to_file, log_to_stderr
+from engine.task.base import Task, defines
+from engine.task.discovery import load_config, new_task
+from engine.training.devices import memory, ranks
+from engine.training.devices.choosing import Placement, activate_device, choose_devices
+from engine.training.evaluation import require_metric
+from engine.training.loop import TrainingRun
+from engine.training.supervised import SupervisedTask
+
+log = logging.getLogger(__name__)
+
+
+def train(request: RunRequest) -> RunFolder:
+    """Do whatever the requested run still needs, and return its folder."""
+    log_to_stderr(logging.ERROR if ranks.is_other_rank() else logging.INFO)
+    config = load_config(request.layers)
+    config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
+    folder = RunFolder(request.run_dir.absolute()) if request.run_dir else None
+    decision = decide(folder, config)
+    if folder and decision.action == "complete":
+        log.info(f"{folder.path} is already complete.")
+        return folder
+
+    check_saves(config := decision.config)
+    placement = choose_devices(config.hardware, request.cores, decision.resolved, request.sweep_dir)
+    task = new_task(config)
+    if placement.devices > 1:
+        require_shared_loop(task)
+    key = prepare.data_key(config)
+    checksum = decision.checksum or request.prepared.get(key)
+    if checksum or key not in request.prepared:
+        checksum = prepare.prepare(task, checksum)
+    if folder and decision.action == "finish":
+        _finish(task, folder, replace(placement, devices=1, strategy="single"))
+        return folder
+
+    if placement.ranks > 1 and ranks.under_torchrun():
+        ranks.join(placement.device)
+    if folder is None:
+        path = None if ranks.rank() else new_folder(config.output_dir, config.task)
+        folder = RunFolder(Path(str(ranks.gather(path)[0])))
+    ranks.barrier()  # every rank has read the folder before rank 0 writes in it
+    os.environ[RUN_VARIABLE] = str(folder.path)
+    with record.amend_after_ranks(folder, placement):
+        fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement)
+        spawn.on_each_rank(placement, config.task, fit)
+    return folder
+
+
+def require_shared_loop(task: Task) -> None:
+    """Refuse several devices for a task with a training procedure of its own."""
+    if not isinstance(task, SupervisedTask):
+        raise InputError(f"The {task.config.task} task trains in its own way, on one device only.")
+
+
+def _fit(request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement) -> None:
+    """Run the task's `fit` on this rank. Only rank 0 writes in the folder."""
+    is_writer, config = ranks.rank() == 0, decision.config
+    with contextlib.ExitStack() as stack:
+        if is_writer:
+            stack.enter_context(folder.owned())
+            stack.enter_context(log_to_file(folder.log_file))
+            run_record = stack.enter_context(record.RunRecord(request, folder, decision, placement))
+            warn_of_surprises(config)
+        stop.check()
+        ranks.barrier()  # the folder is ours
+        advice = "Resume with a smaller hardware.micro_batch." if ranks.world_size() > 1 else ""
+        try:
+            with memory.explained(advice):
+                run, task = _new_run(config, folder, placement), new_task(config)
+                metrics = dict(task.fit(run) or {})
+                require_metric(config.select.metric, list(metrics))
+                if is_writer and not request.sweep_dir:
+                    metrics |= task.finish(run, metrics)
+        except SystemExit as leaving:
+            raise RunError(f"The task called sys.exit({leaving.code!r}).") from None
+        if is_writer:
+            run_record.complete(metrics, not (request.sweep_dir and defines(task, "finish")))
+
+
+def _finish(task: Task, folder: RunFolder, placement: Placement) -> None:
+    """Run `Task.finish` for a sweep's winner. If it fails, the trial keeps its score."""
+    with folder.owned(), log_to_file(folder.log_file), memory.explained():
+        metrics = scalars(folder.record()["metrics"])
+        run = _new_run(task.config, folder, placement)
+        run.curves.rewind(keep=lambda row: True)  # what it logs replaces nothing
+        metrics = record.announced({**metrics, **task.finish(run, metrics)})
+        folder.update(metrics=metrics, finished=True)
+
+
+def _new_run(config: Config, folder: RunFolder, placement: Placement) -> TrainingRun:
+    device = str(activate_device(placement, config))
+    curves = Curves(folder.path, is_writer=ranks.rank() == 0)
+    note_resolved = partial(record.note_resolved, folder, {})
+    return TrainingRun(folder.path, device, placement.threads, placement, curves, note_resolved)

@@ -1,0 +1,1 @@
+"""Submitting Slurm jobs, running inside one, and asking the queue. No torch."""

@@ -1,0 +1,1 @@
+"""Folders, atomic files, locks, curves and logs. No torch."""

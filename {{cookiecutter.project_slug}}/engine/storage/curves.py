@@ -1,0 +1,102 @@
+"""A run's curves: metrics.jsonl is the record, and tensorboard/ is a view of it."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from engine.storage import files
+
+Row = dict[str, Any]
+_SUFFIX = ".engine"
+
+
+def read_rows(run_dir: Path) -> list[Row]:
+    rows = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (run_dir / "metrics.jsonl").read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # a kill can cut the last line short
+                rows.append(json.loads(line))
+    return rows
+
+
+class Curves:
+    def __init__(self, run_dir: Path, is_writer: bool = True) -> None:
+        self.run_dir, self.is_writer = run_dir, is_writer  # of several ranks, only one writes
+        self.path = run_dir / "metrics.jsonl"
+        self.events: Path | None = None
+        self.earlier_steps: dict[str, int] = {}  # how far an earlier attempt took each curve
+
+    def rewind(self, keep: Callable[[Row], bool]) -> None:
+        """Drop the rows that a resumed run is about to log again."""
+        if self.is_writer:
+            self._rewrite(list(filter(keep, read_rows(self.run_dir))))
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        files.write_text(self.path, "".join(files.to_json(row) + "\n" for row in rows))
+        folder = self.run_dir / "tensorboard"
+        with files.writing(folder):
+            folder.mkdir(exist_ok=True)
+            for old in folder.glob(f"*{_SUFFIX}"):
+                old.unlink()
+        self.events = folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}{_SUFFIX}"
+        _append(self.events, _tensorboard_records(rows, first=True))
+
+    def append(self, row: Row) -> None:
+        """Without a `rewind`, an earlier attempt's curves are each kept up to their new start."""
+        if not self.is_writer:
+            return
+        if self.events is None:
+            self._rewrite(rows := read_rows(self.run_dir))
+            for old in sorted(rows, key=lambda old: old["step"]):
+                self.earlier_steps |= dict.fromkeys(scalars(old), int(old["step"]))
+        if again := {n for n in row if self.earlier_steps.pop(n, -math.inf) >= row["step"]}:
+            rows = [
+                {k: v for k, v in old.items() if k not in again or old["step"] < row["step"]}
+                for old in read_rows(self.run_dir)
+            ]
+            self._rewrite(list(filter(scalars, rows)))
+        assert self.events
+        _append(self.path, (files.to_json(row) + "\n").encode())
+        _append(self.events, _tensorboard_records([row]))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that a power cut cannot leave it ahead of the curves."""
+        with files.writing(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def _append(path: Path, data: bytes) -> None:
+    with files.writing(path), path.open("ab") as file:
+        file.write(data)
+
+
+def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
+    """SummaryWriter would add a thread, which hangs on a full disk and loses events on a kill."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events = []
+    if first:  # START at step 0 makes an open TensorBoard drop what it has shown
+        events.append(Event(file_version="brain.Event:2"))
+        events.append(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+    for row in rows:
+        events.append(Event(step=row["step"]))
+        for name, value in scalars(row).items():
+            events[-1].summary.value.add(tag=name, simple_value=value)
+    records = io.BytesIO()
+    for event in events:
+        event.wall_time = time.time()
+        RecordWriter(records).write(event.SerializeToString())
+    return records.getvalue()
+
+
+def scalars(row: Mapping[str, Any]) -> dict[str, float]:
+    """A row's metrics. The null that JSON has for NaN becomes NaN again."""
+    metrics = {name: value for name, value in row.items() if name not in ("step", "epoch")}
+    return {name: math.nan if value is None else value for name, value in metrics.items()}

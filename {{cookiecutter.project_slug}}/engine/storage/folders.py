@@ -1,0 +1,150 @@
+"""The folders that runs and sweeps live in: a unique name, one owner at a time, and a record."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from engine.config.layers import Layer, read_layers
+from engine.errors import InputError
+from engine.storage import files, locks
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    kind: ClassVar[str]  # "run" or "sweep"
+    format_version: ClassVar[int]
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / f"{self.kind}.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / f".{self.kind}.lock"
+
+    def record(self) -> dict[str, Any]:
+        return files.read_record(self.record_file, self.format_version)
+
+    def update(self, **fields: Any) -> None:
+        record = self.record() | fields
+        files.write_record(self.record_file, {"format_version": self.format_version} | record)
+
+    def refuse_foreign(self) -> None:
+        """Never write among files that are not ours."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, not a {self.kind} folder.")
+        if not self.record() and not self.lock_file.exists() and any(self.path.glob("*")):
+            raise InputError(
+                f"{self.path} holds other files and is not a {self.kind} folder. "
+                "Choose a new or an empty folder."
+            )
+
+    def is_live(self, wait_seconds: float = 0.1) -> bool:
+        """Tell whether its lock is held. Asking takes it briefly, so wait for other askers."""
+        if not self.lock_file.exists() or not os.access(self.lock_file, os.W_OK):
+            return False
+        with locks.holding(self.lock_file, wait_seconds) as free:
+            return not free
+
+    def refuse_live(self) -> None:
+        if self.is_live(wait_seconds=0.5):
+            raise self._in_use()
+
+    def _in_use(self) -> InputError:
+        record = self.record()
+        return InputError(
+            f"{self.path} is in use: its {self.kind} is still running "
+            f"(pid {record.get('pid', '?')} on {record.get('host', '?')})."
+        )
+
+    @contextlib.contextmanager
+    def owned(self, wait_seconds: float = 0.5) -> Iterator[None]:
+        """Hold the folder's lock. The wait lets a process that is just now dying let go."""
+        self.refuse_foreign()
+        try:
+            acquired = locks.acquire(self.lock_file, wait_seconds)
+        except OSError as error:
+            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
+        if not acquired:
+            raise self._in_use()
+        try:
+            files.remove_partials(self.path)
+            yield
+        finally:
+            locks.release(self.lock_file)
+
+    def save_originals(self, originals: Mapping[Path, bytes]) -> None:
+        """Copy the YAML files. They keep their relative places, so `base:` still holds."""
+        paths = {path: Path(os.path.normpath(path)) for path in originals}
+        for path, raw in originals.items():
+            top = os.path.commonpath([each.parent for each in paths.values()])
+            copy = self.path / "original" / paths[path].relative_to(top)
+            with files.writing(copy):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+            with files.atomic_write(copy) as partial:
+                partial.write_bytes(raw)
+
+    def originals(self) -> dict[Path, bytes]:
+        copies = (self.path / "original").rglob("*")
+        return {copy: copy.read_bytes() for copy in copies if copy.is_file()}
+
+
+class RunFolder(Folder):
+    kind = "run"
+    format_version = 1
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    def saved_layers(self) -> list[Layer]:
+        if is_sweep(self.path):
+            raise InputError(
+                f"{self.path} is a sweep. Give one of its trials/<number> folders, "
+                "or continue it with sweep.py --resume."
+            )
+        if not (self.record() or self.lock_file.exists()) or not self.config_file.exists():
+            problem = "has no config.yaml and run.json" if self.path.is_dir() else "does not exist"
+            problem = "is a file; give its folder" if self.path.is_file() else problem
+            raise InputError(f"{self.path} is not a run folder: it {problem}.")
+        return read_layers(self.config_file)[0]
+
+    def status(self) -> str | None:
+        """Return the recorded status, or "interrupted" for a killed run."""
+        status: str | None = self.record().get("status")
+        return "interrupted" if status == "running" and not self.is_live() else status
+
+    def is_finished(self) -> bool:
+        """False for a completed trial whose `Task.finish` has not run, as it was no winner."""
+        return self.record().get("finished") is not False
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / "sweep.json").exists()
+
+
+def new_folder(parent: Path, label: str) -> Path:
+    """Make a folder named after the time. mkdir is atomic, so no two runs get the same one."""
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = parent / (stem if number == 1 else f"{stem}-{number}")
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+    except OSError as error:
+        raise InputError(
+            f"output_dir: cannot make a folder in {parent}: {error.strerror}."
+        ) from None
+    return path

@@ -1,0 +1,61 @@
+"""What a run records about the code and the machine that made it."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from engine.config.project import PROJECT
+from engine.hardware import budget
+
+
+def provenance() -> dict[str, Any]:
+    commit, changes = _git("rev-parse", "HEAD"), _git("status", "--porcelain")
+    packages = {name: version for name, (version, _) in _installed().items()}
+    return {
+        "command": [Path(sys.executable).name, *sys.argv],
+        "cwd": os.getcwd(),
+        "project": str(PROJECT),
+        "git": {"commit": commit, "dirty": None if changes is None else bool(changes)},
+        "hardware": {
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+            "cpu_cores": budget.cpu_cores(),
+            "memory_mb": psutil.virtual_memory().total // budget.MB,
+        },
+        "versions": {"python": platform.python_version(), **packages},
+    }
+
+
+def requirements() -> str:
+    """For pip. What did not come from an index, such as this project, is only a comment."""
+    pins = [f"{'# ' * own}{name}=={version}" for name, (version, own) in _installed().items()]
+    return "\n".join([f"# Python {platform.python_version()}", *pins, ""])
+
+
+def _git(*arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        done = subprocess.run(command, cwd=PROJECT, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()
+
+
+@functools.cache
+def _installed() -> dict[str, tuple[str, bool]]:
+    """Return each package's version, and whether it came from a path or a URL."""
+    found: dict[str, tuple[str, bool]] = {}
+    for package in importlib.metadata.distributions():  # in the order of sys.path
+        if package.read_text("METADATA"):  # not this project's own egg-info
+            about, is_own = package.metadata, package.read_text("direct_url.json") is not None
+            found.setdefault(
+                re.sub(r"[-.]", "_", about["Name"].lower()), (about["Version"], is_own)
+            )
+    return dict(sorted(found.items()))

@@ -1,0 +1,1 @@
+"""Where a sweep's trials run, and how many at a time."""

@@ -1,0 +1,1 @@
+"""What a sweep stores: its trials and their results."""

@@ -1,0 +1,151 @@
+"""Ranking the points, and the files that say so: results.csv, best.yaml and best.csv."""
+
+import hashlib
+import io
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.config.sections import Select
+from engine.errors import InputError
+from engine.storage import files
+from engine.storage.folders import RunFolder, is_sweep
+from engine.storage.tables import write_csv
+from engine.sweep.records.trials import SweepFolder, Trial, brief, shown
+
+
+@dataclass(frozen=True)
+class PointScore:
+    """One point, over those of its seeds that completed with a finite score."""
+
+    trials: list[Trial]
+    scores: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores)
+
+    @property
+    def spread(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    def __str__(self) -> str:
+        if self.spread is None:
+            return brief(self.mean)
+        return f"{brief(self.mean)} ± {brief(self.spread)} ({len(self.scores)} seeds)"
+
+
+def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore]:
+    """Best first. A point that lost a seed comes after the whole ones: its mean flatters it."""
+    points: dict[int, PointScore] = {}
+    for trial in sorted(trials, key=lambda trial: trial.number):
+        if (score := trial.score(select.metric)) is not None:
+            entry = points.setdefault(trial.number // seeds, PointScore([], []))
+            entry.trials.append(trial)
+            entry.scores.append(score)
+    sign = 1 if select.mode == "min" else -1
+    return sorted(points.values(), key=lambda each: (-len(each.scores), sign * each.mean))
+
+
+def winners(ranking: Iterable[PointScore], key: str | None) -> dict[str, PointScore]:
+    """The best of each group."""
+    found: dict[str, PointScore] = {}
+    for entry in ranking:
+        found.setdefault(entry.trials[0].group(key), entry)
+    return found
+
+
+def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
+    """The key of a sweep's `for_each`, and the best run for each of its values. A run is itself."""
+    if not is_sweep(path):
+        return None, {"": RunFolder(path)}
+    record = (folder := SweepFolder(path)).record()
+    ranking = rank(folder.trials().values(), Select(**record["select"]), record["seeds"])
+    if not (best := winners(ranking, key := record.get("group_key"))):
+        raise InputError(f"The sweep in {folder.path} has no completed trial with a score.")
+    return key, {shown(group): entry.trials[0].folder for group, entry in best.items()}
+
+
+def group_rows(
+    key: str | None,
+    groups: Iterable[str],
+    best: Mapping[str, PointScore],
+    trials: Iterable[Trial],
+    problems: Mapping[str, str],
+) -> list[dict[str, Any]]:
+    """For each group its winner, or why it has none."""
+    errors = {trial.group(key): trial.error for trial in trials if trial.error}
+    rows = []
+    for group in groups:
+        row: dict[str, Any] = {"group": shown(group)}
+        if entry := best.get(group):
+            trial = entry.trials[0]
+            row |= {"trial": trial.number} | _mean_metrics(entry)
+            row |= {name: shown(text) for name, text in trial.point.items() if name != key}
+            row |= {"run": f"trials/{trial.number}", "config": _config_name(group)}
+        problem = problems.get(group) or ("" if entry else errors.get(group, "no score"))
+        rows.append(row | {"error": _first_line(problem)})
+    return rows
+
+
+def _first_line(error: str) -> str:
+    return error.partition("\n")[0][:500]
+
+
+def _mean_metrics(entry: PointScore) -> dict[str, float]:
+    """Over the seeds that have each."""
+    names = dict.fromkeys(name for trial in entry.trials for name in trial.metrics)
+    return {
+        name: statistics.fmean(t.metrics[name] for t in entry.trials if name in t.metrics)
+        for name in names
+    }
+
+
+def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return sorted(names, key=lambda name: name == "error")  # that one goes last
+
+
+def _config_name(group: str) -> str:
+    """Safe whatever the group is called, also where file names ignore case."""
+    name = re.sub(r"[^\w-]+", "_", shown(group))[:40]
+    return f"best/{name}-{hashlib.sha256(group.encode()).hexdigest()[:8]}.yaml"
+
+
+def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns and rows of results.csv."""
+    trials = sorted(trials, key=lambda trial: trial.number)
+    rows = [
+        trial.metrics
+        | {
+            "trial": trial.number,
+            "status": trial.status,
+            "seed": trial.seed,
+            **{key: shown(text) for key, text in trial.point.items()},
+            "seconds": trial.seconds,
+            "peak_memory_mb": trial.peak_memory_mb,
+            "error": _first_line(trial.error),
+        }
+        for trial in trials
+    ]
+    metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
+    columns = ["trial", "status", "seed", *keys, *metrics, "seconds", "peak_memory_mb", "error"]
+    return list(dict.fromkeys(columns)), rows
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    write_csv(text := io.StringIO(), columns, rows)
+    files.write_text(path, text.getvalue())
+
+
+def write_best(folder: SweepFolder, best: PointScore, select: Select, key: str | None) -> None:
+    trial = best.trials[0]
+    config = trial.folder.config_file.read_text(encoding="utf-8")
+    heading = f"# The best point: trials/{trial.number}, {select.metric!r} {best}\n"
+    path = folder.path / (_config_name(trial.group(key)) if key else "best.yaml")
+    with files.writing(path):
+        path.parent.mkdir(exist_ok=True)
+    files.write_text(path, heading + config)

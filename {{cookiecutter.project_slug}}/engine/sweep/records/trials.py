@@ -1,0 +1,108 @@
+"""The sweep folder. Its trial folders are the only record of what has run."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine.config.syntax import parse_value, scalar
+from engine.storage import files
+from engine.storage.curves import read_rows, scalars
+from engine.storage.folders import Folder, RunFolder
+from engine.storage.status import FAILURES
+
+Point = dict[str, str]  # for each swept key, a value as it would be typed
+
+
+@dataclass
+class Trial:
+    number: int
+    folder: RunFolder
+    point: Point
+    seed: int
+    failures: int = 0  # attempts that have failed
+    status: str = "interrupted"
+    metrics: dict[str, float] = field(default_factory=dict)
+    seconds: float | None = None
+    peak_memory_mb: float | None = None
+    error: str = ""
+    logged_bytes: int = 0
+
+    def save(self) -> None:
+        with files.writing(self.folder.path):
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.lock_file.touch()  # marks the folder as a run's
+        record = {"point": self.point, "seed": self.seed, "failures": self.failures}
+        version = {"format_version": SweepFolder.format_version}
+        files.write_record(self.folder.path / "trial.json", version | record)
+
+    def refresh(self) -> None:
+        record = self.folder.record()
+        self.status = self.folder.status() or "interrupted"
+        self.metrics = scalars(record.get("metrics", {})) if self.status == "completed" else {}
+        self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
+        self.error = record.get("error") or ""
+
+    def group(self, key: str | None) -> str:
+        return self.point[key] if key else ""
+
+    def has_progress(self) -> bool:
+        return self.status == "completed" or (self.folder.path / "last.pt").exists()
+
+    def has_logged_more(self) -> bool:
+        """Since this was last asked."""
+        before, self.logged_bytes = (
+            self.logged_bytes,
+            files.size(self.folder.path / "metrics.jsonl"),
+        )
+        return self.logged_bytes != before
+
+    def score(self, metric: str) -> float | None:
+        value = self.metrics.get(metric, math.nan)
+        return value if math.isfinite(value) else None
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """By epoch where the task has them, since steps differ with the batch size."""
+        rows = [row for row in read_rows(self.folder.path) if metric in row]
+        return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
+
+
+class SweepFolder(Folder):
+    kind = "sweep"
+    format_version = 1
+
+    def trial_folder(self, number: int) -> RunFolder:
+        return RunFolder(self.path / "trials" / str(number))
+
+    def trials(self) -> dict[int, Trial]:
+        names = [path.name for path in self.path.glob("trials/*")]
+        numbers = sorted(int(name) for name in names if name.isdecimal())
+        return {n: trial for n in numbers if (trial := read_trial(n, self.trial_folder(n).path))}
+
+
+def read_trial(number: int, path: Path) -> Trial | None:
+    if not (record := files.read_record(path / "trial.json", SweepFolder.format_version)):
+        return None
+    trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
+    trial.refresh()
+    if trial.status in FAILURES:  # whoever should have counted it may not have lived to
+        trial.failures = max(1, trial.failures)
+    return trial
+
+
+def shown(text: str) -> str:
+    """A swept value for a table: as typed, without the quotes that only escaped it."""
+    return str(parse_value(text).value) if text.startswith(("'", '"')) else text
+
+
+def described(point: Point) -> str:
+    return " ".join(f"{key}={brief(shown(text))}" for key, text in point.items())
+
+
+def brief(value: Any) -> str:
+    """Measured and sampled numbers to four digits; anything else as it is."""
+    if isinstance(value, str) and len(value) > 12 and isinstance(scalar(value), float):
+        value = float(value)
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Which configs a sweep tries, and in which order."""

@@ -1,0 +1,44 @@
+"""Which trial goes next. Were a long one to start last, the other cores would wait for it."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from engine.sweep.records.trials import Trial
+from engine.sweep.search.plan import Plan
+
+LAST_ROUNDS = 4  # before those, trials start in their order
+
+
+def next_trial(
+    plan: Plan, waiting: Sequence[int], trials: Mapping[int, Trial], parallel: int
+) -> int:
+    """Near a grid's end, the one that should take longest. Other samplers' points are unknown."""
+    near_the_end = parallel > 1 and len(waiting) <= LAST_ROUNDS * parallel
+    has_begun = waiting[0] in trials  # a retry, or one to continue
+    if plan.settings.sampler != "grid" or not near_the_end or has_begun:
+        return waiting[0]
+    slowing = _slowing(trials.values())
+
+    def expected(number: int) -> float:
+        index, group, _ = plan.locate(number)
+        point = plan.in_group(group, plan.grid_point(index))
+        return sum(slowing.get(choice, 0.0) for choice in point.items())
+
+    return max(waiting, key=expected)
+
+
+def _slowing(trials: Iterable[Trial]) -> dict[tuple[str, str], float]:
+    """For each key and value, how far the log of its trials' time lies above the mean."""
+    timed = [
+        (trial.point, math.log(trial.seconds))
+        for trial in trials
+        if trial.status == "completed" and trial.seconds
+    ]
+    usual = statistics.fmean(seconds for _, seconds in timed) if timed else 0.0
+    excess = defaultdict(list)
+    for point, seconds in timed:
+        for choice in point.items():
+            excess[choice].append(seconds - usual)
+    return {choice: statistics.fmean(each) for choice, each in excess.items()}

@@ -1,0 +1,54 @@
+"""The next point to try. It follows from the seed and the trials so far, and nothing else."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from engine.config.sections import Select
+from engine.sweep.records.trials import Point, Trial
+from engine.sweep.search.plan import Plan
+
+if TYPE_CHECKING:
+    from engine.sweep.search.study import Study
+
+
+class Sampler:
+    """One group's search. The points that it gives lack the group's own key."""
+
+    def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None") -> None:
+        self.plan, self.study = plan, study
+        self.taken = {tuple(point[key] for key in plan.dimensions) for point in taken}
+
+    def point(self, index: int) -> Point:
+        plan = self.plan
+        if plan.settings.sampler == "grid":
+            return plan.grid_point(index)
+        rng = random.Random(f"{plan.config.seed}/{index}")
+        study = self.study if plan.settings.sampler == "tpe" else None
+        candidates = itertools.chain(
+            (study.suggest(rng.getrandbits(32)) for _ in range(5)) if study else (),
+            ({key: each.draw(rng) for key, each in plan.dimensions.items()} for _ in range(1000)),
+            map(plan.grid_point, range(plan.size or 0)),  # the last few of a finite space
+        )
+        point = next(each for each in candidates if tuple(each.values()) not in self.taken)
+        self.taken.add(tuple(point.values()))
+        return point
+
+
+def _new_study(plan: Plan, select: Select | None) -> "Study | None":
+    if select and (plan.settings.sampler == "tpe" or plan.settings.pruner):
+        from engine.sweep.search.study import Study  # Optuna takes a second to import
+
+        return Study(plan, select)
+    return None
+
+
+def samplers_for(plan: Plan, trials: Iterable[Trial], select: Select | None) -> dict[str, Sampler]:
+    """Return a sampler for each group. Without `select`, none learns from scores."""
+    taken: dict[str, list[Point]] = {group: [] for group in plan.groups}
+    for trial in trials:
+        taken[trial.group(plan.group_key)].append(trial.point)
+    return {
+        group: Sampler(plan, points, _new_study(plan, select)) for group, points in taken.items()
+    }

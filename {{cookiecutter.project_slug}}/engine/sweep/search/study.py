@@ -1,0 +1,81 @@
+"""Optuna's TPE and pruning, on a study in memory. The trial folders stay the only record."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import TrialState, create_trial
+
+from engine.config.sections import Select
+from engine.sweep.records.trials import Point
+from engine.sweep.search.plan import Plan
+from engine.sweep.search.space import Choice, Dimension, Interval, Range
+
+Curve = dict[int, float]
+
+
+class Study:
+    def __init__(self, plan: Plan, select: Select) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.dimensions = plan.dimensions
+        self.distributions = {key: _distribution(each) for key, each in self.dimensions.items()}
+        self.study = optuna.create_study(
+            direction="minimize" if select.mode == "min" else "maximize"
+        )
+
+    def tell(self, point: Point, score: float | None, curve: Curve) -> None:
+        """No score counts as pruned: Optuna would forget a failed point, and return to it."""
+        self.study.add_trial(
+            create_trial(
+                state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
+                value=score,
+                params={key: _to_param(each, point[key]) for key, each in self.dimensions.items()},
+                distributions=self.distributions,
+                intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
+            )
+        )
+
+    def suggest(self, seed: int) -> Point:
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed)
+        asked = self.study.ask(self.distributions)
+        self.study.tell(asked, state=TrialState.FAIL)  # its outcome arrives through `tell`
+        return {key: _to_text(each, asked.params[key]) for key, each in self.dimensions.items()}
+
+    def should_prune(self, curve: Curve) -> bool:
+        running = create_trial(state=TrialState.RUNNING, intermediate_values=curve)
+        return optuna.pruners.MedianPruner().prune(self.study, running)
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    if isinstance(dimension, Choice):
+        return CategoricalDistribution(dimension.values)
+    if isinstance(dimension, Interval):
+        return FloatDistribution(dimension.low, dimension.high, dimension.log)
+    first = _first_param(dimension)
+    return IntDistribution(first, first + dimension.count - 1, dimension.log)
+
+
+def _first_param(dimension: Range) -> int:
+    """Optuna sees a range as its positions, and a log scale as the numbers themselves."""
+    return int(dimension.start) if dimension.log else 0
+
+
+def _to_param(dimension: Dimension, text: str) -> Any:
+    if isinstance(dimension, Range):
+        return _first_param(dimension) + round((Decimal(text) - dimension.start) / dimension.step)
+    return float(text) if isinstance(dimension, Interval) else text
+
+
+def _to_text(dimension: Dimension, param: Any) -> str:
+    return (
+        dimension.at(param - _first_param(dimension))
+        if isinstance(dimension, Range)
+        else str(param)
+    )

@@ -1,0 +1,62 @@
+"""How `task:` in a config finds the task's class, and with it the class of its config."""
+
+import gc
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from typing import get_type_hints
+
+from engine.config.layers import Layer
+from engine.config.load import check_engine_keys, resolve
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.task.base import Task
+
+
+def find_task(name: str) -> type[Task]:
+    """Import `tasks/<name>`, and return the one task class that it defines or exports."""
+    # A task's `torch.cuda.is_available()` must not start CUDA before a card has been chosen.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    collecting = gc.isenabled()
+    gc.disable()  # collections find nothing while torch is imported, and slow it down
+    try:
+        module = importlib.import_module(f"tasks.{name}")
+    finally:
+        if collecting:
+            gc.enable()
+    found = {
+        each
+        for each in vars(module).values()
+        if inspect.isclass(each)
+        and issubclass(each, Task)
+        and f"{each.__module__}.".startswith(f"tasks.{name}.")
+    }
+    leaves = [each for each in found if not any(each in other.__mro__[1:] for other in found)]
+    if len(leaves) != 1:
+        names = ", ".join(sorted(each.__name__ for each in leaves)) or "none"
+        raise InputError(f"tasks/{name} must define one subclass of Task; it defines {names}.")
+    if missing := sorted(leaves[0].__abstractmethods__):
+        raise InputError(f"tasks/{name}: {leaves[0].__name__} must define {', '.join(missing)}.")
+    return leaves[0]
+
+
+def config_type(task: type[Task]) -> type[Config]:
+    """Return the class that a task's `config` is annotated with."""
+    declared: type[Config] = get_type_hints(task)["config"]
+    if declared is Config:
+        classes = filter(inspect.isclass, vars(sys.modules[task.__module__]).values())
+        if own := [c.__name__ for c in classes if issubclass(c, Config) and c is not Config]:
+            raise InputError(f"{task.__name__} needs the line `config: {own[-1]}` to use it.")
+    return declared
+
+
+def load_config(layers: Sequence[Layer]) -> Config:
+    """Import the task that the layers name, and validate them against its config class."""
+    return resolve(layers, config_type(find_task(check_engine_keys(layers).task)))
+
+
+def new_task(config: Config) -> Task:
+    """Construct the task of a config."""
+    return find_task(config.task)(config)

@@ -1,0 +1,116 @@
+"""The hooks of a `SupervisedTask`: you supply data, a model, a loss and metrics.
+
+For each training batch, the engine calls these in order:
+
+    dataset[i], collate, augment      in the loader, on the CPU
+    loss_count                        on the CPU
+    forward, loss                     on the device; training/step.py does the rest
+
+For each evaluation batch it calls the same without `augment`, and then `measure`. It calls
+`summarize` once for the whole split.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.task import nested
+from engine.task.base import Task
+from engine.task.source import BatchSource
+
+_CANNOT_STACK = ("default_collate", "equal size", "not resizable", "KeyError")
+
+
+class SupervisedHooks(Task):
+    """Subclass `engine.SupervisedTask`, and define the three abstract methods of this class."""
+
+    info: dict[str, Any]
+    """What `load_data` learns and the model or predictions need, such as the class names.
+
+    It travels in every checkpoint, so keep to numbers, text, lists, dicts, tensors and arrays.
+    """
+
+    splittable: bool = True
+    """Set this to False where the samples of a batch interact, as in a contrastive loss.
+
+    The engine then never cuts a batch into pieces, so running out of memory is an error.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.info = {}
+
+    @abstractmethod
+    def load_data(self) -> Mapping[str, Dataset[Any] | BatchSource]:
+        """Return the "train", "val" and perhaps "test" sets of `(inputs, target)` samples."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """Return a new model on the CPU, built from `self.config` and `self.info` alone."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        """Return the loss of each sample, or their mean. For other means, see `loss_count`."""
+
+    def loss_count(self, inputs: Any, targets: Any) -> float | Tensor:
+        """Return how many things `loss` is the mean of, such as the tokens that are no padding.
+
+        Pieces, accumulated batches, ranks and evaluation are weighted by it. Where you define it,
+        an unreduced loss is summed and divided by it.
+        """
+        return nested.sample_count((inputs, targets))
+
+    def measure(self, outputs: Any, targets: Any) -> Mapping[str, Tensor]:
+        """Return, for each name, one value per sample of an evaluation batch."""
+        return {}
+
+    def summarize(self, values: Mapping[str, Tensor]) -> Mapping[str, float]:
+        """Turn all that `measure` gave into a split's metrics. Override it for RMSE or AUC."""
+        return {name: each.double().mean().item() for name, each in values.items()}
+
+    def score(self, model: nn.Module, split: str) -> Mapping[str, float]:
+        """Compute a split's metrics yourself, where it is no set of samples: graphs, games.
+
+        Name them `split/name`, and return none if there is no such split. Those of "val" may
+        include the test metrics, which stay unseen until the best model's are reported.
+        """
+        raise NotImplementedError
+
+    def collate(self, samples: list[Any]) -> tuple[Any, Any]:
+        """Turn a list of samples into the `(inputs, targets)` of a batch."""
+        nested.as_pair(samples[0], None)
+        try:
+            inputs, targets = default_collate(samples)
+        except (TypeError, RuntimeError, KeyError) as error:
+            if not any(sign in repr(error) for sign in _CANNOT_STACK):
+                raise
+            raise InputError(
+                f"tasks/{self.config.task}: torch cannot stack these samples, so define collate() "
+                f"to make a batch's (inputs, targets). {type(error).__name__}: {error}"
+            ) from None
+        return inputs, targets
+
+    def augment(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Change a training batch. `random`, NumPy and torch are seeded for it."""
+        return inputs, targets
+
+    def forward(self, model: nn.Module, inputs: Any) -> Any:
+        """Call the model, with the batch on its device. `model` may be inside a DDP wrapper."""
+        return model(inputs)
+
+    def read_inputs(self, inputs: Sequence[str]) -> Iterable[tuple[str, Any]]:
+        """Turn predict.py's INPUT arguments into a name and the model inputs of each sample."""
+        raise InputError(
+            f"The {self.config.task} task does not define read_inputs(), which turns the inputs "
+            "into samples. docs/tasks.md has an example."
+        )
+
+    def describe(self, output: Any) -> Mapping[str, Any]:
+        """Turn the model's output for one sample, on the CPU, into predict.py's CSV columns."""
+        values = [value for each in nested.tensors(output) for value in each.flatten().tolist()]
+        return {f"output_{index}": value for index, value in enumerate(values)}

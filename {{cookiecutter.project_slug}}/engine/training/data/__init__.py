@@ -1,0 +1,1 @@
+"""From a task's data sets to the batches of each step."""

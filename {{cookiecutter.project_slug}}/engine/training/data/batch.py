@@ -1,0 +1,98 @@
+"""A batch, and which samples make up each one. That follows from the seed and the position."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.config.sections import Config
+from engine.task import nested
+from engine.task.supervised import SupervisedHooks
+from engine.training.data.seeding import derive
+from engine.training.devices import ranks
+
+Rows = NDArray[np.int64]
+
+
+class BatchIndices(NamedTuple):
+    """Names the samples of one rank's part of a batch. A loader worker needs no more."""
+
+    split: str
+    epoch: int
+    rows: Rows
+    total: int = 0  # samples in the whole batch, over all ranks
+    filler: bool = False  # a rank without samples still has to take part in the step
+
+
+class Batch(NamedTuple):
+    """Holds one rank's part of a batch, or a piece of that."""
+
+    inputs: Any
+    targets: Any
+    size: int  # the samples here
+    total: int = 0  # these two are as in `BatchIndices`
+    filler: bool = False
+
+    @classmethod
+    def whole(cls, inputs: Any, targets: Any = None) -> "Batch":
+        """Build a Batch from bare inputs and targets."""
+        size = nested.sample_count((inputs, targets))
+        return cls(inputs, targets, size, size)
+
+    def can_be_cut(self) -> bool:
+        """Tell whether all of its parts have a row for each sample."""
+        return nested.has_rows(self.inputs, self.size) and nested.has_rows(self.targets, self.size)
+
+    def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
+        """Cut it into near-equal pieces of at most `limit` samples, as far as it can be cut."""
+        count = min(-(-self.size // limit), self.size // smallest)
+        if count <= 1 or not self.can_be_cut():
+            return [self]
+        edges = [self.size * index // count for index in range(count + 1)]
+        return [
+            Batch._make([*nested.take(self[:2], slice(a, b)), b - a, self.total, self.filler])
+            for a, b in itertools.pairwise(edges)
+        ]
+
+
+def batch_starts(samples: int, batch_size: int) -> range:
+    """Return where batches start. A last sample joins the batch before: BatchNorm needs two."""
+    lone = batch_size > 1 and samples > 1 and samples % batch_size == 1
+    return range(0, samples - lone, batch_size)
+
+
+def training_order(config: Config, samples: int, epoch: int) -> list[BatchIndices]:
+    """Shuffle the training set for an epoch, and return this rank's part of each batch."""
+    generator = torch.Generator().manual_seed(derive(config.seed, "order", epoch))
+    shuffled = torch.randperm(samples, generator=generator).numpy()
+    rank, count, batch_size = ranks.rank(), ranks.world_size(), config.loader.batch_size
+    smallest = 2 if batch_size >= 2 * count else 1
+    order = []
+    for start, end in itertools.pairwise([*batch_starts(samples, batch_size), samples]):
+        size = end - start
+        parts = max(1, min(count, size // smallest))
+        part = rank if rank < parts else 0
+        rows = shuffled[start + size * part // parts : start + size * (part + 1) // parts]
+        order.append(BatchIndices("train", epoch, rows, size, filler=rank >= parts))
+    return order
+
+
+def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> list[list[BatchIndices]]:
+    """Return each rank's batches of a split. No sample is repeated to even them out."""
+    loader, count = task.config.loader, ranks.world_size()
+    size = loader.eval_batch_size or loader.batch_size
+    if not task.splittable:  # the ranks take turns, so that the batches are those of one device
+        whole = np.split(np.arange(samples), range(size, samples, size))
+        return [
+            [BatchIndices(split, 0, rows) for rows in whole[rank::count]] for rank in range(count)
+        ]
+    size = max(1, size // count)
+    return [
+        [
+            BatchIndices(split, 0, share[start : start + size])
+            for start in range(0, len(share), size)
+        ]
+        for share in np.array_split(np.arange(samples), count)
+    ]

@@ -1,0 +1,146 @@
+"""Noticing that a run is given other data than it was trained on, wherever that data now lies."""
+
+import dataclasses
+import logging
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.training.data.batch import BatchIndices
+from engine.training.data.datasets import Datasets
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 8  # from each split that is not in memory
+ROWS_IN_MEMORY = 4096
+_INSIDE = " (inside objects)"
+
+Sums = list[int | float]
+Fingerprint = dict[str, Sums]
+
+
+def recognise(datasets: Datasets, earlier: Fingerprint) -> Fingerprint:
+    """Return the data's fingerprint, unless it is other data than an `earlier` one describes."""
+    refuse_other_data(now := datasets.without_trace(lambda: _fingerprint(datasets)), earlier)
+    return now
+
+
+def of_checksum(checksum: str | None) -> Fingerprint:
+    """Express what `Task.prepare` returned as a fingerprint."""
+    return {"the task's checksum": list(checksum.encode())} if checksum else {}
+
+
+def _fingerprint(datasets: Datasets) -> Fingerprint:
+    parts = _parts("info", datasets.task.info)
+    for split in datasets.splits:
+        size, in_memory = datasets.size(split), split in datasets.in_memory
+        count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
+        groups = np.array_split(
+            np.linspace(0, size - 1, count, dtype=np.int64), min(count, SAMPLES)
+        )
+        first = _sample(datasets, split, groups, epoch=0)
+        # What a data set augments differs between two reads, and says nothing about the data.
+        second = (
+            first if in_memory or split != "train" else _sample(datasets, split, groups, epoch=1)
+        )
+        parts |= {name: sums for name, sums in first.items() if sums == second.get(name)}
+        parts[f"{split} size"] = [size]
+    return parts
+
+
+def refuse_other_data(now: Fingerprint, then: Fingerprint) -> None:
+    """Raise if the parts that both fingerprints have differ. A changed test set only warns."""
+    differing = [part for part in then if part in now and not _same(now[part], then[part])]
+    if trained_on := [part for part in differing if not part.startswith("test")]:
+        what = ", ".join(dict.fromkeys(part.removesuffix(_INSIDE) for part in trained_on))
+        what = what.replace("info", "the task's info (such as classes or files)")
+        raise InputError(
+            f"This is other data than the run was trained on. It differs in {what}.\n"
+            "Set data.path to where that data is now. For new data, use predict.py or a new run."
+        )
+    if differing:  # no weight depends on it
+        log.warning("The test set is other data than it was, so its metrics will not compare.")
+
+
+def _sample(datasets: Datasets, split: str, groups: list[Any], epoch: int) -> Fingerprint:
+    inputs, targets = zip(
+        *(datasets.read(BatchIndices(split, epoch, rows)) for rows in groups), strict=True
+    )
+    return _parts(f"{split} inputs", inputs) | _parts(f"{split} targets", targets)
+
+
+def _parts(name: str, data: Any) -> Fingerprint:
+    """Sum up `data`. What lies inside objects is a part of its own, which old checkpoints lack."""
+    plain = list(_leaves(data))
+    inside = [found for leaf in plain for found in _inside(leaf)]
+    return {name: _sums(plain)} | ({f"{name}{_INSIDE}": _sums(inside)} if inside else {})
+
+
+def _leaves(data: Any) -> Iterator[Any]:
+    if isinstance(data, dict | list | tuple):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _leaves(item)
+    else:
+        yield data
+
+
+def _inside(value: Any, depth: int = 3) -> Iterator[Any]:
+    """Yield the data in an array, a sparse tensor, a mapping, a dataclass or any other object."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value).flat[:: np.size(value) // 100_000 + 1]
+        if array.dtype.kind in "biuf":
+            yield torch.tensor(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
+        else:
+            yield from array.tolist()
+    elif isinstance(value, Tensor):
+        if value.is_nested:
+            yield from value.unbind()
+        elif value.layout != torch.strided:
+            entries = value.to_sparse_coo().coalesce()
+            yield from (entries.indices(), entries.values())
+    elif isinstance(value, bytes):
+        yield zlib.crc32(value)
+    elif depth and not isinstance(value, int | float | str | type):
+        if is_record := isinstance(value, Mapping) or hasattr(value, "to_dict"):  # as PyG's Data
+            fields = dict(value) if isinstance(value, Mapping) else value.to_dict()
+        else:
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            fields = {name: getattr(value, name, None) for name in names}
+        # The plain attributes of an unknown object may be its address or the time, and not data.
+        is_record = is_record or dataclasses.is_dataclass(value)
+        for leaf in _leaves([fields[name] for name in sorted(fields, key=str)]):
+            yield from [leaf] if is_record or isinstance(leaf, Tensor) else []
+            yield from _inside(leaf, depth - 1)
+
+
+def _same(now: Sums, then: Sums) -> bool:
+    """Compare sums. Floats get some slack, since another machine may round them differently."""
+    return len(now) == len(then) and all(
+        a == b if isinstance(a, int) else math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-9)
+        for a, b in zip(now, then, strict=True)
+    )
+
+
+def _sums(leaves: list[Any]) -> Sums:
+    """Return a checksum of all that is exact, then two sums for each tensor that is not."""
+    checksum, sums = 0, []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+            values = leaf.detach().real.flatten()[:: leaf.numel() // 100_000 + 1].cpu()
+            if values.dtype == torch.int64:  # labels and tokens are the same on every machine
+                checksum = zlib.crc32(values.numpy().tobytes(), checksum)
+                continue
+            values = values.double().nan_to_num(0, 0, 0)
+            weights = torch.linspace(1, 2, len(values), dtype=torch.float64)  # so that order counts
+            sums += [float(part @ weights) for part in (values.clamp(min=0), values.clamp(max=0))]
+        elif isinstance(leaf, float):
+            sums.append(leaf if math.isfinite(leaf) else 0.0)
+        elif isinstance(leaf, int | str):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+    return [checksum, *sums]

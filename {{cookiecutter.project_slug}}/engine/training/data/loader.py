@@ -1,0 +1,188 @@
+"""Reading batches, in this process or through a pool of workers that serves every split."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+from engine.errors import InputError, RunError
+from engine.hardware import budget
+from engine.process import forks, stop, trees
+from engine.task import nested
+from engine.training.data.batch import Batch, BatchIndices
+from engine.training.data.datasets import Datasets
+
+PREFETCH = 2  # batches that each worker keeps ready
+
+
+class ReadCost(NamedTuple):
+    """Records what one batch cost a worker."""
+
+    seconds: float
+    busy: float  # the share of that time spent computing rather than waiting
+    megabytes: float
+
+
+class Loader:
+    """Reads batches. `workers` may change between two of them, since no batch depends on it."""
+
+    def __init__(self, datasets: Datasets, workers: int, device: torch.device) -> None:
+        self.datasets, self.workers = datasets, workers
+        self.spare = 0  # a worker count whose pool stays alive while another is tried
+        self.last_cost: ReadCost | None = None
+        self._pinned = device.type == "cuda"
+        self._pools: dict[int, _Pool] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def load(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
+        """Yield the batches in order."""
+        done = 0
+        while done < len(order):
+            workers = self.workers
+            for unused in self._pools.keys() - {workers, self.spare}:
+                self._pools.pop(unused).close()
+            for batch in (self._from_pool if workers else self._from_here)(order[done:]):
+                yield batch
+                done += 1
+                if self.workers != workers:
+                    break
+
+    def _from_here(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
+        for indices in order:
+            batch = self.datasets[indices]
+            yield nested.map_leaves(_pin, batch) if self._pinned else batch
+
+    def _from_pool(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
+        if self.workers not in self._pools:
+            self._pools[self.workers] = _Pool(self.datasets, self.workers, self._pinned)
+        pool = self._pools[self.workers]
+        pool.start(order)
+        for _ in order:
+            batch, self.last_cost = pool.next()
+            yield batch
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        had_workers = bool(self._pools)
+        while self._pools:
+            _, pool = self._pools.popitem()
+            pool.kill() if error else pool.close()
+        if had_workers and isinstance(error, RuntimeError) and (advice := _advice(str(error))):
+            raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
+
+
+class _QuietDataLoader(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """Workers that mostly wait may outnumber the cores, so torch need not warn of it."""
+
+
+class _Pool:
+    """Keeps a DataLoader's workers alive, to read whichever batches they are given next."""
+
+    def __init__(self, datasets: Datasets, workers: int, pinned: bool) -> None:
+        self.order: list[BatchIndices] = []
+        self.processes: set[Any] = set()
+        self.iterator: Any = None
+        self.loader: Any = _QuietDataLoader(
+            _InWorker(datasets),
+            batch_size=None,
+            sampler=self.order,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=PREFETCH,
+            persistent_workers=True,
+            pin_memory=pinned,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+        )
+
+    def start(self, order: Sequence[BatchIndices]) -> None:
+        self.order[:] = order
+        others = set(multiprocessing.active_children())
+        with stop.shielding_children():  # a worker must keep serving while we save and stop
+            self.iterator = iter(self.loader)
+        self.processes |= set(multiprocessing.active_children()) - others
+
+    def next(self) -> tuple[Batch, ReadCost]:
+        if isinstance(result := next(self.iterator), InputError):
+            raise result
+        return result[0], result[1]
+
+    def close(self) -> None:
+        self.loader = self.iterator = None  # torch ends the workers when these are dropped
+        for process in self.processes:
+            process.kill()  # any that is left has ignored torch's SIGTERM, as it was told to
+
+    def kill(self) -> None:
+        """After an error, a blocked worker must not hold us up. torch has no public way for it."""
+        if self.iterator is None:
+            return
+        if pinning := getattr(self.iterator, "_pin_memory_thread", None):
+            # First, or it would wait for ever for the rest of a killed worker's message.
+            self.iterator._pin_memory_thread_done_event.set()
+            self.iterator._worker_result_queue.put((None, None))  # wakes it
+            pinning.join(timeout=10)
+        torch._C._remove_worker_pids(id(self.iterator))  # or torch would report the deaths
+        self.iterator._worker_pids_set = False
+        for process in self.processes:
+            process.kill()
+        self.iterator._shutdown_workers()
+
+
+class _InWorker(torch.utils.data.Dataset[Any]):
+    def __init__(self, datasets: Datasets) -> None:
+        self.datasets = datasets
+
+    def __getitem__(self, indices: BatchIndices) -> tuple[Batch, ReadCost] | InputError:
+        waits = psutil.Process().num_ctx_switches().voluntary
+        wall, cpu = time.perf_counter(), time.thread_time()
+        try:
+            batch = self.datasets[indices]
+        except InputError as error:
+            return error  # raised, torch would put a traceback into its message
+        wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+        # Time lost to other people's jobs is not waiting: more workers would not win it back.
+        has_waited = psutil.Process().num_ctx_switches().voluntary > waits
+        dense = [each for each in nested.tensors(batch) if each.layout == torch.strided]
+        for tensor in dense:  # left to the queue's thread, a full /dev/shm would hang the run
+            tensor.share_memory_()
+        megabytes = sum(tensor.nbytes for tensor in dense) / budget.MB
+        return batch, ReadCost(wall, min(1.0, cpu / wall) if has_waited else 1.0, megabytes)
+
+
+def _start_worker(parent_pid: int, worker_id: int) -> None:
+    trees.die_with(parent_pid)
+    forks.unshare_files()
+    for signum in stop.SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _pin(leaf: Any) -> Any:
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+
+
+def _advice(message: str) -> str:
+    if any(sign in message for sign in ("shared memory", "</torch_", "Bus error")):
+        return (
+            f"Shared memory ran out ({budget.free_shm_mb():,} MiB of /dev/shm are free). Enlarge "
+            "it (Docker: --shm-size), or resume with a lower loader.num_workers; 0 needs none."
+        )
+    if message.startswith("DataLoader worker"):
+        return (
+            "A loader worker died. If it was killed, RAM probably ran out: resume with a lower "
+            "loader.num_workers. With 0, an error in the data set shows directly."
+        )
+    return ""

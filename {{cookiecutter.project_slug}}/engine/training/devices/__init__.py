@@ -1,0 +1,1 @@
+"""Choosing devices, talking to the other ranks, and running out of memory."""

@@ -1,0 +1,150 @@
+"""Where a run trains: what each `auto` of the hardware section becomes."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.config.sections import Config, Hardware
+from engine.errors import InputError
+from engine.hardware import budget
+from engine.training.devices import claims, ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Says on which devices and with how many threads a run trains."""
+
+    device: str  # cpu, cuda or mps
+    devices: int = 1
+    strategy: str = "single"
+    threads: int = 1
+    cores: int = 1  # for each training process and its loader workers
+    gpus: tuple[str, ...] = ()  # their names
+    sweep_dir: Path | None = None  # whose trials share one measurement of the loader
+
+    @property
+    def ranks(self) -> int:
+        """Return the number of training processes."""
+        return self.devices if self.strategy == "ddp" else 1
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Tell whether the engine has to start the ranks, which torchrun has not."""
+        return self.ranks > 1 and not ranks.under_torchrun()
+
+    def __str__(self) -> str:
+        where = (
+            ", ".join(self.gpus) or {"cpu": "the CPU", "cuda": "CUDA", "mps": "MPS"}[self.device]
+        )
+        how = "" if self.strategy == "single" else f" ({self.strategy} over {self.devices})"
+        return f"{where}{how}, {self.threads} CPU thread(s)"
+
+
+def torch_build() -> claims.TorchBuild:
+    """Return the CUDA version and the architectures that this torch was built for."""
+    # torch.cuda.get_arch_list() would start CUDA, and is empty if the driver is too old.
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
+    return claims.TorchBuild(torch.version.cuda, flags.split())
+
+
+def choose_devices(
+    hardware: Hardware,
+    cores: int | None = None,
+    earlier: Mapping[str, Any] = {},
+    sweep_dir: Path | None = None,
+) -> Placement:
+    """Choose the devices, and hide every other GPU. `earlier` holds choices to make again."""
+    placement = None
+    if "device" in earlier:
+        again = {key: earlier[key] for key in ("device", "devices", "strategy") if key in earlier}
+        if hardware.device.startswith("cuda:"):
+            del again["device"]
+        with contextlib.suppress(InputError):  # this machine has less than that one had
+            placement = _claim_devices(hardware.model_copy(update=again))
+    placement = placement or _claim_devices(hardware)
+    if placement.device != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # even a CPU optimizer's step asks a visible GPU
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
+    cores = max(1, (cores or budget.cpu_cores()) // local_ranks)
+    threads = hardware.threads
+    if threads == "auto":
+        # Beside a GPU the cores are better spent on loader workers.
+        usual = budget.default_threads(cores if placement.device == "cpu" else min(cores, 4))
+        threads = earlier.get("threads", usual)
+    if threads > cores:
+        log.warning(f"{threads} threads on {cores} core(s) will be slow. See hardware.threads.")
+    return replace(placement, threads=threads, cores=cores, sweep_dir=sweep_dir)
+
+
+def _claim_devices(hardware: Hardware) -> Placement:
+    if ranks.under_torchrun():
+        return _as_torchrun_says(hardware)
+    device, count = "cpu", 1 if hardware.devices == "all" else hardware.devices
+    gpus: tuple[str, ...] = ()
+    if hardware.device == "mps" or (hardware.device == "auto" and torch.mps.is_available()):
+        if not torch.mps.is_available():
+            raise InputError("hardware.device is mps, which this machine lacks. Try auto or cpu.")
+        device, count = "mps", 1
+    elif hardware.device != "cpu" and (cards := claims.claim(hardware, torch_build())):
+        if torch.cuda.is_initialized():
+            raise InputError(
+                "CUDA was started before a card had been chosen, probably while the task was "
+                "imported. Move that code into a method of the task."
+            )
+        log.info(f"Took {', '.join(map(str, cards))}.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in cards)
+        device, count, gpus = "cuda", len(cards), tuple(card.name for card in cards)
+    strategy: str = hardware.strategy
+    if strategy != "dp":
+        strategy = "ddp" if count > 1 else "single"
+    return Placement(device, count, strategy, gpus=gpus)
+
+
+def _as_torchrun_says(hardware: Hardware) -> Placement:
+    count = int(os.environ["WORLD_SIZE"])
+    if count > 1 and hardware.strategy in ("single", "dp"):
+        raise InputError(f"torchrun started {count} ranks, so hardware.strategy must be ddp.")
+    visible = 0 if hardware.device == "cpu" else torch.cuda.device_count()
+    needed = int(os.environ["LOCAL_RANK"]) + 1
+    if visible < needed and (visible or hardware.device not in ("auto", "cpu")):
+        raise InputError(f"torchrun started more ranks here than there are GPUs ({visible}).")
+    return Placement("cuda" if visible else "cpu", count, "ddp" if count > 1 else "single")
+
+
+def activate_device(placement: Placement, config: Config) -> torch.device:
+    """Set this process up for its share of the placement, and return its device."""
+    budget.set_threads(placement.threads)
+    budget.reuse_freed_memory()
+    if config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if placement.device != "cuda":
+        return torch.device(placement.device)
+    index = int(os.environ["LOCAL_RANK"]) if placement.ranks > 1 else 0
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    torch.backends.cudnn.benchmark = not config.train.deterministic
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 for the length of the block."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    try:
+        before = matmul.allow_tf32, cudnn.allow_tf32
+    except RuntimeError:  # torch refuses to tell once someone has turned TF32 on by its newer API
+        before = True, True
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

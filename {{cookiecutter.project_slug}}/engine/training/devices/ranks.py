@@ -1,0 +1,93 @@
+"""What the ranks of one run say to each other. Alone, a process is rank 0 of 1."""
+
+import itertools
+import os
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engine.process.request import STORE_VARIABLE
+
+T = TypeVar("T")
+
+_rank, _world_size = 0, 1  # every step asks, and torch takes longer to answer
+
+
+def rank() -> int:
+    """Return this process's number among the ranks."""
+    return _rank
+
+
+def world_size() -> int:
+    """Return the number of ranks."""
+    return _world_size
+
+
+def under_torchrun() -> bool:
+    """Tell whether torchrun, or a Slurm job of several nodes, started this process as a rank."""
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")
+    return STORE_VARIABLE in os.environ or all(name in os.environ for name in needed)
+
+
+def is_other_rank() -> bool:
+    """Tell whether to stay quiet, since torchrun has started the same command on rank 0."""
+    return under_torchrun() and os.environ["RANK"] != "0"
+
+
+def join(device: str, store_file: str | None = None) -> None:
+    """Meet the other ranks, through a file that all of them see or at torchrun's address."""
+    global _rank, _world_size
+    own, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store_file = store_file or os.environ.get(STORE_VARIABLE)
+    store = dist.FileStore(store_file, size) if store_file else None  # type: ignore[attr-defined]
+    # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=own, world_size=size)
+    _rank, _world_size = own, size
+
+
+def gather(value: T) -> list[T]:
+    """Return every rank's value, in rank order, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def all_reduce_max(*votes: int) -> list[int]:
+    """Return the highest of each value over the ranks. It is cheap enough for every step."""
+    if world_size() == 1:
+        return list(votes)
+    tensor = torch.tensor(votes, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def all_reduce_sum(value: float) -> float:
+    """Return the sum over the ranks."""
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
+    """Do DDP's work for parameters that were frozen when it started, and that it overlooks."""
+    used = all_reduce_max(*[p.grad is not None for p in parameters]) if parameters else []
+    for parameter in itertools.compress(parameters, used):
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = own.div_(world_size())
+        dist.all_reduce(own)
+
+
+def barrier() -> None:
+    """Wait until every rank is here."""
+    all_reduce_max(0)
+
+
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give all ranks the BatchNorm statistics and other buffers of rank 0, whose are saved."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)

@@ -1,0 +1,118 @@
+"""`train.init_from`: weights that other code saved, with whatever wrappers it used."""
+
+import logging
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from engine.errors import InputError, refuse_newer
+from engine.training import checkpoint
+
+log = logging.getLogger(__name__)
+
+_SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
+
+
+def init_from(model: nn.Module, path: Path) -> None:
+    """Load every tensor of the file that fits the model, and report the rest."""
+    own = model.state_dict()
+    given = {_unwrapped(key, own): value for key, value in _read(path).items()}
+    if prefix := "" if _fitting(given, own) else _common_prefix(given, own, path):
+        given = {key.replace("_orig_mod.", "").removeprefix(prefix): v for key, v in given.items()}
+    fitting = _fitting(given, own)
+    mismatches = {
+        "not in the file": [key for key in own if key not in given],
+        "not in the model": [key for key in given if key not in own],
+        "of another shape": [key for key in given if key in own and key not in fitting],
+    }
+    report = "".join(f"\n  {kind}: {_some(keys)}" for kind, keys in mismatches.items() if keys)
+    if not fitting:
+        raise InputError(f"train.init_from: nothing in {path} fits the model.{report}")
+    own.update(fitting)  # `own` also carries the modules' versions, which some insist on
+    model.load_state_dict(own)
+    level = logging.WARNING if report else logging.INFO
+    source = f"{path}, without the prefix {prefix!r}" if prefix else path
+    log.log(
+        level, f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}.{report}"
+    )
+
+
+def _fitting(given: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {k: v for k, v in given.items() if v.shape == getattr(own.get(k), "shape", None)}
+
+
+def _common_prefix(given: Mapping[str, Tensor], own: Mapping[str, Any], path: Path) -> str:
+    """Return the prefix, such as Lightning's `net.`, without which the most tensors fit."""
+    fits = Counter[str]()
+    for key, value in given.items():
+        parts = key.replace("_orig_mod.", "").split(".")
+        for cut in range(1, len(parts)):
+            fits[".".join([*parts[:cut], ""])] += len(_fitting({".".join(parts[cut:]): value}, own))
+    best = [prefix for prefix, count in fits.items() if count and count == max(fits.values())]
+    if len(best) > 1:
+        raise InputError(
+            f"train.init_from: {path} holds several models that fit ({_some(best)}). "
+            "Save the one that you mean in a file of its own."
+        )
+    return best[0] if best else ""
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    path = path / "best.pt" if path.is_dir() else path
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise InputError(f"train.init_from: cannot read {path}: {error.strerror}.") from None
+    try:
+        if start[8:9] == b"{":  # a safetensors file, whatever its name
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        saved = checkpoint.read(path)
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise InputError(f"train.init_from: {path} {_why_refused(path, start, error)}") from None
+    if not isinstance(saved, dict):
+        raise InputError(f"train.init_from: {path} holds no state dict. {_SAVE_ALONE}")
+    if {"format_version", "model"} <= saved.keys():
+        refuse_newer(saved["format_version"], checkpoint.FORMAT_VERSION, path)
+    for name in ("model", "state_dict", "model_state_dict", "net"):
+        if isinstance(saved.get(name), dict):
+            saved = saved[name]
+    if not (tensors := {str(k): v for k, v in saved.items() if isinstance(v, Tensor)}):
+        raise InputError(
+            f"train.init_from: {path} holds {_some(list(map(str, saved))) or 'nothing'}, and no "
+            f"tensors, bare or under model, state_dict, model_state_dict or net. {_SAVE_ALONE}"
+        )
+    return tensors
+
+
+def _why_refused(path: Path, start: bytes, error: Exception) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights. Fetch them with: git lfs pull"
+    if "TorchScript" in str(error):
+        return f"is a TorchScript archive. Open it with torch.jit.load. {_SAVE_ALONE}"
+    if name := checkpoint.refused_object(error):
+        return f"holds a Python object ({name}), and loading that could run code. {_SAVE_ALONE}"
+    is_ours = start.startswith((b"PK", b"\x80")) or start[8:9] == b"{"
+    if not start or (is_ours and not zipfile.is_zipfile(path)):
+        return "is cut short or damaged. Copy or download it again."
+    return "is not a file that torch.save or safetensors wrote, or it is damaged."
+
+
+def _unwrapped(key: str, own: Collection[str]) -> str:
+    """Wrappers nest in any order, and a real submodule may be called `module` too."""
+    bare = key.replace("_orig_mod.", "")
+    while bare not in own and bare.startswith("module."):
+        bare = bare.removeprefix("module.")
+    return bare if bare in own else key
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
