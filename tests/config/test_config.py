@@ -11,7 +11,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, Field, ValidationError, field_validator, model_validator
 
 from engine import Config, InputError, Section, Select
 from engine.config.layers import Layer, read_layers
@@ -286,7 +286,7 @@ def test_any_text_gives_a_config_or_a_message(text):
 
 def test_the_shipped_schemas_are_current_and_judge_like_the_engine():
     from engine.config.project import task_names
-    from engine.task.base import config_type, find_task
+    from engine.task.discovery import config_type, find_task
 
     for name in task_names():
         schema = json.loads((TEMPLATE / "configs" / "schemas" / f"{name}.json").read_text())
@@ -315,6 +315,43 @@ def test_a_default_factory_gives_a_sections_defaults():
     assert (config.wide.hidden, config.maybe, config.cache) == (128, None, Path.cwd() / "cache")
     config = load("task: t\nwide: {layers: 2}\nsame: {layers: 3}", kind=Made)
     assert (config.wide, config.same) == (Net(hidden=128, layers=2), Net(hidden=128, layers=3))
+
+
+def test_a_default_that_is_a_subclass_keeps_its_own_defaults():
+    class Wide(Net):
+        hidden: int = 128
+
+    class ByAccuracy(Select):
+        metric: str = "val/accuracy"
+
+    class Made(Config):
+        net: Net = Wide()
+        select: ByAccuracy = ByAccuracy()
+
+    config = load("task: t\nnet: {layers: 2}", kind=Made)
+    assert (config.net.hidden, config.net.layers, config.select.mode) == (128, 2, "max")
+
+
+def test_what_a_validator_derives_follows_the_written_keys():
+    class Derives(Net):
+        inner: int = 0
+
+        @model_validator(mode="before")
+        @classmethod
+        def _four_times(cls, given):
+            return {"inner": 4 * given.get("hidden", 32)} | given
+
+    class Made(Config):
+        net: Derives = Derives()
+
+    assert load("task: t\nnet: {hidden: 10}", kind=Made).net.inner == 40
+
+
+def test_any_of_several_aliases_sets_a_key():
+    class Made(Config):
+        rate: float = Field(default=1.0, validation_alias=AliasChoices("rate", "speed"))
+
+    assert load("task: t\nspeed: 1e-3", kind=Made).rate == 0.001
 
 
 def test_a_validator_may_read_a_shorthand_or_an_old_key():

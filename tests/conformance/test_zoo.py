@@ -63,7 +63,7 @@ def test_with_workers(start, name):
     assert_plain(name)
 
 
-@cases(lambda case: "Opened" in case.__name__ or case.with_workers and not case.resumes)
+@cases(lambda case: "Opened" in case.__name__ or not case.resumes)
 def test_while_the_worker_count_is_measured(start, name):
     start("loader.num_workers=auto").wait()
     assert_plain(name)

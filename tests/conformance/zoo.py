@@ -9,7 +9,7 @@ import itertools
 import os
 import random
 import sqlite3
-from collections import UserDict
+from collections import UserDict, deque
 from pathlib import Path
 
 import numpy as np
@@ -311,6 +311,21 @@ class CounterOnTask(CounterOnModule):
         return model(inputs) * min(1, self.passes / 20)
 
 
+class HistoryInContainers(PerBatch):
+    resumes = False
+
+    def build_model(self):
+        def centre(module, x):
+            if module.training:
+                module.means.append(x.detach().mean(0))
+                module.seen["rows"] += len(x)
+            return x - sum(module.means) / module.seen["rows"]
+
+        layer = Layer(centre)
+        layer.means, layer.seen = deque([torch.zeros(6)], 3), {"rows": 1}
+        return mlp(layer)
+
+
 class CounterOfEveryCall(PerBatch):
     """Even an evaluation before training would show, and no copy of attributes would undo it."""
 
@@ -343,6 +358,11 @@ class TiedWeights(Plain):
     def build_model(self):
         shared = nn.Linear(6, 6)
         return mlp(shared, nn.Tanh(), shared)
+
+
+class ScriptedSubmodule(PerBatch):
+    def build_model(self):
+        return mlp(torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))))
 
 
 class WeightNorm(Plain):
@@ -498,6 +518,13 @@ class FileOpenedAtOnce(FileOpenedOnFirstUse):
         return records
 
 
+class FileOpenedForWritingToo(FileOpenedOnFirstUse):
+    def samples(self, split):
+        records = super().samples(split)
+        records.file = records.path.open("r+b")
+        return records
+
+
 class ConnectionOpenedOnFirstUse(Plain):
     def samples(self, split):
         def read(records, index):
@@ -565,6 +592,25 @@ class DataclassBatches(Plain):
 
     def forward(self, model, inputs):
         return model(inputs.x * torch.tensor(inputs.scales)[:, None])
+
+
+@dataclasses.dataclass
+class Derived:
+    x: torch.Tensor
+    notes: list[str | None]
+
+    def __post_init__(self):
+        self.mask = self.x > -1
+
+
+class DataclassWithDerivedParts(Plain):
+    def collate(self, samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return Derived(x, [str(n) if n else None for n in y.tolist()]), y
+
+    def forward(self, model, inputs):
+        has_note = torch.tensor([note is not None for note in inputs.notes])
+        return model(inputs.x * inputs.mask + has_note[:, None])
 
 
 class Encoding(UserDict):

@@ -65,3 +65,11 @@ def test_measured_values_may_be_padded_where_the_real_batches_agree(own):
 def test_a_metric_that_only_the_whole_split_shows_can_select(cli):
     cli.train("toy", RUN, ODD, "select={metric: val/share_1_of_21, mode: max}", "train.epochs=1")
     assert record(RUN)["metrics"]["val/share_1_of_21"] == 1
+
+
+def test_a_task_that_is_not_splittable_is_checked_on_a_whole_batch(own):
+    top_three = """
+        def measure(self, outputs, targets):
+            return {"third": (outputs @ outputs.T).topk(3).values[:, 2]}
+    """
+    assert "val/third" in own(like("Contrastive", top_three))().out

@@ -49,6 +49,13 @@ def test_all_weights_arrive(save):
     torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
+def test_a_prefix_is_removed_though_one_bare_name_fits_too():
+    source, model = new_model(), new_model()
+    torch.save(under("net.", source.state_dict()) | {"0.bias": torch.zeros(3)}, FILE)
+    init_from(model, FILE)
+    torch.testing.assert_close(model[2].state_dict(), source[2].state_dict(), rtol=0, atol=0)
+
+
 def cut_short(save):
     save(dict(new_model().state_dict()), FILE)
     FILE.write_bytes(FILE.read_bytes()[:-20])

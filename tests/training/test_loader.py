@@ -108,7 +108,7 @@ def test_a_sweeps_later_trials_take_the_first_ones_measurement(cli):
 
 def test_ranks_change_their_worker_count_together(cli):
     cli.train("toy", "fixed", "hardware.devices=2", "data.train=160")
-    waiting = ["loader.num_workers=auto", "data={wait: 0.004, train: 160}"]
+    waiting = ["loader.num_workers=auto", "data={wait: 0.02, train: 160}"]
     cli.train("toy", RUN, "hardware.devices=2", *waiting)
     assert record(RUN)["resolved"]["num_workers"] > 1
     assert_same_run(RUN, Path("fixed"))
@@ -191,3 +191,28 @@ def test_a_slow_first_step_does_not_mislead_the_loader(cli):
     waiting = ["loader.num_workers=auto", "data.wait=0.004", "train.epochs=1"]
     cli.train("toy", RUN, ODD, *waiting, ODD_BEHAVIOUR="cold_start")
     assert record(RUN)["resolved"]["num_workers"] > 1
+
+
+UNPICKLABLE = """
+    def collate(self, samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return (x, lambda: None), y
+
+    def forward(self, model, inputs):
+        return model(inputs[0])
+"""
+
+
+def test_auto_takes_no_workers_for_a_batch_that_does_not_pickle(own):
+    done = own(like("Plain", UNPICKLABLE))("loader.num_workers=auto")
+    assert "0 workers, since a worker cannot hand over" in done.err
+
+
+def test_workers_are_refused_for_a_batch_that_does_not_pickle(own):
+    done = own(like("Plain", UNPICKLABLE))("loader.num_workers=1", status=2)
+    assert "Set loader.num_workers to 0" in done.err
+
+
+def test_workers_for_a_data_set_with_its_own_generator_get_a_warning(own):
+    done = own(like("DataSetWithItsOwnGenerator"))("loader.num_workers=1")
+    assert "The result may depend on loader.num_workers" in done.err

@@ -38,6 +38,19 @@ def test_a_first_dimension_that_equals_the_batch_size_by_chance_is_not_cut(cli, 
     assert together[1:2] == table(cli.run("predict.py", RUN, "2"))
 
 
+def test_a_part_without_a_batch_dimension_keeps_a_first_dimension_of_one(cli, own):
+    one_box = """
+    def forward(self, model, inputs):
+        return {"logits": model(inputs), "penalty": inputs.sum(), "boxes": torch.ones(1, 4)}
+
+    def describe(self, output):
+        return {name: list(each.shape) for name, each in output.items()}
+    """
+    own(like("OutputsWithScalar", one_box + PREDICTING.format(sample="torch.ones(4)")))()
+    (row,) = table(cli.run("predict.py", RUN, "a"))
+    assert (row["logits"], row["boxes"]) == ("[3]", "[1, 4]")
+
+
 def test_packed_sequences_are_predicted_as_they_are_alone(cli, own):
     own(like("PackedSequences", PREDICTING.format(sample="torch.ones(int(text), 1)")))()
     together, alone = (table(cli.run("predict.py", RUN, *given)) for given in ("143", "4"))

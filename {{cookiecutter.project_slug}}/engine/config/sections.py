@@ -163,6 +163,9 @@ class Select(Section):
     @model_validator(mode="before")
     @classmethod
     def _mode_follows_name(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "metric" not in given and cls is not Select:
+            own = cls.__annotations__.keys() & {"metric", "mode"}  # the defaults of a subclass
+            given = {key: cls.model_fields[key].default for key in own} | given
         metric = given.get("metric") if isinstance(given, dict) else None
         mode = natural_mode(metric) if isinstance(metric, str) else None
         return {"mode": mode, **given} if mode else given  # without one, `resolve` asks for it

@@ -37,6 +37,7 @@ class Validator:
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
         if not (chosen := self.variant(node, variants, key, default)):
             return _INVALID
+        chosen = type(default) if isinstance(default, chosen) else chosen  # perhaps a subclass
         if node.value != "" and not isinstance(node.value, dict):  # a validator may take it
             return self.judge(chosen, node.data(), node, key, variants)
         node = replace(node, value=_written(node, chosen, variants))
@@ -66,6 +67,7 @@ class Validator:
             return chosen.model_validate(data)
         except ValidationError as error:
             errors = error.errors()
+        errors = [each for each in errors if each["type"] != "default_factory_not_called"]
         if reported:
             errors = [each for each in errors if each["loc"] and each["loc"][0] not in reported]
         self.problems += messages.explain(errors, node, key, variants, self.config_type)
@@ -172,7 +174,12 @@ class Validator:
 
 def _written(node: Node, chosen: type[Section], variants: list[type[Section]]) -> dict[str, Node]:
     """Return the keys under their fields' names, without those that a former `name` had."""
-    aliases = {field.alias: name for name, field in chosen.model_fields.items()}
+    aliases = {
+        alias: name
+        for name, field in chosen.model_fields.items()
+        for alias in getattr(field.validation_alias, "choices", [field.validation_alias])
+        if isinstance(alias, str)
+    }
     others = {name for v in variants for name in v.model_fields} - chosen.model_fields.keys()
     return {
         aliases.get(name, name): child
@@ -193,6 +200,9 @@ def _inherited(default: Any, chosen: type[Section], node: Node) -> dict[str, Any
     if not isinstance(default, chosen):
         return dict(default) if isinstance(default, dict) else {}
     values = {name: getattr(default, name) for name in default.model_fields_set}
+    with contextlib.suppress(ValidationError):  # what a validator derives is to be derived anew
+        for name in (bare := chosen()).model_fields_set - Select.model_fields.keys():
+            values = {k: v for k, v in values.items() if (k, v) != (name, getattr(bare, name))}
     metric = node.children.get("metric")
     if isinstance(default, Select) and metric and metric.value != default.metric:
         values.pop("mode", None)  # it was the direction of another metric

@@ -65,13 +65,13 @@ def unshare_files(close_sockets: bool = False) -> None:
         return
     import fcntl
 
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2}:
         with contextlib.suppress(OSError):
             kind, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            if stat.S_ISREG(kind) and flags & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            if stat.S_ISREG(kind) and not flags & (os.O_WRONLY | os.O_APPEND):
+                own = os.open(f"/proc/self/fd/{descriptor}", flags & os.O_ACCMODE)
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            elif stat.S_ISSOCK(kind) and close_sockets and descriptor > 2:
+            elif stat.S_ISSOCK(kind) and close_sockets:
                 own = os.open(os.devnull, os.O_RDONLY)
             else:
                 continue

@@ -39,9 +39,13 @@ def map_leaves(
 
 
 def _is_column(data: Any) -> bool:
-    """A batch holds a text for each sample as a list or tuple, and a plain number as a list."""
-    kinds = (str, int, float) if type(data) is list else (str,)
-    return type(data) in (list, tuple) and bool(data) and all(isinstance(x, kinds) for x in data)
+    """Recognise a list of texts, numbers or dicts of those, or a tuple of texts, with any gaps."""
+    if type(data) is tuple:
+        return {type(item) for item in data} - {type(None)} in ({str}, {np.str_})
+    if type(data) is not list or not data:
+        return False
+    values = (value for item in data for value in (item.values() if type(item) is dict else [item]))
+    return all(isinstance(value, str | int | float | None) for value in values)
 
 
 def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
@@ -63,7 +67,7 @@ def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
 
 def _field_names(data: Any) -> list[str]:
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        return [field.name for field in dataclasses.fields(data) if hasattr(data, field.name)]
+        return list(getattr(data, "__dict__", None) or (f.name for f in dataclasses.fields(data)))
     return list(vars(data)) if isinstance(data, SimpleNamespace) else []
 
 

@@ -1,6 +1,5 @@
 """Putting a task's data, model and evaluator together, for a run, a sweep's check or doctor.py."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, checks
+from engine.training import checks
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, recognise
 from engine.training.evaluation import Evaluator
@@ -38,9 +37,4 @@ def assemble(
     model.to(device)
     if task.config.hardware.channels_last:
         model.to(memory_format=torch.channels_last)
-    if datasets.source:
-        datasets.source.start(model)
-        with contextlib.suppress(AttributeError):  # its state may begin with the first batch
-            name = f"tasks/{task.config.task}: the BatchSource's state_dict()"
-            checkpoint.check_storable(datasets.source.state_dict(), name)
     return Parts(datasets, fingerprint, model, Evaluator(task, model, kept_in_eval))

@@ -90,6 +90,8 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
         return
     evaluator, size = Evaluator(task, model), datasets.size("val")
 
+    step = task.config.loader.eval_batch_size or task.config.loader.batch_size
+
     def measured(split: str, batches: Iterable[range]) -> Sums:
         sums = Sums(task.config.task)
         for indices in (batch.BatchIndices(split, 0, np.array(rows)) for rows in batches):
@@ -98,12 +100,11 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
 
     def whole(split: str) -> Sums:
         rows = range(datasets.size(split))
-        step = task.config.loader.eval_batch_size or task.config.loader.batch_size
         return measured(split, (rows[start : start + step] for start in rows[::step]))
 
     with modes.inferring(model):
-        values = measured("val", [range(min(2, size))]).values()
-        if any(each.dim() > 1 for each in values.values()):
+        values = measured("val", [range(min(2 if task.splittable else step, size))]).values()
+        if task.splittable and any(each.dim() > 1 for each in values.values()):
             try:  # do the values' lengths follow the batch's padding?
                 starts = {min(start, max(0, size - 2)) for start in (0, 2, size // 2, size)}
                 measured("val", [range(size)[start : start + 2] for start in starts])
@@ -135,5 +136,5 @@ def summarize_model(task: SupervisedHooks, model: nn.Module, inputs: Any) -> str
             table = torchinfo.summary(twin, input_data=data, device="cpu", verbose=0, **kwargs)
         return f"{table}\n"
     except Exception as error:
-        count = sum(parameter.numel() for parameter in model.parameters())
+        count = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
         return f"{model}\n\nTotal params: {count:,}\ntorchinfo could not trace it: {error}\n"

@@ -21,6 +21,7 @@ from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, recognise
 from engine.training.data.loader import Loader
 from engine.training.data.seeding import reseed
+from engine.training.data.workers import why_no_workers
 from engine.training.devices import ranks
 from engine.training.losses import Weighting
 from engine.training.model import device_of
@@ -154,9 +155,8 @@ def evaluate(
     workers = task.config.loader.num_workers
     if workers == "auto":  # one pass does not repay a measurement
         spare = budget.cpu_cores() // ranks.world_size() - 1
-        workers = (
-            0 if split in datasets.in_memory or not datasets.can_fork else max(0, min(4, spare))
-        )
+        is_useful = spare > 0 and split not in datasets.in_memory
+        workers = min(4, spare) if is_useful and not why_no_workers(datasets, split) else 0
     with Loader(datasets, workers, device_of(model)) as loader:
         metrics = Evaluator(task, model).score(loader, split)
     if not metrics:

@@ -21,7 +21,7 @@ def init_from(model: nn.Module, path: Path) -> None:
     """Load every tensor of the file that fits the model, and report the rest."""
     own = model.state_dict()
     given = {_unwrapped(key, own): value for key, value in _read(path).items()}
-    if prefix := "" if _fitting(given, own) else _common_prefix(given, own, path):
+    if prefix := _common_prefix(given, own, path):
         given = {key.replace("_orig_mod.", "").removeprefix(prefix): v for key, v in given.items()}
     fitting = _fitting(given, own)
     mismatches = {
@@ -53,12 +53,14 @@ def _common_prefix(given: Mapping[str, Tensor], own: Mapping[str, Any], path: Pa
         for cut in range(1, len(parts)):
             fits[".".join([*parts[:cut], ""])] += len(_fitting({".".join(parts[cut:]): value}, own))
     best = [prefix for prefix, count in fits.items() if count and count == max(fits.values())]
+    if not best or fits[best[0]] <= len(_fitting(given, own)):
+        return ""
     if len(best) > 1:
         raise InputError(
             f"train.init_from: {path} holds several models that fit ({_some(best)}). "
             "Save the one that you mean in a file of its own."
         )
-    return best[0] if best else ""
+    return best[0]
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -100,6 +102,8 @@ def _why_refused(path: Path, start: bytes, error: Exception) -> str:
         return f"is a TorchScript archive. Open it with torch.jit.load. {_SAVE_ALONE}"
     if name := checkpoint.refused_object(error):
         return f"holds a Python object ({name}), and loading that could run code. {_SAVE_ALONE}"
+    if "Unsupported operand" in str(error) and start.startswith((b"PK", b"\x80")):
+        return f"has a pickle protocol that torch cannot load safely. {_SAVE_ALONE}"
     is_ours = start.startswith((b"PK", b"\x80")) or start[8:9] == b"{"
     if not start or (is_ours and not zipfile.is_zipfile(path)):
         return "is cut short or damaged. Copy or download it again."

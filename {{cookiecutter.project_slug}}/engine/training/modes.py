@@ -56,12 +56,18 @@ def warn_if_left_in_eval(model: nn.Module, kept: Collection[nn.Module]) -> None:
     for name, module in model.named_modules():
         if module in kept and not name.startswith(tuple(f"{each}." for each in named)):
             learns = any(parameter.requires_grad for parameter in module.parameters())
-            kinds = [k.__name__ for m in module.modules() if m in kept for k in type(m).__mro__]
-            if learns and any("Dropout" in kind or "Norm" in kind for kind in kinds):
+            kinds = [k for m in module.modules() if m in kept for k in type(m).__mro__]
+            if learns and any(map(_depends_on_mode, kinds)):
                 named.append(name)
     if named:
         log.warning(
             f"build_model() left {', '.join(named[:8])}{' and more' if named[8:] else ''} in "
-            "evaluation mode, so it learns with its dropout off and its norm statistics fixed. "
-            "Pretrained models often arrive so. If that is not meant, call .train() on it there."
+            "evaluation mode, so it learns with its dropout off, its norm statistics fixed and any "
+            "adapter merged, which then cannot learn. Pretrained models often arrive so. If that "
+            "is not meant, call .train() on it there."
         )
+
+
+def _depends_on_mode(kind: type) -> bool:
+    overrides_train = "train" in vars(kind) and kind is not nn.Module
+    return overrides_train or "Dropout" in kind.__name__ or "Norm" in kind.__name__

@@ -53,7 +53,7 @@ class _Predictor:
     def __init__(self, task: SupervisedHooks, model: nn.Module) -> None:
         self.task, self.model = task, model
         self.splitter = Splitter("at a time", splittable=task.splittable)
-        self.in_rows: bool | None = None
+        self.has_rows: list[bool] | None = None  # for each part of the outputs
 
     def outputs(self, samples: list[Any]) -> list[Any]:
         def forward(pieces: list[Batch]) -> list[Any]:
@@ -64,15 +64,24 @@ class _Predictor:
             return self.splitter.run(forward, [Batch.whole(torch.arange(len(samples)))])
 
     def _each(self, samples: list[Any]) -> list[Any]:
-        if len(samples) > 1 and self.in_rows is None:
-            # A first dimension can equal the batch size by chance, but not at two sizes.
-            fewer = samples[: min(2, len(samples) - 1)]
-            self.in_rows = nested.has_rows(self._together(fewer), len(fewer))
-        if len(samples) > 1 and self.in_rows:
-            if nested.has_rows(outputs := self._together(samples), len(samples)):
+        if self.has_rows is None:
+            # A first dimension can equal the batch size by chance, but hardly at two sizes.
+            other = (samples * 3)[: 3 if len(samples) == 2 else 2]
+            self.has_rows = _rows_of(self._together(other), len(other))
+        if all(self.has_rows):
+            outputs = self._together(samples)
+            if nested.has_rows(outputs, len(samples)):
                 return [nested.take(outputs, row) for row in range(len(samples))]
-            self.in_rows = False
-        return [nested.map_leaves(_only_row, self._together([sample])) for sample in samples]
+        alone = [self._together([sample]) for sample in samples]
+        for rows in (_rows_of(each, 1) for each in alone):
+            # A list with an item for each sample has another number of parts than the probe's.
+            same = len(rows) == len(self.has_rows)
+            self.has_rows = list(map(min, rows, self.has_rows)) if same else [False]
+        return [self._without_batch_dimension(each) for each in alone]
+
+    def _without_batch_dimension(self, output: Any) -> Any:
+        flags = iter(self.has_rows or [])
+        return nested.map_leaves(lambda x: nested.take(x, 0) if next(flags, False) else x, output)
 
     def _together(self, samples: list[Any]) -> Any:
         try:
@@ -85,5 +94,5 @@ class _Predictor:
         return _forward(self.task, self.model, nested.as_pair(batch, "collate()")[0])
 
 
-def _only_row(leaf: Any) -> Any:
-    return nested.take(leaf, 0) if nested.row_count(leaf) == 1 else leaf
+def _rows_of(outputs: Any, samples: int) -> list[bool]:
+    return [nested.has_rows(leaf, samples) for leaf in nested.leaves(outputs)]

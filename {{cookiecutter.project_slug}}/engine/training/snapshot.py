@@ -1,59 +1,51 @@
 """Taking back what a forward pass changed, when the pass is abandoned or was only a trial."""
 
 import contextlib
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 THOROUGH_PASSES = 3  # a momentum encoder does not move until the weights that it follows have
-SMALL = 2**20  # elements of a buffer that is cheap to copy in every step
+SMALL = 2**14  # elements of a tensor, list or dict that is cheap to copy in every step
+_CONTAINERS = {list, dict, set, deque, defaultdict, Counter}
 
 
 class Snapshot:
     """Copies the attributes of a task and its model's modules, and their tensors' contents.
 
     Copying every weight in every step would double the memory. So the first few snapshots hold
-    everything, on the CPU, and show which of the large tensors a forward pass changes in place,
-    such as a codebook. Later ones hold those and the small buffers.
+    everything, on the CPU, and show which tensors a forward pass changes in place, such as a
+    codebook. Later ones hold those, and whatever is small and has no gradient.
     """
 
     def __init__(self, task: object, model: nn.Module) -> None:
         held = [each for each in vars(task).values() if isinstance(each, nn.Module)]  # as a loss
         self.task, self.modules = task, list(nn.ModuleList([model, *held]).modules())[1:]
-        self.thorough_passes = THOROUGH_PASSES
-        self.changing: set[Tensor] = set()
-        self.containers: list[tuple[Any, Any]] = []  # each beside its shallow copy
-        self.trainable: list[tuple[Tensor, bool]] = []
-        self.tensors: list[tuple[Tensor, Tensor]] = []
+        self.thorough_passes, self.changing = THOROUGH_PASSES, set[Tensor]()
+        self.tensors: list[tuple[Tensor, Tensor, bool]] = []  # with a copy, and `requires_grad`
 
     def take(self) -> None:
         """Remember the present state."""
-        self.tensors.clear()
-        containers: list[Any] = [vars(self.task)]
+        self.tensors, attributes = [], [vars(self.task), *map(vars, self.modules)]
+        values = [value for each in attributes for value in each.values()]
+        inner = [v for v in values if type(v) in _CONTAINERS and len(v) <= SMALL]
+        self.containers = [(each, each.copy()) for each in attributes + inner]
         for module in self.modules:
-            containers += [vars(module), module._buffers, module._parameters]
-        if self.thorough_passes:
-            values = [value for each in containers for value in each.values()]
-            containers += [value for value in values if type(value) in (list, dict, set)]
-            tensors = set(filter(_has_data, values))
-            tensors -= {t for t in filter(_has_data, containers[0].values()) if t.numel() > SMALL}
-            self.tensors = [(each, each.detach().to("cpu", copy=True)) for each in tensors]
-        else:
-            buffers: list[Any] = [
-                buffer for module in self.modules for buffer in module._buffers.values()
-            ]
-            small = [each for each in filter(_has_data, buffers) if each.numel() <= SMALL]
-            self.tensors = [(each, each.detach().clone()) for each in {*small, *self.changing}]
-        self.trainable = [(live, live.requires_grad) for live, _ in self.tensors if live.is_leaf]
-        self.containers = [(each, each.copy()) for each in containers]
+            values += [*module._buffers.values(), *module._parameters.values()]
+        data = {id(value) for value in attributes[0].values()}  # a large tensor of the task is data
+        for live in {v for v in values if type(v) in (Tensor, nn.Parameter) and _is_dense(v)}:
+            is_cheap = live.numel() <= SMALL and (not live.is_leaf or live.grad is None)
+            if is_cheap or live in self.changing or (self.thorough_passes and id(live) not in data):
+                where = "cpu" if self.thorough_passes else live.device
+                self.tensors.append((live, live.detach().to(where, copy=True), live.requires_grad))
 
     def note_changes(self) -> None:
         """Learn which tensors the pass has changed. Call it before the optimizer's step."""
         if self.thorough_passes:
             self.thorough_passes -= 1
-            self.changing |= {live for live, old in self.tensors if _differs(live, old)}
+            self.changing |= {live for live, old, _ in self.tensors if _differs(live, old)}
             self.tensors = []
 
     @contextlib.contextmanager
@@ -67,21 +59,17 @@ class Snapshot:
         """Go back to the state that `take` remembered."""
         for live, old in self.containers:
             live.clear()
-            live.extend(old) if isinstance(live, list) else live.update(old)
-        for live, old in self.tensors:
+            live.extend(old) if hasattr(live, "extend") else live.update(old)
+        for live, old, requires_grad in self.tensors:
             if live.shape != old.shape:  # as a quantization observer's is after its first batch
                 live.data = old.to(live.device, copy=True)
             elif _differs(live, old):
                 live.data.copy_(old)
-        for live, flag in self.trainable:
-            live.requires_grad_(flag)
+            live.requires_grad_(requires_grad)
 
 
-def _has_data(value: Any) -> bool:
-    """Only plain, dense tensors count: not lazy, sparse or quantized ones."""
-    if type(value) not in (Tensor, nn.Parameter):
-        return False
-    return value.layout == torch.strided and not (value.is_quantized or value.is_meta)
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
 
 
 def _differs(live: Tensor, old: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 
 from engine.task import nested
 from engine.task.source import BatchSource
+from engine.training import checkpoint
 from engine.training.data.batch import Batch, batch_starts, training_order
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
@@ -99,7 +100,12 @@ class _SourceFeed(Feed):
     def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
         for number in range(epoch * len(self.source) + first, (epoch + 1) * len(self.source)):
             reseed(self.config.seed, "source", number, device=self.device.type)
-            yield Batch.whole(*nested.as_pair(self.source.next_batch(number), "next_batch()"))
+            batch = nested.as_pair(self.source.next_batch(number), "next_batch()")
+            if number == 0:  # its state may be empty until now
+                checkpoint.check_storable(
+                    self.source.state_dict(), "The BatchSource's state_dict()"
+                )
+            yield Batch.whole(*batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"source": self.source.state_dict()}
@@ -113,4 +119,5 @@ def feed_for(datasets: Datasets, model: nn.Module, placement: Placement) -> Feed
     device = next(model.parameters()).device
     if datasets.source is None:
         return _IndexedFeed(datasets, device, placement)
+    datasets.source.start(model)
     return _SourceFeed(datasets, device, datasets.source)

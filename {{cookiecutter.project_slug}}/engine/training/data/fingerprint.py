@@ -37,7 +37,7 @@ def of_checksum(checksum: str | None) -> Fingerprint:
 
 
 def _fingerprint(datasets: Datasets) -> Fingerprint:
-    parts = _parts("info", datasets.task.info)
+    parts = sums_of("info", datasets.task.info)
     for split in datasets.splits:
         size, in_memory = datasets.size(split), split in datasets.in_memory
         count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
@@ -72,10 +72,10 @@ def _sample(datasets: Datasets, split: str, groups: list[Any], epoch: int) -> Fi
     inputs, targets = zip(
         *(datasets.read(BatchIndices(split, epoch, rows)) for rows in groups), strict=True
     )
-    return _parts(f"{split} inputs", inputs) | _parts(f"{split} targets", targets)
+    return sums_of(f"{split} inputs", inputs) | sums_of(f"{split} targets", targets)
 
 
-def _parts(name: str, data: Any) -> Fingerprint:
+def sums_of(name: str, data: Any) -> Fingerprint:
     """Sum up `data`. What lies inside objects is a part of its own, which old checkpoints lack."""
     plain = list(_leaves(data))
     inside = [found for leaf in plain for found in _inside(leaf)]

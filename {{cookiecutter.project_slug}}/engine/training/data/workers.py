@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import pickle
 import platform
 import time
 from collections.abc import Generator
@@ -16,10 +17,13 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.config.project import PROJECT
-from engine.errors import RunError
+from engine.errors import InputError, RunError
 from engine.hardware import budget
-from engine.process import trees
+from engine.process import forks, trees
 from engine.storage import files, locks
+from engine.training.data.batch import BatchIndices
+from engine.training.data.datasets import Datasets
+from engine.training.data.fingerprint import sums_of
 from engine.training.data.loader import PREFETCH, Loader
 from engine.training.devices import ranks
 from engine.training.devices.choosing import Placement
@@ -31,6 +35,7 @@ GAIN = 1.05  # a count replaces the best so far if it is this much faster
 HANDOVER_SECONDS = 0.0005  # about what it costs to take a batch from a worker
 MAX_WORKERS = 32
 CACHE_SECONDS = 7 * 24 * 3600
+_UNPICKLABLE = "a worker cannot hand over a batch that does not pickle"
 
 
 class StepTime(NamedTuple):
@@ -48,8 +53,12 @@ class WorkerTuner:
         self.threads = placement.threads
         datasets, config = loader.datasets, loader.datasets.task.config
         self.accumulate, self.is_measuring = config.train.accumulate, False
-        if datasets.source or config.loader.num_workers != "auto":
-            loader.workers = 0 if datasets.source else int(config.loader.num_workers)
+        if (asked := config.loader.num_workers) != "auto":
+            loader.workers = asked
+            if asked and (why := why_no_workers(datasets, "train")):
+                if why == _UNPICKLABLE:
+                    raise InputError(f"Set loader.num_workers to 0, since {why}.")
+                log.warning(f"The result may depend on loader.num_workers, since {why}.")
             return
         beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm"}
         own = (PROJECT, config.model_dump(mode="json", exclude=beside_the_point))
@@ -58,8 +67,8 @@ class WorkerTuner:
         known: tuple[int, str] | None
         if "train" in datasets.in_memory:
             known = 0, "since the data is in memory"
-        elif not all(ranks.gather(datasets.can_fork)):
-            known = 0, "since the data set cannot be read in a forked process"
+        elif why := max(ranks.gather(why_no_workers(datasets, "train"))):
+            known = 0, f"since {why}. A number for loader.num_workers overrules this"
         elif not (known := ranks.gather(self._remembered())[0]):
             # Workers come first. Once this process has read a sample, it may hold a file or a
             # connection that later forks would share.
@@ -135,6 +144,25 @@ class WorkerTuner:
                 steps.append((yield))
         rounds = np.reshape(steps[size:], (-1, size, 2)).mean(axis=1)
         return StepTime(*np.median(rounds, axis=0))
+
+
+def why_no_workers(datasets: Datasets, split: str) -> str:
+    """Read a small batch twice in a fork, as a worker would, and return what speaks against one."""
+
+    def look() -> str:
+        indices = BatchIndices(split, 0, np.arange(min(2, datasets.size(split))))
+        first = sums_of("batch", batch := datasets[indices])
+        try:
+            pickle.dumps(batch)
+        except Exception:  # a worker would lose such a batch, and the run would wait for ever
+            return _UNPICKLABLE
+        is_same = sums_of("batch", datasets[indices]) == first
+        return "" if is_same else "the data set has a random generator or other state of its own"
+
+    if split in datasets.in_memory or split not in datasets.splits or not forks.SUPPORTED:
+        return ""
+    why = forks.in_fork(look, patient=True) if datasets.can_fork else None
+    return "the data set cannot be read in a forked process" if why is None else why
 
 
 def worker_limit(cores: int, busy: float, batch_mb: float, batches: int) -> tuple[int, str]:
