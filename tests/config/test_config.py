@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from pydantic import AliasChoices, Field, ValidationError, field_validator, model_validator
 
 from engine import Config, InputError, Section, Select
+from engine.config.annotations import json_schema
 from engine.config.layers import Layer, read_layers
 from engine.config.load import check_engine_keys, resolve, to_yaml
-from engine.config.schema import json_schema
 from engine.config.sections import Train
 from harness import TEMPLATE
 from tasks.image.config import ImageConfig

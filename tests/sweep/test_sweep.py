@@ -4,6 +4,7 @@ import re
 import signal
 import statistics
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -230,11 +231,13 @@ def test_parallel_auto_respects_memory_threads_and_gpus(monkeypatch):
 
     monkeypatch.setattr(budget, "cpu_cores", lambda: 32)
     monkeypatch.setattr(budget, "free_memory_mb", lambda: 10_000)
-    usual = {"trials": 99, "cores": 1, "devices": 1, "gpus": 0, "data_mb": 100}
+
+    def capacity(settings=None, trials=99, data_mb=100, **needs):
+        needs = types.SimpleNamespace(**{"cores": 1, "devices": 1, "gpus": 0} | needs)
+        return divide(settings or Sweep(), trials, needs, data_mb)
 
     def shares(settings=None, **changes):
-        room = divide(settings or Sweep(), **usual | changes)
-        return room.parallel, room.cores
+        return capacity(settings, **changes).parallel, capacity(settings, **changes).cores
 
     assert shares() == (32, 1)
     assert shares(trials=4) == (4, 8)
@@ -242,7 +245,7 @@ def test_parallel_auto_respects_memory_threads_and_gpus(monkeypatch):
     assert shares(data_mb=2000) == (3, 10)
     assert shares(gpus=4, devices=2) == (2, 16)
     assert shares(Sweep(trials_per_gpu=3), gpus=2) == (6, 5)
-    room = divide(Sweep(), **usual)
+    room = capacity()
     room.trial_mb = 4000
     assert room.has_room(1) and not room.has_room(2)
 

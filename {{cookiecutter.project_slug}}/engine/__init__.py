@@ -20,19 +20,18 @@ __all__ = ["BatchSource", "Config", "InputError", "Run", "Section", "Select", "S
 __all__ += ["Task", "atomic_write", "isolated", "load_run"]
 
 _MODULES = {
-    "config.sections": ["Config", "Section", "Select"],
-    "errors": ["InputError"],
-    "process.isolation": ["isolated"],
-    "runner.saved_run": ["load_run"],
-    "storage.files": ["atomic_write"],
-    "task.base": ["Run", "Task"],
-    "task.source": ["BatchSource"],
-    "training.supervised": ["SupervisedTask"],
+    **dict.fromkeys(["Config", "Section", "Select"], "config.sections"),
+    **dict.fromkeys(["Run", "Task"], "task.base"),
+    "BatchSource": "task.source",
+    "InputError": "errors",
+    "SupervisedTask": "training.supervised",
+    "atomic_write": "storage.files",
+    "isolated": "process.isolation",
+    "load_run": "runner.saved_run",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"engine.{module}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"engine.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'engine' has no attribute {name!r}")

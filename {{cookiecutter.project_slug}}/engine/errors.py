@@ -46,16 +46,22 @@ def exit_status(main: Callable[[], object]) -> int:
 
 
 def describe(error: BaseException) -> str:
-    """An error as a run's record shows it."""
+    """Return an error's text as a run's record shows it."""
     if isinstance(error, InputError | RunError | Interrupted):
         return str(error)
     return f"{type(error).__name__}: {error}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no known word is close."""
+    """Return a sentence to append to a message, or nothing when no known word is close."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def refuse_all(mistakes: Iterable[str]) -> None:
+    """Raise one error that lists each of the mistakes once, if there are any."""
+    if message := "\n".join(dict.fromkeys(mistakes)):
+        raise InputError(message)
 
 
 def refuse_newer(version: object, supported: int, place: object) -> None:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.errors import exit_status
-from engine.process import stop
-from engine.process.request import RUN_VARIABLE
+from engine.process import request, stop
 from engine.storage.logs import log_to_stderr
 
 UTF8: Any = {"encoding": "utf-8", "errors": "surrogateescape"}
@@ -32,8 +31,8 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
 
 @contextlib.contextmanager
 def _own_environment() -> Iterator[None]:
-    """After `%run train.py`, a notebook's children must not look like the run's, or lack GPUs."""
-    before = {name: os.environ.get(name) for name in (RUN_VARIABLE, "CUDA_VISIBLE_DEVICES")}
+    """Restore the variables that a run sets, for a notebook that goes on after `%run train.py`."""
+    before = {name: os.environ.get(name) for name in (request.RUN_VARIABLE, "CUDA_VISIBLE_DEVICES")}
     try:
         yield
     finally:
@@ -47,17 +46,12 @@ def _quiet_on_closed_pipe(main: Callable[[list[str]], None]) -> None:
         main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:
-        if not _stdout_is_closed():
+        try:
+            os.write(1, b"\n")
+        except BrokenPipeError:  # it is stdout that was closed, as by `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        else:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`
-
-
-def _stdout_is_closed() -> bool:
-    try:
-        os.write(1, b"\n")
-    except BrokenPipeError:
-        return True
-    return False
 
 
 def parser_for(program: str, description: str | None) -> argparse.ArgumentParser:
@@ -72,18 +66,19 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def add_source(parser: argparse.ArgumentParser, kind: str) -> None:
-    """The arguments that train.py and sweep.py share."""
+def add_overrides(parser: argparse.ArgumentParser, help: str, name: str = "KEY=VALUE") -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar=name, help=help)
+
+
+def parse_with_source(parser: argparse.ArgumentParser, kind: str, argv: list[str]) -> Any:
+    """Add the arguments that train.py and sweep.py share, and parse the command line."""
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "-c", "--config", "--train_cfg", type=path, metavar="CFG", help="a YAML file"
-    )
+    source.add_argument("-c", "--config", "--train_cfg", type=path, metavar="CFG", help="YAML file")
     source.add_argument("--resume", type=path, metavar="DIR", help=f"continue this {kind}")
-    parser.add_argument(
-        f"--{kind}-dir",
-        dest="dir",
-        type=path,
-        metavar="DIR",
-        help=f"use this folder; the same command again continues the {kind}",
-    )
+    again = f"use this folder; the same command again continues the {kind}"
+    parser.add_argument(f"--{kind}-dir", dest="dir", type=path, metavar="DIR", help=again)
     parser.add_argument("--dry-run", action="store_true", help="validate, print, and write nothing")
+    args = parser.parse_intermixed_args(argv)
+    if args.resume and args.dir:
+        parser.error(f"--resume names the folder already; leave out --{kind}-dir")
+    return args

@@ -11,17 +11,10 @@ from engine.process import orphans
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("doctor.py", __doc__)
-    parser.add_argument(
-        "-c",
-        "--config",
-        type=command.path,
-        metavar="CFG",
-        help="also check its data and try a step",
-    )
-    parser.add_argument(
-        "--kill-orphans", action="store_true", help="end what this project's dead runs left running"
-    )
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
+    add = parser.add_argument
+    add("-c", "--config", type=command.path, metavar="CFG", help="check its data, and try a step")
+    add("--kill-orphans", action="store_true", help="end what this project's dead runs left")
+    command.add_overrides(parser, "for the config")
     args = parser.parse_intermixed_args(argv)
     if args.overrides and not args.config:
         parser.error("KEY=VALUE needs -c")
@@ -46,11 +39,9 @@ def main(argv: list[str]) -> None:
 def _show_orphans(kill: bool) -> None:
     found = orphans.find()
     print(f"Orphans   {len(found) or 'no'} process(es) left by this project's dead runs")
-    for orphan in found:
-        print(
-            f"  {orphan}"
-            + (f": {'ended' if orphan.end() else 'could not be ended'}" if kill else "")
-        )
+    for process, description in found.items():
+        outcome = f": {'ended' if orphans.end(process) else 'could not be ended'}" if kill else ""
+        print(f"  {description}{outcome}")
     if found and not kill:
         print("  End them with: python doctor.py --kill-orphans")
 

@@ -4,8 +4,7 @@ import contextlib
 import sys
 
 from engine.cli import command
-from engine.config.layers import Layer
-from engine.config.load import check_engine_keys
+from engine.config import layers, load
 from engine.errors import InputError
 from engine.storage.files import to_json
 from engine.sweep.records.results import winning_runs
@@ -15,19 +14,13 @@ def main(argv: list[str]) -> None:
     parser = command.parser_for("evaluate.py", __doc__)
     parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
     parser.add_argument("--split", choices=["val", "test"], default="test")
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        default=[],
-        metavar="KEY=VALUE",
-        help="loader, hardware or data.path",
-    )
+    command.add_overrides(parser, "loader, hardware or data.path")
     args = parser.parse_intermixed_args(argv)
     key, runs = winning_runs(args.dir.absolute())
     if key:
         raise InputError(f"{args.dir} has a winner for each {key}. Give a run from its best.csv.")
     (folder,) = runs.values()
-    check_engine_keys(folder.saved_layers() + list(map(Layer, args.overrides)))
+    load.check_engine_keys(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
 
     from engine.runner import saved_run
     from engine.training.devices import ranks

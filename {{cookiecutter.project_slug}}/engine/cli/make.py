@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from engine.cli import command
-from engine.config.project import PROJECT, task_names
-from engine.config.schema import json_schema
+from engine.config import annotations, project
 from engine.errors import InputError
 from engine.storage import files, folders
 
@@ -17,6 +16,7 @@ from engine.storage import files, folders
 def main(argv: list[str]) -> None:
     (target,) = argv
     config, run = os.environ.get("CONFIG"), os.environ.get("RUN")
+    example = f"{os.environ.get('TASK')}.yaml"
     try:
         args = shlex.split(os.environ.get("ARGS", ""))
     except ValueError as error:
@@ -24,10 +24,10 @@ def main(argv: list[str]) -> None:
     match target:
         case "train":
             folder = [f"--run-dir={run}"] if run else []
-            _become("train.py", f"--config={config or _default('configs')}", *folder, *args)
+            _become("train.py", f"--config={config or f'configs/{example}'}", *folder, *args)
         case "sweep":
             folder = [f"--sweep-dir={run}"] if run else []
-            default = _default("configs" if _has_space(args) else "configs/sweeps")
+            default = f"configs/{example}" if _has_space(args) else f"configs/sweeps/{example}"
             _become("sweep.py", f"--config={config or default}", *folder, *args)
         case "resume":
             run = run or _newest()
@@ -38,9 +38,8 @@ def main(argv: list[str]) -> None:
         case "doctor":
             _become("doctor.py", *([f"--config={config}"] if config else []), *args)
         case "tensorboard":
-            _become(
-                "-m", "tensorboard.main", "--host=127.0.0.1", f"--logdir={run or 'runs'}", *args
-            )
+            logs = f"--logdir={run or 'runs'}"
+            _become("-m", "tensorboard.main", "--host=127.0.0.1", logs, *args)
         case "report":
             from engine.report.page import write_report
 
@@ -54,12 +53,8 @@ def _become(*arguments: str) -> NoReturn:
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
-def _default(folder: str) -> str:
-    return f"{folder}/{os.environ['TASK']}.yaml"
-
-
 def _has_space(args: list[str]) -> bool:
-    """A space in ARGS is the whole sweep; it is not multiplied by the example's."""
+    """Tell whether ARGS holds a search space, which then replaces the example sweep's."""
     from engine.sweep.search.space import parse_space
 
     try:
@@ -78,9 +73,9 @@ def _newest() -> str:
 def _write_schemas() -> None:
     from engine.task.discovery import config_type, find_task
 
-    (folder := PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
-    for name in task_names():
-        schema = json_schema(config_type(find_task(name)))
+    (folder := project.PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
+    for name in project.task_names():
+        schema = annotations.json_schema(config_type(find_task(name)))
         files.write_text(folder / f"{name}.json", json.dumps(schema, indent=1) + "\n")
         print(folder / f"{name}.json")
 

@@ -8,31 +8,23 @@ import tempfile
 from pathlib import Path
 
 from engine.cli import command
-from engine.config.layers import Layer
-from engine.config.load import check_engine_keys
+from engine.config import layers, load
 from engine.errors import InputError
-from engine.storage import files
-from engine.storage.tables import write_csv
+from engine.storage import files, tables
 from engine.sweep.records.results import winning_runs
 
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("predict.py", __doc__)
-    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="whatever the task reads")
-    parser.add_argument(
-        "-o", "--output", type=command.path, metavar="FILE", help="instead of stdout"
-    )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a key of data, loader or hardware, such as the inputs' data.encoding",
-    )
+    add = parser.add_argument
+    add("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
+    add("inputs", nargs="+", metavar="INPUT", help="whatever the task reads")
+    add("-o", "--output", type=command.path, metavar="FILE", help="instead of stdout")
+    settable = "a key of data, loader or hardware, such as the inputs' data.encoding"
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help=settable)
     args = parser.parse_intermixed_args(argv)
     key, runs = winning_runs(args.dir.absolute())
-    check_engine_keys([*runs.values()][0].saved_layers() + list(map(Layer, args.set)))
+    load.check_engine_keys([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
     if args.output:
         _check_output(args.output, args.inputs)
 
@@ -54,11 +46,11 @@ def main(argv: list[str]) -> None:
         if args.output:
             partial = stack.enter_context(files.atomic_write(args.output))
             out = stack.enter_context(partial.open("w", newline="", **command.UTF8))
-        write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
+        tables.write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
 
 
 def _plain(value: object) -> object:
-    """Any other object is written as its text. A tensor's pickle would hold its whole batch."""
+    """Turn all but numbers into text, since a tensor's pickle would hold its whole batch."""
     return value if isinstance(value, int | float | None) else str(value)
 
 

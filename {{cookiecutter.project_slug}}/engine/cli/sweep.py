@@ -11,35 +11,27 @@ from engine.sweep import start
 from engine.sweep.records.trials import SweepFolder
 from engine.sweep.search.plan import Plan
 
+SPACES = """a,b,c  choice(a,b)  range(1,4)  interval(0,1)  tag(log,interval(1e-4,1))
+int(interval(1,9))  or one fixed value"""
+
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("sweep.py", __doc__)
-    command.add_source(parser, "sweep")
     parser.add_argument("--retry-failed", action="store_true", help="run failed trials again")
-    parser.add_argument(
-        "arguments",
-        nargs="*",
-        default=[],
-        metavar="KEY=SPACE",
-        help="a,b,c  choice(a,b)  range(1,4)  interval(0,1)  tag(log,interval(1e-4,1))  "
-        "int(interval(1,9))  or one fixed value",
-    )
-    args = parser.parse_intermixed_args(argv)
-    if args.resume and args.dir:
-        parser.error("--resume names the folder already; leave out --sweep-dir")
+    command.add_overrides(parser, SPACES, "KEY=SPACE")
+    args = command.parse_with_source(parser, "sweep", argv)
 
     folder: SweepFolder | None
     originals: dict[Path, bytes] = {}
     if args.resume:
         folder = start.existing(args.resume)
-        plan = Plan.from_record(folder.record(), args.arguments)
+        plan = Plan.from_record(folder.record(), args.overrides)
     else:
         folder = SweepFolder(args.dir.absolute()) if args.dir else None
         layers, originals = read_layers(args.config)
-        plan = Plan.from_arguments(layers, args.arguments)
+        plan = Plan.from_arguments(layers, args.overrides)
     if args.dry_run:
-        for line in start.planned_trials(plan, folder):
-            print(line)
+        print(*start.planned_trials(plan, folder), sep="\n")
     else:
         request = RunRequest(plan.layers, originals, provenance(), requirements())
         print(to_json(start.sweep(plan, request, folder, args.retry_failed)))

@@ -25,13 +25,10 @@ def main(argv: list[str]) -> None:
         rest = [word for word in argv if word not in sweeping]
         return sweep.main([re.sub("^--run-dir", "--sweep-dir", word) for word in rest])
     parser = command.parser_for("train.py", __doc__)
-    command.add_source(parser, "run")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as sweep.py does")
     parser.add_argument("--submit", action="store_true", help="run it as a Slurm job")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
-    args = parser.parse_intermixed_args(argv)
-    if args.resume and args.dir:
-        parser.error("--resume names the folder already; leave out --run-dir")
+    command.add_overrides(parser, "keys that replace the config's")
+    args = command.parse_with_source(parser, "run", argv)
 
     run_dir = args.resume or args.dir
     originals: dict[Path, bytes] = {}

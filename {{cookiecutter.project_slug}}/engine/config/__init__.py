@@ -1,1 +1,1 @@
-"""YAML -> a validated, frozen config. No torch."""
+"""Turning YAML into a validated, frozen config. No torch."""

@@ -1,4 +1,4 @@
-"""Questions about the types that config classes declare."""
+"""Reading the types that config classes declare."""
 
 from collections.abc import Iterator
 from types import UnionType
@@ -38,3 +38,14 @@ def dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
         for inner in sections_in(field.annotation):
             if inner is not section:
                 yield from dotted_keys(inner, f"{prefix}{name}.")
+
+
+def json_schema(config_type: type[Section]) -> dict[str, Any]:
+    """Return the JSON Schema that gives completion in editors."""
+    schema = config_type.model_json_schema()
+    for section in [schema, *schema["$defs"].values()]:
+        section.pop("required", None)  # a base may supply any key
+    base = {"type": "string", "description": "A YAML file to start from, relative to this one."}
+    schema["properties"] = {"base": base, **schema["properties"]}
+    schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for anchors."}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

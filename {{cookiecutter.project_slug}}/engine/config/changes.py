@@ -14,9 +14,8 @@ Changes = dict[str, tuple[Any, Any]]
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        name = prefix + key
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
@@ -37,7 +36,7 @@ def refuse_changes(changes: Changes, allowed: Iterable[str], place: object, advi
 
 
 def continued(saved: Config, wanted: Config, place: object) -> Config:
-    """The config with which a run goes on. A change that would alter its course is refused."""
+    """Return the config with which a run goes on, and refuse a change that alters its course."""
     kept: dict[str, Any] = {"output_dir": saved.output_dir, "sweep": saved.sweep}
     raised = wanted.train.epochs > saved.train.epochs
     old, new = saved.schedule, wanted.schedule
@@ -48,11 +47,6 @@ def continued(saved: Config, wanted: Config, place: object) -> Config:
         kept["schedule"] = new.model_copy(update={"epochs": horizon})
         allowed.append("schedule.epochs")
     config = wanted.model_copy(update=kept)
-    refuse_changes(
-        diff(saved, config),
-        allowed,
-        place,
-        f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. "
-        "For anything else, start a new run.",
-    )
+    advice = f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. For anything else"
+    refuse_changes(diff(saved, config), allowed, place, f"{advice}, start a new run.")
     return config

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
-from engine.errors import InputError, did_you_mean
+from engine.errors import InputError, did_you_mean, refuse_all
 
 MAX_BYTES = 256 * 1024
 MAX_BASES = 16
@@ -25,7 +25,7 @@ class Layer:
 
 
 def read_layers(path: Path, overrides: Iterable[str] = ()) -> tuple[list[Layer], dict[Path, bytes]]:
-    """The layers of a file and its bases, and the bytes that each file had when it was read."""
+    """Return the layers of a file and its bases, and the bytes that each file had when read."""
     layers: list[Layer] = []
     originals: dict[Path, bytes] = {}
     path, asked_at = Path(os.path.expanduser(path)), ""
@@ -93,11 +93,9 @@ def merge(layers: Sequence[Layer], problems: list[str], onto: Node | None = None
 def _file_tree(layer: Layer, problems: list[str]) -> Node:
     root = parse_file(layer.text, layer.place, layer.cwd, problems)
     if not isinstance(root.value, dict):
-        raise InputError(
-            "\n".join([*problems, f"{root.place}: a config holds `key: value` lines."])
-        )
+        refuse_all([*problems, f"{root.place}: a config holds `key: value` lines."])
     # Keys that start with x- are there to hold anchors.
-    keys = {k: v for k, v in root.value.items() if k != "base" and not k.startswith("x-")}
+    keys = {k: v for k, v in root.children.items() if k != "base" and not k.startswith("x-")}
     return replace(root, value=keys)
 
 
@@ -135,5 +133,5 @@ def _changes(key: str, old: Node, new: Node) -> bool:
 
 
 def _typed_together(one: Node, two: Node) -> bool:
-    """Arguments are not each other's bases, so their order must not drop one."""
+    """Tell whether both are arguments. Their order must not drop one, as a base's would."""
     return one.place == two.place == COMMAND_LINE

@@ -1,4 +1,4 @@
-"""Layers -> a config, and a config -> the YAML that is saved."""
+"""Turning layers into a config, and a config into the YAML that is saved."""
 
 import difflib
 import logging
@@ -8,13 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from engine.config import syntax
-from engine.config.annotations import dotted_keys
-from engine.config.direction import natural_mode
+from engine.config import annotations, direction, project, syntax
 from engine.config.layers import Layer, merge
-from engine.config.project import PROJECT, task_names
 from engine.config.sections import FORMAT_VERSION, Config
-from engine.config.validate import Validator
+from engine.config.validate import validate
 from engine.errors import InputError, did_you_mean, refuse_newer
 
 log = logging.getLogger(__name__)
@@ -22,40 +19,37 @@ C = TypeVar("C", bound=Config)
 
 
 def check_engine_keys(layers: Sequence[Layer]) -> Config:
-    """The quick check, without the task's code. The result holds the engine's sections only."""
+    """Validate the engine's own sections, which is quick since it does not import the task."""
     problems: list[str] = []
     tree = merge(layers, problems)
     if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
         refuse_newer(version.data(), FORMAT_VERSION, version.place)
-    task, known = tree.children.get("task"), task_names()
+    task, known = tree.children.get("task"), project.task_names()
     if task and task.value not in known:
         problems.append(
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), known)
         )
     keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
-    validator = Validator(Config)
-    config: Config = validator.validate(replace(tree, value=keys))
-    _raise_if_any(problems + validator.problems)
-    return config
+    return validate(replace(tree, value=keys), Config, problems)
 
 
 def _is_typo(key: str, node: syntax.Node) -> bool:
     """Tell a misspelt engine section, such as `optm: {lr: 1}`, from one that the task declares."""
     meant = difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.8)
     inner = {f"{name}.{child}" for name in meant for child in node.children}
-    if not inner or not inner <= set(dotted_keys(Config)):
+    if not inner or not inner <= set(annotations.dotted_keys(Config)):
         return False
     word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(key)))
-    return not any(word.search(path.read_bytes()) for path in PROJECT.glob("tasks/**/*.py"))
+    return not any(word.search(path.read_bytes()) for path in project.PROJECT.glob("tasks/**/*.py"))
 
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:
     problems: list[str] = []
-    tree, validator = merge(layers, problems, onto), Validator(config_type)
-    config: C = validator.validate(tree)
-    _raise_if_any(problems + validator.problems)
-    if "mode" not in config.select.model_fields_set and not natural_mode(config.select.metric):
+    config = validate(tree := merge(layers, problems, onto), config_type, problems)
+    if "mode" not in config.select.model_fields_set and not direction.natural_mode(
+        config.select.metric
+    ):
         raise InputError(
             f"{tree.children.get('select', tree).place}: set select.mode to min or max. The name "
             f"{config.select.metric} does not tell whether lower or higher is better."
@@ -63,13 +57,8 @@ def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | N
     return config
 
 
-def _raise_if_any(problems: list[str]) -> None:
-    if problems:
-        raise InputError("\n".join(dict.fromkeys(problems)))
-
-
 def check_saves(config: Config) -> None:
-    """A run whose config.yaml did not load back could be neither resumed nor evaluated."""
+    """Refuse a config that would not load back, as its run could not be resumed or evaluated."""
     try:
         resolve([Layer(to_yaml(config), "config.yaml", is_file=True)], type(config))
     except InputError as error:
@@ -82,17 +71,14 @@ def warn_of_surprises(config: Config) -> None:
     if config.optim.l2 and config.optim.weight_decay:
         log.warning("optim.l2 and optim.weight_decay are both set, so weights are penalised twice.")
     schedule, epochs = config.schedule, config.train.epochs
-    if (
-        schedule.name == "cosine"
-        and (schedule.epochs or epochs) < epochs
-        and not schedule.final_factor
-    ):
+    end = schedule.epochs if schedule.name == "cosine" and not schedule.final_factor else None
+    if end and end < epochs:
         log.warning(
-            f"The cosine schedule ends with epoch {schedule.epochs}, and later epochs learn at a "
+            f"The cosine schedule ends with epoch {end}, and later epochs learn at a "
             "rate of nearly 0. For a longer schedule, start a new run."
         )
     select = config.select
-    if natural_mode(select.metric) not in (None, select.mode):
+    if direction.natural_mode(select.metric) not in (None, select.mode):
         log.warning(f"select.mode is {select.mode}, which prefers a worse {select.metric}.")
 
 

@@ -47,7 +47,8 @@ def explain(
         elif child is node and first["type"] == "missing":
             text = f"missing key {dotted}."
         else:
-            wanted = " or ".join(dict.fromkeys(map(_expectation, (first, *others))))
+            wanted = " or ".join({_EXPECTED.get(e["type"], e["msg"]): 0 for e in (first, *others)})
+            wanted = wanted.replace("Input should be ", "").replace("an instance of Path", "a path")
             inside = any(isinstance(part, int) for part in first["loc"])
             what = f"each item of {dotted}" if inside and "list" not in wanted else dotted
             got = first["input"] if child is node else child.text()  # a default can be wrong too
@@ -79,11 +80,6 @@ def _unknown_key(
             key += f".{inner}"
         hint = did_you_mean(key, known) if key != prefix + name else hint
     return f"unknown key {key}.{hint}"
-
-
-def _expectation(error: Any) -> str:
-    text: str = _EXPECTED.get(error["type"], error["msg"]).removeprefix("Input should be ")
-    return text.replace("an instance of Path", "a path")
 
 
 def value_hint(node: Node, wanted: str) -> str:

@@ -4,17 +4,8 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from engine.config.direction import natural_mode
 
@@ -171,7 +162,7 @@ class Select(Section):
         return {"mode": mode, **given} if mode else given  # without one, `resolve` asks for it
 
     def improves(self, score: float, best: float | None) -> bool:
-        """NaN and infinity are never an improvement."""
+        """Tell whether a score beats the best so far. NaN and infinity never do."""
         if not abs(score) < float("inf"):
             return False
         return best is None or (score < best if self.mode == "min" else score > best)

@@ -1,4 +1,4 @@
-"""YAML text <-> a tree that remembers where each value was written, and how.
+"""Reading YAML into a tree that remembers where each value was written, and writing YAML.
 
 PyYAML only parses here. Its own typing is not used: it reads `1e-3` as text, `010` as 8 and
 `1:30` as 90, and lets the last duplicate key win.
@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from engine.errors import InputError
+from engine.errors import InputError, refuse_all
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # each use of an alias counts in full
@@ -23,7 +23,7 @@ _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["null", "~", ""]),
 }
 _INT = re.compile(r"[-+]?[0-9]{1,40}(_[0-9]{3}){0,12}")
-_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]"
 _ODD_IN_VALUE = re.compile(rf"^{_ODD_SPACE}|{_ODD_SPACE}(?= *(#|$))")
 _ODD_IN_KEY = re.compile(rf"{_ODD_SPACE}|[\uff1a\uff0c]")
@@ -48,7 +48,7 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     def data(self) -> Any:
-        """The value that it spells when no declared type has a say."""
+        """Return the value as plain Python data, without regard to any declared type."""
         if isinstance(self.value, dict):
             return {key: child.data() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -56,7 +56,7 @@ class Node:
         return self.value if self.quoted else scalar(self.value)
 
     def text(self) -> str:
-        """The value on one line, such that `parse_value` gives it back."""
+        """Return the value on one line, in a form that `parse_value` reads back."""
         if isinstance(self.value, dict):
             return "{" + ", ".join(f"{k}: {v.text()}" for k, v in self.value.items()) + "}"
         if isinstance(self.value, list):
@@ -67,12 +67,12 @@ class Node:
 
 
 def scalar(text: str) -> str | int | float | bool | None:
-    """What an unquoted scalar means."""
+    """Return the number, switch, null or text that an unquoted scalar stands for."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INT.fullmatch(text):
         return int(text)
-    if _FLOAT.fullmatch(text):
+    if NUMBER.fullmatch(text):
         return float(text)
     if re.fullmatch(r"[-+]?\.(inf|nan)", text.lower()):
         return float(text.replace(".", ""))
@@ -80,7 +80,7 @@ def scalar(text: str) -> str | int | float | bool | None:
 
 
 def parse_file(text: str, name: str, cwd: str, problems: list[str]) -> Node:
-    """Mistakes that leave the rest readable go to `problems`; the others raise."""
+    """Parse a file's text. Mistakes that leave the rest readable go to `problems`; others raise."""
     text = _ODD_BLANK_LINE.sub("", re.sub(r"\r\n?", "\n", text))
     try:
         return _Parser(text, name, cwd, problems).document()
@@ -89,7 +89,7 @@ def parse_file(text: str, name: str, cwd: str, problems: list[str]) -> Node:
 
 
 def parse_value(text: str, cwd: str = "", place: str = COMMAND_LINE) -> Node:
-    """One value from the command line. Only brackets, braces and quotes have a meaning."""
+    """Parse a value from the command line, where only brackets, braces and quotes are syntax."""
     text = text.strip(" ")
     if not text.startswith(("[", "{", "'", '"')):
         return Node(text, place, cwd)
@@ -98,8 +98,7 @@ def parse_value(text: str, cwd: str = "", place: str = COMMAND_LINE) -> Node:
         node = _Parser(text, place, cwd, problems, numbered=False).document()
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{place}: cannot read {text}. Check its brackets and quotes.") from None
-    if problems:
-        raise InputError("\n".join(problems))
+    refuse_all(problems)
     return node
 
 
@@ -151,9 +150,7 @@ class _Parser(yaml.composer.Composer):
         if isinstance(written, yaml.MappingNode):
             return Node(self.mapping(written.value, key, depth + 1), place, self.cwd)
         if isinstance(written, yaml.SequenceNode):
-            return Node(
-                [self.node(each, key, depth + 1) for each in written.value], place, self.cwd
-            )
+            return Node([self.node(v, key, depth + 1) for v in written.value], place, self.cwd)
         quoted = written.tag.endswith(":str") if written.tag else bool(written.style)
         odd = _ODD_IN_VALUE.search(written.value) or _FAILED_KEY.match(written.value)
         if odd and not quoted and (odd.re is _ODD_IN_VALUE or self.starts_line(written.start_mark)):
@@ -191,19 +188,14 @@ class _Parser(yaml.composer.Composer):
 
 
 def _odd_character(place: str, character: str) -> str:
-    known = {
-        "\t": "a tab",
-        "\u3000": "a full-width space",
-        "\uff1a": "a full-width colon",
-        "\uff0c": "a full-width comma",
-    }
-    name = known.get(character) or f"a {unicodedata.name(character).lower()}"
+    name = "a tab" if character == "\t" else f"a {unicodedata.name(character).lower()}"
+    name = name.replace("fullwidth", "full-width").replace("ideographic", "full-width")
     fix = {"\uff1a": "':' and a space", "\uff0c": "','"}.get(character, "ordinary spaces")
     return f"{place}: {name} (U+{ord(character):04X}) is not YAML syntax. Type {fix} instead."
 
 
 def _explain(error: yaml.YAMLError, text: str, name: str) -> list[str]:
-    """The parser often fails a line or two after an odd character, so name those first."""
+    """Explain a syntax error. Odd characters come first, as the parser fails some lines later."""
     messages = []
     for number, line in enumerate(text.split("\n"), 1):
         code = re.sub(r"""(^|[ \t]+)#.*|"[^"]*"|'[^']*'""", "", line)
@@ -230,7 +222,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def quoted(text: str) -> str:
-    """What to type after `KEY=` for exactly this text."""
+    """Return what to type after `KEY=` to get exactly this text."""
     return yaml.dump(text, default_style='"', allow_unicode=True, width=10**9).strip()
 
 

@@ -10,9 +10,9 @@ import datetime
 import enum
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -21,55 +21,47 @@ from engine.config import messages
 from engine.config.annotations import names_of, options, sections_in, tag_of
 from engine.config.sections import Section, Select
 from engine.config.syntax import Node
+from engine.errors import refuse_all
 
+S = TypeVar("S", bound=Section)
 _INVALID = object()  # stands for a value whose mistake has been reported
 
 
-class Validator:
-    def __init__(self, config_type: type[Section]) -> None:
-        self.config_type = config_type
-        self.problems: list[str] = []
+def validate(tree: Node, config_type: type[S], problems: list[str]) -> S:
+    """Return the config, or raise with all of its mistakes and the `problems` found so far."""
+    config: S = _Validator(config_type, problems).section(tree, [config_type], "", None)
+    refuse_all(problems)
+    return config
 
-    def validate(self, tree: Node) -> Any:
-        config = self.section(tree, [self.config_type], "", None)
-        return None if self.problems else config
+
+@dataclass
+class _Validator:
+    config_type: type[Section]
+    problems: list[str]
 
     def section(self, node: Node, variants: list[type[Section]], key: str, default: Any) -> Any:
         if not (chosen := self.variant(node, variants, key, default)):
             return _INVALID
         chosen = type(default) if isinstance(default, chosen) else chosen  # perhaps a subclass
-        if node.value != "" and not isinstance(node.value, dict):  # a validator may take it
-            return self.judge(chosen, node.data(), node, key, variants)
-        node = replace(node, value=_written(node, chosen, variants))
-        problems_before, values = len(self.problems), self.read(node, chosen, key, default)
-        invalid = [name for name, value in values.items() if value is _INVALID]
+        problems_before, values, invalid = len(self.problems), node.data(), []
+        if node.value == "" or isinstance(node.value, dict):  # or else a validator may take it
+            node = replace(node, value=_written(node, chosen, variants))
+            values = self.read(node, chosen, key, default)
+            invalid = [name for name, value in values.items() if value is _INVALID]
+            values = {name: value for name, value in values.items() if name not in invalid}
         if invalid and all(_has_validator(chosen, name) for name in invalid):
             with contextlib.suppress(Exception):  # it may turn what was written into a section
                 as_written = {name: node.children[name].data() for name in invalid}
                 section = chosen.model_validate(values | as_written)
                 del self.problems[problems_before:]
                 return section
-        valid = {name: value for name, value in values.items() if name not in invalid}
-        section = self.judge(chosen, valid, node, key, variants, invalid)
-        return _INVALID if invalid else section
-
-    def judge(
-        self,
-        chosen: type[Section],
-        data: Any,
-        node: Node,
-        key: str,
-        variants: list[type[Section]],
-        reported: Sequence[str] = (),
-    ) -> Any:
-        """Have pydantic validate. Errors that follow from `reported` keys are left out."""
         try:
-            return chosen.model_validate(data)
+            section = chosen.model_validate(values)
+            return _INVALID if invalid else section
         except ValidationError as error:
-            errors = error.errors()
-        errors = [each for each in errors if each["type"] != "default_factory_not_called"]
-        if reported:
-            errors = [each for each in errors if each["loc"] and each["loc"][0] not in reported]
+            errors = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
+        if invalid:  # leave out the errors that only follow from those keys
+            errors = [each for each in errors if each["loc"] and each["loc"][0] not in invalid]
         self.problems += messages.explain(errors, node, key, variants, self.config_type)
         return _INVALID
 
@@ -92,9 +84,7 @@ class Validator:
             f"{name.place}: {key}.{tag} must be one of {', '.join(known)}, got {name.text()}."
             + messages.value_hint(name, str(known))
         )
-        unknown = [
-            each for each in node.children if all(each not in v.model_fields for v in variants)
-        ]
+        unknown = [k for k in node.children if all(k not in v.model_fields for v in variants)]
         errors = [{"type": "extra_forbidden", "loc": [each]} for each in unknown]
         self.problems += messages.explain(errors, node, key, variants, self.config_type)
         return None
@@ -132,12 +122,9 @@ class Validator:
         for option in allowed:
             kind, inner = get_origin(option) or option, get_args(option) or (Any, ...)
             if kind in (dict, Mapping) and isinstance(node.value, dict) and get_args(option):
-                items = {
-                    self.value(
-                        Node(name, child.place, quoted=inner[0] is str), inner[0], key
-                    ): self.value(child, inner[1], f"{key}.{name}")
-                    for name, child in node.value.items()
-                }
+                names = [Node(name, node.place, quoted=inner[0] is str) for name in node.value]
+                read = [self.value(v, inner[1], f"{key}.{k}") for k, v in node.value.items()]
+                items = dict(zip([self.value(n, inner[0], key) for n in names], read, strict=True))
                 return _INVALID if _INVALID in items.values() else items
             if kind in (list, tuple, Sequence) and isinstance(node.value, list):
                 fixed = kind is tuple and Ellipsis not in inner and len(inner) == len(node.value)

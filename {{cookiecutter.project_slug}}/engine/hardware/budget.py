@@ -17,7 +17,7 @@ _in_force = {name: os.environ.get(name) for name in THREAD_VARIABLES}
 
 
 def cpu_cores(root: Path = Path("/")) -> int:
-    """The least of the affinity mask, the cgroup quota and the Slurm allocation."""
+    """Return the least of the affinity mask, the cgroup quota and the Slurm allocation."""
     limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     for group in _cgroups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or (
@@ -31,7 +31,7 @@ def cpu_cores(root: Path = Path("/")) -> int:
 
 
 def free_memory_mb(root: Path = Path("/")) -> int:
-    """The least of the host's available RAM, the room in our cgroups and the Slurm allocation."""
+    """Return the least of the host's free RAM, the room in our cgroups and Slurm's allocation."""
     limits = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
         if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
@@ -46,20 +46,14 @@ def free_memory_mb(root: Path = Path("/")) -> int:
     return max(0, int(min(limits)) // MB)
 
 
-def used_memory_mb() -> int:
-    host = psutil.virtual_memory()
-    return int(host.total - host.available) // MB
-
-
 def free_shm_mb() -> int:
-    """Loader workers hand their batches over through /dev/shm."""
-    return (
-        shutil.disk_usage("/dev/shm").free // MB if os.path.isdir("/dev/shm") else free_memory_mb()
-    )
+    """Return the room in /dev/shm, through which loader workers hand over their batches."""
+    has_shm = os.path.isdir("/dev/shm")
+    return shutil.disk_usage("/dev/shm").free // MB if has_shm else free_memory_mb()
 
 
 def peak_memory_mb() -> float:
-    """The most RAM that this process has held."""
+    """Return the most RAM that this process has held."""
     # getrusage would also count the process that started us, up to our exec.
     for line in _read(Path("/proc/self/status")).splitlines():
         if line.startswith("VmHWM:"):
@@ -69,12 +63,12 @@ def peak_memory_mb() -> float:
 
 
 def default_threads(cores: int) -> int:
-    """What a library would take by itself, within `cores`."""
+    """Return the thread count that a library would take by itself, but at most `cores`."""
     return min(cores, _variable("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or cores)
 
 
 def set_threads(count: int) -> None:
-    """For the libraries that are loaded already, and those that load later."""
+    """Set the thread count of the libraries that are loaded, and of those that load later."""
     wanted = dict.fromkeys(THREAD_VARIABLES, str(count))
     os.environ.update(wanted)
     if wanted != _in_force:  # searching the loaded libraries is a tenth of a short trial
@@ -87,7 +81,7 @@ def set_threads(count: int) -> None:
 
 
 def reuse_freed_memory() -> None:
-    """glibc gives a step's tensors back to the kernel, which zeroes them anew for the next step."""
+    """Have glibc keep a step's freed tensors. The kernel would zero them anew for the next step."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if sys.platform == "linux" and not is_tuned:
         with contextlib.suppress(AttributeError):  # another C library
@@ -97,7 +91,7 @@ def reuse_freed_memory() -> None:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Our cgroup and its ancestors, for cgroup v2 and v1. Each can set a limit."""
+    """Yield our cgroup and its ancestors, for cgroup v2 and v1. Each can set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -113,7 +107,7 @@ def _read(path: Path) -> str:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Nothing when the file says "max" or -1, which both mean no limit."""
+    """Return the file's numbers, or none if it says "max" or -1, which both mean no limit."""
     words = _read(path).split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

@@ -1,4 +1,4 @@
-"""What the NVIDIA driver says about each card, through NVML. Nothing here starts CUDA."""
+"""What the NVIDIA driver says about each GPU, through NVML. Nothing here starts CUDA."""
 
 import contextlib
 import os
@@ -49,7 +49,7 @@ class Gpu:
 class Survey:
     gpus: tuple[Gpu, ...] = ()  # within CUDA_VISIBLE_DEVICES, in its order
     driver_cuda: int = 0  # the newest CUDA that the driver runs: 12040 is 12.4
-    absence: str = ""  # why there is no card
+    absence: str = ""  # why there is no GPU
 
 
 def survey() -> Survey:
@@ -96,16 +96,9 @@ def _gpu(index: int, mig_uuid: str = "") -> Gpu:
             fault = "its compute mode is prohibited"
         if mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and holders:
             free = 0  # it admits one process only
-        return Gpu(
-            index,
-            mig_uuid or pynvml.nvmlDeviceGetUUID(handle),
-            pynvml.nvmlDeviceGetName(handle),
-            tuple(pynvml.nvmlDeviceGetCudaComputeCapability(board)),
-            total // MB,
-            free // MB,
-            holders,
-            fault,
-        )
+        uuid, name = mig_uuid or pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(board))
+        return Gpu(index, uuid, name, capability, total // MB, free // MB, holders, fault)
     except pynvml.NVMLError as error:
         return Gpu(index, mig_uuid, "unknown", fault=f"the driver cannot read it ({error})")
 
@@ -114,7 +107,7 @@ def _within(mask: str, gpus: list[Gpu]) -> list[Gpu]:
     """Read the mask as CUDA does: numbers or UUID prefixes, up to the first invalid entry."""
     entries = [entry.strip() for entry in mask.split(",")]
     if any(entry.isdigit() for entry in entries) and len({gpu.name for gpu in gpus}) > 1:
-        entries = _ask_cuda() or entries  # CUDA numbers unlike cards by speed, NVML by bus
+        entries = _ask_cuda() or entries  # CUDA numbers different GPUs by speed, NVML by bus
     visible: list[Gpu] = []
     for entry in entries:
         if entry.startswith("MIG-"):
@@ -141,8 +134,6 @@ for index in range(count.value):
 
 
 def _ask_cuda() -> list[str]:
-    """The UUIDs behind the mask. A child asks, since CUDA reads the mask once in each process."""
-    child = subprocess.run(
-        [sys.executable, "-I", "-c", _LIST_UUIDS], capture_output=True, text=True
-    )
-    return child.stdout.split() if child.returncode == 0 else []
+    """Return the visible GPUs' UUIDs. A child asks, since a process reads the mask only once."""
+    done = subprocess.run([sys.executable, "-I", "-c", _LIST_UUIDS], capture_output=True, text=True)
+    return done.stdout.split() if done.returncode == 0 else []

@@ -10,7 +10,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ class Call:
         output: tuple[Path, Path] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """`folder` is an empty one for this call's files."""
+        """Start the child. `folder` must be empty, and takes the call's files."""
         self.launcher, self.folder = launcher, folder
         with (folder / "call").open("wb") as file:
             cloudpickle.dump(function, file)
@@ -56,7 +55,7 @@ class Call:
         return self.result()
 
     def ended_at(self) -> int:
-        """When the function returned or raised; 0 if the child died before it could."""
+        """Return the time at which the function ended, or 0 if the child died before it could."""
         with contextlib.suppress(FileNotFoundError):
             return int((self.folder / "ended").read_text() or 0)
         return 0
@@ -72,13 +71,10 @@ class Call:
 
 
 def call(launcher: Launcher, target: str, *arguments: Any, timeout: float | None = None) -> Any:
-    """The result of "module:function", for a caller that must not import that module itself."""
+    """Call "module:function" in a child and return its result, without importing it here."""
     with tempfile.TemporaryDirectory(prefix="call-") as folder:
-        return Call(launcher, Path(folder), partial(_by_name, target, arguments)).wait(timeout)
-
-
-def _by_name(target: str, arguments: tuple[Any, ...]) -> Any:
-    return pkgutil.resolve_name(target)(*arguments)
+        started = Call(launcher, Path(folder), lambda: pkgutil.resolve_name(target)(*arguments))
+        return started.wait(timeout)
 
 
 def answer(folder: Path) -> None:
@@ -98,7 +94,7 @@ def answer(folder: Path) -> None:
 
 
 def _fit_to_travel(error: BaseException) -> Any:
-    """Unpickling calls `__init__` with `args`, which many exceptions do not expect."""
+    """Return the error in a form that unpickles. Many exceptions' `__init__` refuses `args`."""
     for candidate in (error, _WithoutInit(error)):
         with contextlib.suppress(Exception):
             if str(pickle.loads(cloudpickle.dumps(candidate))) == str(error):

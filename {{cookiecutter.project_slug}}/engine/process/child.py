@@ -45,7 +45,7 @@ def run(request: Request, supervisor_pid: int) -> NoReturn:
 
 
 def _finish_threads(seconds: float) -> None:
-    """Python would wait for them too: one may still be saving or uploading."""
+    """Wait for the other threads, as Python does at exit. One may still be saving or uploading."""
     deadline = time.monotonic() + seconds
     # Idle thread pools end through these hooks, which come before those of atexit.
     hooks = [threading.Thread(target=hook) for hook in getattr(threading, "_threading_atexits", [])]

@@ -17,10 +17,6 @@ SUPERVISOR = "engine.process.supervisor"  # a module that runs as a script
 # torch._dynamo, which takes as long as torch itself.
 TORCH = ("torch", "torch._dynamo")
 RANK_IMPORTS = (*TORCH, "engine.runner.train")
-TRIAL_IMPORTS = [
-    *RANK_IMPORTS,
-    "engine.runner.checks",
-    "threadpoolctl",
-    "torch.utils.serialization",
-]
+TRIAL_IMPORTS = [*RANK_IMPORTS, "engine.runner.checks", "threadpoolctl"]
+TRIAL_IMPORTS += ["torch.utils.serialization"]
 TRIAL_IMPORTS += ["tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"]

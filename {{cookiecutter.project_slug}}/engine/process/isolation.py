@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from engine.hardware import budget
 from engine.process.calls import Call
@@ -33,22 +33,18 @@ def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) 
         launcher = Launcher([Call.__module__, *(TORCH if uses_torch else ())])
     with tempfile.TemporaryDirectory(prefix="isolated-") as name:
         out, err = Path(name) / "stdout", Path(name) / "stderr"
-        with (
-            out.open("w+", errors="replace") as printed,
-            err.open("w+", errors="replace") as logged,
-        ):
+        with out.open("w+", errors="replace") as printed, err.open("w+", errors="replace") as log:
 
             def relay() -> None:
-                """Through our sys.stdout, so that what the child prints shows in a notebook."""
+                """Print the child's output through our sys.stdout, which a notebook shows."""
                 print(printed.read(), end="")
-                print(logged.read(), end="", file=sys.stderr)
+                print(log.read(), end="", file=sys.stderr)
 
             call = Call(launcher, Path(name), partial(_with_threads, fn, args), (out, err))
             try:
-                result: T = call.wait(timeout, relay)
+                return cast(T, call.wait(timeout, relay))
             finally:
                 idle.append(launcher)
-    return result
 
 
 def _with_threads(fn: Callable[..., T], args: tuple[Any, ...]) -> T:

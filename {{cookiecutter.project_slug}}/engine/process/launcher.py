@@ -67,14 +67,9 @@ class Launcher:
         environment: Mapping[str, str] | None = None,
     ) -> Child:
         """Call the function "module:function" in a new process."""
-        request = Request(
-            target,
-            pickle.dumps(arguments),
-            output and (str(output[0]), str(output[1])),
-            {**os.environ, **(environment or {})},
-            os.getcwd(),
-            sys.path,
-        )
+        files = output and (str(output[0]), str(output[1]))
+        variables = {**os.environ, **(environment or {})}
+        request = Request(target, pickle.dumps(arguments), files, variables, os.getcwd(), sys.path)
         for _ in range(2):  # the supervisor itself may have been killed since its last child
             if not self._supervisor:
                 self._boot()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -14,39 +13,31 @@ from engine.process.request import RUN_VARIABLE
 from engine.storage.folders import RunFolder
 
 
-@dataclass(frozen=True)
-class Orphan:
-    process: psutil.Process
-    description: str
-
-    def __str__(self) -> str:
-        return self.description
-
-    def end(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            self.process.kill()  # psutil checks that the pid is still the same process
-            self.process.wait(3)
-        return not self.process.is_running() or self.process.status() == psutil.STATUS_ZOMBIE
+def end(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        process.kill()  # psutil checks that the pid is still the same process
+        process.wait(3)
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-def find() -> list[Orphan]:
-    """Only our own user's, and only those that a run started: never a `tail -f` of its log."""
+def find() -> dict[psutil.Process, str]:
+    """Describe this user's processes that a dead run started. A `tail -f` of its log is none."""
     me = psutil.Process()
     spared = {me.pid, *(parent.pid for parent in me.parents())}
-    found = []
+    found = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, InputError):
             if process.pid in spared or process.username() != me.username():
                 continue
-            if (folder := _run_of(process)) and _is_dead_run_of_ours(folder):
+            folder = _run_of(process)
+            if folder and folder.record().get("project") == str(PROJECT) and not folder.is_live():
                 size = f"{process.memory_info().rss // MB:,} MiB"
-                text = f"pid {process.pid} ({process.name()}, {size}) of {folder.path}"
-                found.append(Orphan(process, text))
+                found[process] = f"pid {process.pid} ({process.name()}, {size}) of {folder.path}"
     return found
 
 
 def _run_of(process: psutil.Process) -> RunFolder | None:
-    """A program that a run started has the variable. A fork of it has the lock file open."""
+    """Find its run by the variable that programs inherit, or the lock file that forks keep."""
     if run_dir := process.environ().get(RUN_VARIABLE):
         return RunFolder(Path(run_dir))
     for file in process.open_files():
@@ -54,7 +45,3 @@ def _run_of(process: psutil.Process) -> RunFolder | None:
         if file.path == os.fspath(folder.lock_file) and getattr(file, "mode", "r+") == "r+":
             return folder
     return None
-
-
-def _is_dead_run_of_ours(folder: RunFolder) -> bool:
-    return folder.record().get("project") == str(PROJECT) and not folder.is_live()

@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGUSR1: the first asks us to stop, and a second does not ask.
+"""Handling SIGINT, SIGTERM and SIGUSR1. One signal asks for a clean stop; a second forces it.
 
 The first raises `Interrupted` on the spot, except inside `deferred()`, where the code looks at
 `requested()` at the points where it can stop cleanly.
@@ -23,14 +23,14 @@ _on_second: list[Callable[[int], None]] = [lambda signum: os._exit(128 + signum)
 
 
 def listen() -> None:
-    """For a child process, until it ends. Whoever started it answers a second signal."""
+    """Handle the signals for the life of a child process. Its starter answers a second signal."""
     for signum in SIGNALS:
         signal.signal(signum, _handle)
 
 
 @contextlib.contextmanager
 def listening() -> Iterator[None]:
-    """For a command. It puts the earlier handlers back, since a notebook outlives `%run`."""
+    """Handle the signals during a command, and then restore the handlers for a notebook's sake."""
     global _first
     earlier = {signum: signal.getsignal(signum) for signum in SIGNALS}
     # A Python handler waits while the main thread is inside a long C call. A thread need not.
@@ -53,7 +53,7 @@ def listening() -> Iterator[None]:
 
 
 def _stop_listening() -> None:
-    """A task's own forks, such as a multiprocessing.Pool's, must die of SIGTERM as usual."""
+    """Reset the handlers in a task's own forks, such as a Pool's, so that SIGTERM ends them."""
     if any(signal.getsignal(signum) is _handle for signum in SIGNALS):
         signal.set_wakeup_fd(-1)
         for signum in SIGNALS:
@@ -82,7 +82,7 @@ def _await_second(reader: socket.socket) -> None:
 
 
 def requested() -> int:
-    """The number of the signal that asked us to stop, or 0."""
+    """Return the number of the signal that asked us to stop, or 0."""
     return _first
 
 
@@ -103,7 +103,7 @@ def deferred(deferring: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_second(action: Callable[[int], None]) -> Iterator[None]:
-    """What a second signal does instead of exiting. It runs in another thread."""
+    """Have a second signal call `action`, in another thread, instead of exiting."""
     _on_second.append(action)
     try:
         yield
@@ -113,7 +113,7 @@ def on_second(action: Callable[[int], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def shielding_children() -> Iterator[None]:
-    """Processes started in this block never see these signals, even those sent to the group."""
+    """Block these signals for the processes started in the block, even if sent to the group."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

@@ -82,7 +82,7 @@ class _Waiter:
         return self.pipe in ready
 
     def close(self) -> None:
-        """In a fork, which must find its signals as a fresh interpreter would."""
+        """Undo the set-up in a fork, which must find its signals as a fresh interpreter would."""
         signal.set_wakeup_fd(self.old_wakeup)
         signal.signal(signal.SIGCHLD, self.old_handler or signal.SIG_DFL)
         os.close(self.ended)
@@ -123,12 +123,8 @@ def _fork(request: child.Request, waiter: _Waiter) -> int:
 
 
 def _spawn(request: child.Request) -> subprocess.Popen[bytes]:
-    process = subprocess.Popen(
-        [sys.executable, "-m", child.__name__, str(os.getpid())],
-        stdin=subprocess.PIPE,
-        env=request.environment,
-        start_new_session=True,
-    )
+    command, env = [sys.executable, "-m", child.__name__, str(os.getpid())], request.environment
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True)
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:
         pickle.dump(request, process.stdin)
@@ -136,13 +132,13 @@ def _spawn(request: child.Request) -> subprocess.Popen[bytes]:
 
 
 def _poll(pid: int) -> tuple[int | None, float]:
-    """A forked child's exit status and peak memory, which it cannot report if it crashes."""
+    """Return a forked child's exit status and peak memory, which it cannot report in a crash."""
     done, status, usage = os.wait4(pid, os.WNOHANG)
     return os.waitstatus_to_exitcode(status) if done else None, round(usage.ru_maxrss / 1024, 1)
 
 
 def _end_strays(keep: set[int]) -> None:
-    """A live child adopts its own orphans, so any that reach us belong to one that has ended."""
+    """Kill the orphans that we have adopted. A child that is still alive adopts its own."""
     for _ in range(100):  # each round brings us the children of those just killed
         strays = [each for each in psutil.Process().children() if each.pid not in keep]
         if not strays:

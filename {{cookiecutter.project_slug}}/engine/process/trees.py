@@ -15,22 +15,19 @@ from engine.hardware.budget import MB
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
 def die_with(parent_pid: int | None) -> None:
     """Have the kernel kill this process when its parent dies, even while it is blocked."""
     if sys.platform == "linux":
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if parent_pid else 0)
+        signum = ctypes.c_ulong(signal.SIGKILL if parent_pid else 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0)
         if parent_pid and os.getppid() != parent_pid:  # it died before we asked
             os._exit(1)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parent dies become our children, so not even a daemon leaves the tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    """Adopt the descendants whose parent dies, so that not even a daemon leaves the tree."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
 def kill_tree(pid: int) -> None:
@@ -57,7 +54,7 @@ def own_mb(pid: int) -> float:
 
 
 def descendants_mb(pids: Iterable[int]) -> dict[int, float]:
-    """What each one's descendants hold beyond the pages they share. This reads every process."""
+    """Return the unshared memory of each process's descendants. This reads every process."""
     children = defaultdict(list)
     for process in psutil.process_iter(["ppid"]):
         children[process.info["ppid"]].append(process)

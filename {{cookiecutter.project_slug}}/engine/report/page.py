@@ -45,26 +45,28 @@ def _sweep(folder: SweepFolder) -> list[str]:
     ranked = [trial for entry in ranking for trial in entry.trials]
     ranked += [trial for trial in trials if trial.number not in places]
     counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
-    parts = [
-        _text("p", f"{len(trials)} trials: {counts}. Ranked by {select.metric} ({select.mode}).")
-    ]
+    order = f"Ranked by {select.metric} ({select.mode})"
+    parts = [_text("p", f"{len(trials)} trials: {counts}. {order}.")]
     if group_key:
         winners = results.winners(ranking, group_key)
         rows = results.group_rows(group_key, record["groups"], winners, trials, record["skipped"])
-        parts += [
-            _text("h2", f"The best for each {group_key}"),
-            _table(results.columns_of(rows), rows),
-        ]
+        parts.append(_text("h2", f"The best for each {group_key}"))
+        parts.append(_table(results.columns_of(rows), rows))
     elif ranking:
         best = ranking[0].trials[0]
-        summary = (
-            f"Best: trial {best.number}, {select.metric} {ranking[0]}, {described(best.point)}"
-        )
-        parts.append(_text("p", summary, "best"))
-    parts += [
-        _text("h2", "Leaderboard"),
-        _leaderboard(trials, keys, ranking, places, select, record["seeds"]),
-    ]
+        text = f"Best: trial {best.number}, {select.metric} {ranking[0]}, {described(best.point)}"
+        parts.append(_text("p", text, "best"))
+    columns, rows = results.table(trials, keys)
+    mean = f"mean {select.metric}"
+    of_point = {
+        trial.number: {"rank": places[trial.number], mean: entry.mean, "spread": entry.spread}
+        for entry in ranking
+        for trial in entry.trials
+    }
+    rows = [row | of_point.get(row["trial"], {}) for row in rows]
+    rows.sort(key=lambda row: row.get("rank", math.inf))
+    columns = ["rank", *([mean, "spread"] if record["seeds"] > 1 else []), *columns[:-1]]
+    parts += [_text("h2", "Leaderboard"), _table(columns, rows)]
     parts += _curves(ranked, select, group_key)
     # Scores do not compare between groups, and ranks do.
     quality = "rank in its group" if group_key else select.metric
@@ -103,32 +105,12 @@ def _failures(failed: list[Trial]) -> list[str]:
 
 
 def _places(ranking: list[results.PointScore], group_key: str | None) -> dict[int, int]:
-    """Each trial's rank within its group."""
+    """Return each trial's rank within its group."""
     seen, places = Counter[str](), dict[int, int]()
     for entry in ranking:
         seen[group := entry.trials[0].group(group_key)] += 1
         places |= {trial.number: seen[group] for trial in entry.trials}
     return places
-
-
-def _leaderboard(
-    trials: list[Trial],
-    keys: list[str],
-    ranking: list[results.PointScore],
-    places: Mapping[int, int],
-    select: Select,
-    seeds: int,
-) -> str:
-    columns, rows = results.table(trials, keys)
-    mean, spread = f"mean {select.metric}", "spread"
-    of_point = {
-        trial.number: {"rank": places[trial.number], mean: entry.mean, spread: entry.spread}
-        for entry in ranking
-        for trial in entry.trials
-    }
-    rows = [row | of_point.get(row["trial"], {}) for row in rows]
-    rows.sort(key=lambda row: row.get("rank", math.inf))
-    return _table(["rank", *([mean, spread] if seeds > 1 else []), *columns[:-1]], rows)
 
 
 def _run(folder: RunFolder) -> list[str]:
@@ -151,7 +133,7 @@ def _failure(error: str, folder: RunFolder) -> list[str]:
 
 
 def _text(tag: str, text: str, style: str = "") -> str:
-    """Every piece of text enters the page through here or `_table`."""
+    """Return an element with escaped text. All text enters the page through here or `_table`."""
     return f'<{tag} class="{style}">{escape(text)}</{tag}>'
 
 

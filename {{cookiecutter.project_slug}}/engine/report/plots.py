@@ -28,7 +28,7 @@ NAMED_CURVES = 5
 
 
 def curves(lines: Mapping[str, Mapping[int, float]], x_label: str, y_label: str) -> str:
-    """The first few lines get a colour and a name; the rest are grey."""
+    """Draw curves. The first few get a colour and a name, and the rest are grey."""
     axes = _axes(x_label, y_label)
     for place, (label, line) in enumerate(lines.items()):
         x, y, marker = list(line), list(line.values()), "." if len(line) < 30 else ""
@@ -45,7 +45,7 @@ def curves(lines: Mapping[str, Mapping[int, float]], x_label: str, y_label: str)
 def against(
     key: str, values: Sequence[str], metric: str, scores: Sequence[float], winners: int
 ) -> str:
-    """The winners' points come first."""
+    """Plot scores against a key's values. The first `winners` points are starred."""
     axes = _axes(key, metric)
     numbers = [float(n) for n in map(scalar, values) if type(n) in (int, float) and n is not None]
     if len(numbers) < len(values):

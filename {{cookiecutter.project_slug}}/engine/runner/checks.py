@@ -11,7 +11,7 @@ import torch
 from engine.config import changes, load
 from engine.config.layers import Layer, merge
 from engine.config.sections import Config, Hardware
-from engine.errors import InputError
+from engine.errors import InputError, refuse_all
 from engine.hardware import budget, gpus
 from engine.process.request import SweepCheck
 from engine.runner.prepare import data_key, prepare, preparing
@@ -53,8 +53,7 @@ def check_sweep(
             configs.append(load.resolve(point, declared, onto=tree))
         except InputError as error:
             mistakes += str(error).splitlines()
-    if mistakes:
-        raise InputError("\n".join(list(dict.fromkeys(mistakes))[:MAX_MISTAKES]))
+    refuse_all(list(dict.fromkeys(mistakes))[:MAX_MISTAKES])
     if earlier:  # the task's defaults may have changed since the sweep began
         then = load.resolve([Layer(earlier["first_config"], "sweep.json", is_file=True)], declared)
         free = [*changes.MOVABLE, "sweep.*", "output_dir"]
@@ -79,21 +78,11 @@ def check_sweep(
     if len(skipped) == len({group for group, _ in points}):
         raise InputError(next(iter(skipped.values())))
     checksum = next(filter(None, prepared.values()), None)
-    fingerprint.refuse_other_data(
-        *map(fingerprint.of_checksum, [checksum, earlier.get("checksum")])
-    )
+    fingerprint.refuse_other_checksum(checksum, earlier.get("checksum"))
     gpu_count = _count_gpus(configs[0])
-    needs = [_needs(config, gpu_count) for config in configs]
-    return SweepCheck(
-        first_config=load.to_yaml(configs[0]),
-        select=configs[0].select,
-        prepared=prepared,
-        checksum=checksum,
-        skipped=skipped,
-        gpus=gpu_count,
-        devices=max(devices for devices, _ in needs),
-        cores=max(cores for _, cores in needs),
-    )
+    devices, cores = map(max, zip(*(_needs(config, gpu_count) for config in configs), strict=True))
+    first, select = load.to_yaml(configs[0]), configs[0].select
+    return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores)
 
 
 def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
@@ -149,8 +138,8 @@ def _count_gpus(config: Config) -> int:
         return config.slurm.gpus
     if hardware.device in ("cpu", "mps"):
         return int(hardware.device == "mps")
-    cards = claims.usable(hardware, gpus.survey(), torch_build())
-    if not cards:
+    usable = claims.usable(hardware, gpus.survey(), torch_build())
+    if not usable:
         claims.claim(hardware, torch_build())  # says why; raises if a GPU was asked for
         return int(torch.mps.is_available())
-    return max(1, sum(card.free_mb >= hardware.min_free_mb for card in cards))
+    return max(1, sum(gpu.free_mb >= hardware.min_free_mb for gpu in usable))

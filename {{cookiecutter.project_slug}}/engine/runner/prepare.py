@@ -10,7 +10,7 @@ from engine.config.project import PROJECT
 from engine.config.sections import Config
 from engine.storage import locks
 from engine.task.base import Task
-from engine.training.data.fingerprint import of_checksum, refuse_other_data
+from engine.training.data.fingerprint import refuse_other_checksum
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def prepare(task: Task, expected: str | None = None) -> str | None:
     with preparing(task):
         checksum = task.prepare()
     checksum = checksum if isinstance(checksum, str) else None
-    refuse_other_data(of_checksum(checksum), of_checksum(expected))
+    refuse_other_checksum(checksum, expected)
     return checksum
 
 

@@ -15,18 +15,15 @@ from typing import Any, Self
 
 import torch
 
-from engine.config import changes
-from engine.config.load import to_yaml
+from engine.config import changes, load
 from engine.config.sections import Config
 from engine.errors import InputError, Interrupted, RunError, describe
 from engine.hardware import budget
 from engine.process import stop
 from engine.process.request import RunRequest
 from engine.runner.decide import Decision
-from engine.storage import files, status
-from engine.storage.curves import read_rows
+from engine.storage import curves, files, logs, status
 from engine.storage.folders import RunFolder
-from engine.storage.logs import log_to_file
 from engine.training.devices import ranks
 from engine.training.devices.choosing import Placement
 
@@ -45,6 +42,11 @@ class RunRecord:
         self.request, self.folder, self.placement = request, folder, placement
         self.config, self.saved, self.checksum = decision.config, decision.saved, decision.checksum
         self.before = folder.record() if self.saved and "resolved" in folder.record() else {}
+        # With the config, these decide the weights.
+        version = str(torch.__version__)
+        self.resolved = {k: getattr(placement, k) for k in ("device", "devices", "strategy")}
+        self.resolved |= {"gpus": list(placement.gpus), "threads": placement.threads}
+        self.resolved |= {"precision": self.config.hardware.precision, "torch": version}
         self.last_saved = self._last_checkpoint_time()
         self.started = time.monotonic()
         self.exits = contextlib.ExitStack()
@@ -55,39 +57,25 @@ class RunRecord:
             raise InputError(f"Another run has just taken {folder.path}.")
         log.info(f"Training in {folder.path} on {self.placement}.")
         now: dict[str, Any] = {"host": platform.node(), "pid": os.getpid(), "data": self.checksum}
-        now["resolved"] = self._resolved()
+        now["resolved"] = self.resolved
         with stop.deferred():
             if self.saved and self.before:
                 # The status first: a kill in between must not leave a raised run "completed".
                 status.running(folder, **now, **self._resumed(self.saved))
-                files.write_text(folder.config_file, to_yaml(self.config))
+                files.write_text(folder.config_file, load.to_yaml(self.config))
             else:
                 folder.save_originals(self.request.originals)
                 files.write_text(folder.path / "requirements.txt", self.request.requirements)
-                files.write_text(folder.config_file, to_yaml(self.config))
+                files.write_text(folder.config_file, load.to_yaml(self.config))
                 first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
-                status.running(
-                    folder, **now, exact=True, resumes=[], **first, **self.request.provenance
-                )
+                first |= self.request.provenance
+                status.running(folder, **now, exact=True, resumes=[], **first)
         self.exits.enter_context(stop.on_second(self._leave_now))
         return self
 
-    def _resolved(self) -> dict[str, Any]:
-        """Return what, with the config, decides the weights."""
-        placement = self.placement
-        return {
-            "device": placement.device,
-            "devices": placement.devices,
-            "strategy": placement.strategy,
-            "gpus": list(placement.gpus),
-            "threads": placement.threads,
-            "precision": self.config.hardware.precision,
-            "torch": str(torch.__version__),
-        }
-
     def _resumed(self, saved: Config) -> dict[str, Any]:
         """Return the fields that say what this resume changes, and whether it stays exact."""
-        resolved = self._resolved()
+        resolved = self.resolved
         moved = changes.diff({key: self.before["resolved"].get(key) for key in resolved}, resolved)
         changed = changes.diff(saved, self.config) | {f"resolved.{k}": v for k, v in moved.items()}
         on_cpu = self.placement.device == "cpu"
@@ -104,7 +92,7 @@ class RunRecord:
             inexact.append("a GPU without train.deterministic")
         epochs = saved.train.epochs
         if "train.epochs" in changed and epochs % saved.train.eval_every_epochs:
-            rows = read_rows(self.folder.path)
+            rows = curves.read_rows(self.folder.path)
             if any("train/loss" in row and row.get("epoch") == epochs for row in rows):
                 inexact.append(f"a longer run would not have validated after epoch {epochs}")
         restarts = self.last_saved is None
@@ -113,10 +101,8 @@ class RunRecord:
         provenance = self.request.provenance
         entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
-        return {
-            "exact": restarts or (self.before["exact"] and not inexact),
-            "resumes": [*self.before["resumes"], entry],
-        }
+        is_exact = restarts or (self.before["exact"] and not inexact)
+        return {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
 
     def _usage(self) -> dict[str, float]:
         usage = {
@@ -129,9 +115,7 @@ class RunRecord:
 
     def complete(self, metrics: Mapping[str, float], finished: bool) -> None:
         """Record success. `finished` is false where `Task.finish` is left for a sweep's winner."""
-        status.completed(
-            self.folder, metrics=announced(metrics), finished=finished, **self._usage()
-        )
+        status.completed(self.folder, announced(metrics), finished=finished, **self._usage())
 
     def _leave_now(self, signum: int) -> None:
         try:
@@ -141,9 +125,7 @@ class RunRecord:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.exits.close()
-        if error is None:
-            return
-        if isinstance(error, InputError) and self._undo():
+        if error is None or (isinstance(error, InputError) and self._undo()):
             return
         with stop.deferred():
             status.raised(self.folder, error, **self._usage())
@@ -169,13 +151,10 @@ class RunRecord:
         if self.saved and self.before:
             if self.last_saved != self._last_checkpoint_time():
                 return False
-            files.write_text(folder.config_file, to_yaml(self.saved))
+            files.write_text(folder.config_file, load.to_yaml(self.saved))
             files.write_record(folder.record_file, self.before)
             return True
-        if (
-            read_rows(folder.path)
-            or not {p.name for p in folder.path.iterdir()} <= _BEFORE_TRAINING
-        ):
+        if curves.read_rows(folder.path) or set(os.listdir(folder.path)) - _BEFORE_TRAINING:
             return False
         for path in folder.path.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -213,7 +192,7 @@ def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]
         began = placement.starts_ranks and folder.record().get("pid") != pid_before
         if began and not folder.is_live():
             if folder.record()["error"] != describe(error):
-                with log_to_file(folder.log_file):
+                with logs.log_to_file(folder.log_file):
                     log.critical(f"The first failure among the ranks: {describe(error)}")
             status.raised(folder, error)
         raise

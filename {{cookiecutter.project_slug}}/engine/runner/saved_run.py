@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,14 @@ from torch import nn
 
 from engine.config import changes
 from engine.config.layers import Layer
-from engine.config.sections import Config, Hardware
+from engine.config.sections import Hardware
 from engine.errors import InputError, RunError
 from engine.runner.prepare import prepare
 from engine.runner.spawn import on_each_rank
 from engine.storage.folders import RunFolder
 from engine.task.base import Task
 from engine.task.discovery import load_config, new_task
-from engine.training.devices import memory, ranks
-from engine.training.devices.choosing import Placement, activate_device, choose_devices
+from engine.training.devices import choosing, memory, ranks
 
 
 class LoadedRun:
@@ -50,21 +48,17 @@ def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Map
     """Score a run's best model on a split, for evaluate.py."""
     task = _task_for_here(folder, overrides, "data.path")
     config = task.config
-    placement = choose_devices(config.hardware)
+    placement = choosing.choose_devices(config.hardware)
     prepare(task, folder.record().get("data"))
     if ranks.under_torchrun() and placement.ranks > 1:
         ranks.join(placement.device)
-    return on_each_rank(
-        placement, config.task, partial(_evaluate, folder, config, placement, split)
-    )
 
+    def evaluate() -> Mapping[str, float]:
+        with memory.explained():
+            task = new_task(config)
+            return task.evaluate(_placed_model(task, folder, placement), split)
 
-def _evaluate(
-    folder: RunFolder, config: Config, placement: Placement, split: str
-) -> Mapping[str, float]:
-    task = new_task(config)
-    with memory.explained():
-        return task.evaluate(_placed_model(task, folder, placement), split)
+    return on_each_rank(placement, config.task, evaluate)
 
 
 def predict_rows(
@@ -74,9 +68,9 @@ def predict_rows(
     tasks = {value: _task_for_here(run, overrides, "data.*") for value, run in runs.items()}
     task = next(iter(tasks.values()))
     try:
-        placement = choose_devices(task.config.hardware)
+        placement = choosing.choose_devices(task.config.hardware)
     except RunError:  # every GPU is full
-        placement = choose_devices(Hardware(device="cpu"))
+        placement = choosing.choose_devices(Hardware(device="cpu"))
     with memory.explained():
         models = {value: _placed_model(tasks[value], run, placement) for value, run in runs.items()}
         yield from task.predict(task.combine(key, models) if key else [*models.values()][0], inputs)
@@ -87,10 +81,8 @@ def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) 
     layers = folder.saved_layers()
     saved = load_config(layers)
     device = "cpu" if saved.hardware.device == "cpu" else "auto"
-    here = (
-        f"hardware={{device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0}}"
-    )
-    task = new_task(load_config([*layers, *map(Layer, [here, *overrides])]))
+    here = f"device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0"
+    task = new_task(load_config([*layers, *map(Layer, [f"hardware={{{here}}}", *overrides])]))
     free = ["loader.*", "hardware.*", data_keys]
     advice = f"This command can change {', '.join(free)} only, and never data.name."
     changed = changes.diff(saved, task.config)
@@ -98,8 +90,8 @@ def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) 
     return task
 
 
-def _placed_model(task: Task, folder: RunFolder, placement: Placement) -> Any:
-    device = activate_device(placement, task.config)
+def _placed_model(task: Task, folder: RunFolder, placement: choosing.Placement) -> Any:
+    device = choosing.activate_device(placement, task.config)
     model = _load_model(task, folder)
     return model.to(device) if isinstance(model, nn.Module) else model
 

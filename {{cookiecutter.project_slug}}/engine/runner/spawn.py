@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from engine.errors import Interrupted, RunError
-from engine.process import stop
+from engine.process import entry_points, stop
 from engine.process.calls import Call
-from engine.process.entry_points import RANK_IMPORTS
 from engine.process.launcher import Launcher
 from engine.storage.logs import log_to_stderr
 from engine.training.devices import ranks
@@ -26,23 +25,21 @@ def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> 
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
     if not placement.starts_ranks:
         return function()
-    preload = [*RANK_IMPORTS, f"tasks.{task}"]
+    preload = [*entry_points.RANK_IMPORTS, f"tasks.{task}"]
     with tempfile.TemporaryDirectory(prefix="ranks-") as name, Launcher(preload) as launcher:
         calls = []
         # They meet through a file, as torch's TCP store would listen on every interface. Their
         # own connections then take free ports on loopback.
         joined = partial(_as_rank, placement, str(Path(name) / "store"), function)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
+        shared = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
+        shared["WORLD_SIZE"] = str(placement.ranks)
         for rank in range(placement.ranks):
-            environment = {
-                **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
-                **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback),
-                "WORLD_SIZE": str(placement.ranks),
-            }
+            environment = shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
             (folder := Path(name) / str(rank)).mkdir()
             calls.append(Call(launcher, folder, joined, environment=environment))
         with stop.deferred(), stop.on_second(lambda _: launcher.kill_all()):
-            ended = _watch(launcher, calls)
+            ended = _wait_for(launcher, calls)
         # The other ranks' errors only follow from the first.
         for call in sorted(ended, key=Call.ended_at):
             try:
@@ -54,7 +51,7 @@ def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> 
         return result
 
 
-def _watch(launcher: Launcher, calls: list[Call]) -> list[Call]:
+def _wait_for(launcher: Launcher, calls: list[Call]) -> list[Call]:
     """Wait for the ranks, passing signals on, and return those that ended by themselves."""
     deadline, forwarded = None, False
     while deadline is None or time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Slurm from the inside: the first and last code of a job's every task."""
+"""The code that begins and ends each task of a Slurm job."""
 
 import logging
 import os
@@ -16,9 +16,8 @@ from engine.errors import RunError, exit_status
 from engine.process import stop
 from engine.process.request import STORE_VARIABLE, RunRequest
 from engine.slurm.queue import ask
-from engine.storage import status
+from engine.storage import logs, status
 from engine.storage.folders import RunFolder
-from engine.storage.logs import log_to_stderr
 from engine.storage.provenance import provenance, requirements
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
     code = 1
     try:
         stop.listen()  # Slurm repeats its signals, and in the end it kills
-        log_to_stderr()
+        logs.log_to_stderr()
         id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if int(os.environ["SLURM_NTASKS"]) > 1:
             _become_rank(folder / "slurm" / f"{id}_{restarts}.store")
@@ -52,11 +51,8 @@ def _call(target: str, arguments: tuple[Any, ...]) -> None:
 
 def _become_rank(store: Path) -> None:
     """Set the variables that torchrun would. The ranks meet through a file, and need no port."""
-    os.environ["RANK"], os.environ["WORLD_SIZE"] = (
-        os.environ["SLURM_PROCID"],
-        os.environ["SLURM_NTASKS"],
-    )
-    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    for ours, slurms in {"RANK": "PROCID", "LOCAL_RANK": "LOCALID", "WORLD_SIZE": "NTASKS"}.items():
+        os.environ[ours] = os.environ[f"SLURM_{slurms}"]
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # Slurm has shared out the cores already
     os.environ[STORE_VARIABLE] = str(store)
 

@@ -31,7 +31,7 @@ def job_name(task: str, folder: Path) -> str:
 
 
 def jobs() -> dict[str, Queued]:
-    """Our user's newest job of each name. Slurm forgets one a few minutes after its end."""
+    """Return this user's newest job of each name. Slurm forgets a job minutes after its end."""
     options = ["--all", "--states=all", f"--user={os.getuid()}", "--sort=V,i"]
     lines = ask("squeue", "--noheader", *options, "--format=%i|%T|%r|%j").splitlines()
     rows = [line.split("|", 3) for line in lines if line.count("|") >= 3]

@@ -56,8 +56,8 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
     """Call "module:function" in a job, whose logs go to `folder`/slurm. Returns the job's id."""
     import submitit
 
-    slurm = config.slurm
-    tasks = max(1, slurm.gpus) if slurm.nodes > 1 else 1  # on one node, we start the ranks
+    slurm, gpus = config.slurm, config.slurm.gpus
+    tasks = max(1, gpus) if slurm.nodes > 1 else 1  # on one node, we start the ranks
     cpus = slurm.cpus and max(1, slurm.cpus // tasks)
     python = shlex.join([sys.executable, "-S", "-c", _HOLDING_THE_WARNING])
     executor = submitit.SlurmExecutor(folder / "slurm", python=python)
@@ -67,9 +67,7 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
         nodes=slurm.nodes,
         ntasks_per_node=tasks,
         cpus_per_task=cpus,
-        gres=":".join(filter(None, ["gpu", slurm.gpu_type, str(slurm.gpus)]))
-        if slurm.gpus
-        else None,
+        gres=":".join(filter(None, ["gpu", slurm.gpu_type, str(gpus)])) if gpus else None,
         mem=slurm.memory_mb and f"{slurm.memory_mb}M",
         time=slurm.minutes,
         wckey=None,
@@ -97,7 +95,7 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
 
 @contextlib.contextmanager
 def _own_environment(slurm: Slurm) -> Iterator[None]:
-    """Without the variables that would overrule the script, or that describe a job around us."""
+    """Hide the variables that would overrule the script, or that describe a job around us."""
     flags = [*_OURS, *(flag.upper().replace("-", "_") for flag in slurm.options)]
     flags += ["PARTITION"] if slurm.partition else []
     flags += ["MEM_PER_NODE"] if slurm.memory_mb else []

@@ -48,7 +48,7 @@ class Curves:
         _append(self.events, _tensorboard_records(rows, first=True))
 
     def append(self, row: Row) -> None:
-        """Without a `rewind`, an earlier attempt's curves are each kept up to their new start."""
+        """Add a row. Without a `rewind`, an earlier attempt's curves are kept up to its step."""
         if not self.is_writer:
             return
         if self.events is None:
@@ -66,7 +66,7 @@ class Curves:
         _append(self.events, _tensorboard_records([row]))
 
     def sync(self) -> None:
-        """Before a checkpoint, so that a power cut cannot leave it ahead of the curves."""
+        """Flush the curves to disk, so that a power cut cannot leave a checkpoint ahead of them."""
         with files.writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
@@ -77,7 +77,7 @@ def _append(path: Path, data: bytes) -> None:
 
 
 def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
-    """SummaryWriter would add a thread, which hangs on a full disk and loses events on a kill."""
+    """Encode rows as events. SummaryWriter's thread would hang on a full disk, and lose some."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -97,6 +97,6 @@ def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
 
 
 def scalars(row: Mapping[str, Any]) -> dict[str, float]:
-    """A row's metrics. The null that JSON has for NaN becomes NaN again."""
+    """Return a row's metrics. The null that JSON has for NaN becomes NaN again."""
     metrics = {name: value for name, value in row.items() if name not in ("step", "epoch")}
     return {name: math.nan if value is None else value for name, value in metrics.items()}

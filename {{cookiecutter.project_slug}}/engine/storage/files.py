@@ -40,18 +40,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def remove_partials(folder: Path) -> None:
-    for partial in folder.glob(".*.partial"):
-        partial.unlink()
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def to_json(data: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
+    """Return strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(data), indent=indent, ensure_ascii=False)
 
 
@@ -66,7 +61,7 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_record(path: Path, supported_version: int) -> dict[str, Any]:
-    """A JSON object that we wrote; empty if there is no such file."""
+    """Read a JSON object that we wrote, or return an empty one if there is no such file."""
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         version = record["format_version"]

@@ -36,7 +36,7 @@ class Folder:
         files.write_record(self.record_file, {"format_version": self.format_version} | record)
 
     def refuse_foreign(self) -> None:
-        """Never write among files that are not ours."""
+        """Refuse a folder that holds other files than a run's or a sweep's."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a {self.kind} folder.")
         if not self.record() and not self.lock_file.exists() and any(self.path.glob("*")):
@@ -49,11 +49,12 @@ class Folder:
         """Tell whether its lock is held. Asking takes it briefly, so wait for other askers."""
         if not self.lock_file.exists() or not os.access(self.lock_file, os.W_OK):
             return False
-        with locks.holding(self.lock_file, wait_seconds) as free:
-            return not free
+        if is_free := locks.acquire(self.lock_file, wait_seconds):
+            locks.release(self.lock_file)
+        return not is_free
 
-    def refuse_live(self) -> None:
-        if self.is_live(wait_seconds=0.5):
+    def refuse_live(self, wait_seconds: float = 0.5) -> None:
+        if self.is_live(wait_seconds):
             raise self._in_use()
 
     def _in_use(self) -> InputError:
@@ -64,17 +65,18 @@ class Folder:
         )
 
     @contextlib.contextmanager
-    def owned(self, wait_seconds: float = 0.5) -> Iterator[None]:
+    def owned(self) -> Iterator[None]:
         """Hold the folder's lock. The wait lets a process that is just now dying let go."""
         self.refuse_foreign()
         try:
-            acquired = locks.acquire(self.lock_file, wait_seconds)
+            acquired = locks.acquire(self.lock_file, wait_seconds=0.5)
         except OSError as error:
             raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
         if not acquired:
             raise self._in_use()
         try:
-            files.remove_partials(self.path)
+            for partial in self.path.glob(".*.partial"):  # left by a killed `atomic_write`
+                partial.unlink()
             yield
         finally:
             locks.release(self.lock_file)
@@ -125,7 +127,7 @@ class RunFolder(Folder):
         return "interrupted" if status == "running" and not self.is_live() else status
 
     def is_finished(self) -> bool:
-        """False for a completed trial whose `Task.finish` has not run, as it was no winner."""
+        """Tell whether `Task.finish` has run, which in a sweep it does for the winners only."""
         return self.record().get("finished") is not False
 
 
@@ -144,7 +146,6 @@ def new_folder(parent: Path, label: str) -> Path:
                 path.mkdir()
                 break
     except OSError as error:
-        raise InputError(
-            f"output_dir: cannot make a folder in {parent}: {error.strerror}."
-        ) from None
+        message = f"output_dir: cannot make a folder in {parent}: {error.strerror}."
+        raise InputError(message) from None
     return path

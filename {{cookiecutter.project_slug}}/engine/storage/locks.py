@@ -13,7 +13,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -43,17 +42,6 @@ def release(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def holding(path: Path, wait_seconds: float = 0.0) -> Iterator[bool]:
-    """Try to hold the lock for the length of the block, and say whether that worked."""
-    acquired = acquire(path, wait_seconds)
-    try:
-        yield acquired
-    finally:
-        if acquired:
-            release(path)
-
-
 def _try_lock(descriptor: int, path: Path) -> bool:
     try:
         if sys.platform == "win32":
@@ -72,7 +60,7 @@ def _try_lock(descriptor: int, path: Path) -> bool:
 
 
 def cache_dir() -> Path:
-    """Where this user's runs leave what concerns the machine rather than one project."""
+    """Return the folder for this user's locks and measurements, which all projects share."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ml-template"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +69,7 @@ def cache_dir() -> Path:
 
 @functools.cache
 def _scratch_dir() -> Path:
-    """Some clusters mount home read-only on their compute nodes."""
+    """Make a private cache, since some clusters mount home read-only on their compute nodes."""
     log.warning("~/.cache is read-only: set XDG_CACHE_HOME so that your runs can see each other.")
     return Path(tempfile.mkdtemp(prefix="ml-template-"))
 

@@ -35,12 +35,11 @@ def log_to_stderr(level: int = logging.INFO) -> None:
 
 @contextlib.contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """CRITICAL lines go to the file alone: they are errors that stderr gets on the way out."""
+    """Log to a file too. CRITICAL lines go there alone, since stderr gets those errors at exit."""
     handler = _Lines(path)
     is_stderr = path.exists() and os.path.samestat(path.stat(), os.fstat(2))  # as in a trial
-    if not is_stderr:
-        for logger in _LOGGERS:
-            logger.addHandler(handler)
+    for logger in [] if is_stderr else _LOGGERS:
+        logger.addHandler(handler)
     try:
         yield
     finally:

@@ -34,7 +34,7 @@ def provenance() -> dict[str, Any]:
 
 
 def requirements() -> str:
-    """For pip. What did not come from an index, such as this project, is only a comment."""
+    """Return the text of requirements.txt. Packages from a path or a URL are only comments."""
     pins = [f"{'# ' * own}{name}=={version}" for name, (version, own) in _installed().items()]
     return "\n".join([f"# Python {platform.python_version()}", *pins, ""])
 
@@ -55,7 +55,6 @@ def _installed() -> dict[str, tuple[str, bool]]:
     for package in importlib.metadata.distributions():  # in the order of sys.path
         if package.read_text("METADATA"):  # not this project's own egg-info
             about, is_own = package.metadata, package.read_text("direct_url.json") is not None
-            found.setdefault(
-                re.sub(r"[-.]", "_", about["Name"].lower()), (about["Version"], is_own)
-            )
+            name = re.sub(r"[-.]", "_", about["Name"].lower())
+            found.setdefault(name, (about["Version"], is_own))
     return dict(sorted(found.items()))

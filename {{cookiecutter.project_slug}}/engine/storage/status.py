@@ -19,8 +19,8 @@ def running(folder: RunFolder, **fields: Any) -> None:
     folder.update(status="running", error=None, metrics={}, **fields)
 
 
-def completed(folder: RunFolder, **fields: Any) -> None:
-    folder.update(status="completed", error=None, **fields)
+def completed(folder: RunFolder, metrics: dict[str, float], **fields: Any) -> None:
+    folder.update(status="completed", error=None, metrics=metrics, **fields)
 
 
 def ended(folder: RunFolder, status: str, error: str | None, **fields: Any) -> None:

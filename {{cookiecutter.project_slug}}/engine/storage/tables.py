@@ -1,11 +1,10 @@
 """CSV that a spreadsheet shows as it was meant."""
 
 import csv
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+from engine.config.syntax import NUMBER
 
 
 def write_csv(out: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
@@ -15,9 +14,9 @@ def write_csv(out: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, A
 
 
 def _cell(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
-    if value.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(value):
+    if value.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(value):
         value = f"'{value}"
     return value.replace("\r", "\n")  # unquoted, a lone CR would start a row

@@ -14,7 +14,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from engine.config.sections import Select
-from engine.storage import files
 from engine.sweep.backends.base import RunningTrial
 from engine.sweep.records.results import PointScore, columns_of
 from engine.sweep.records.trials import Trial, brief, described
@@ -76,9 +75,8 @@ class Display:
             trial = each.request.trial
             epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
             state = each.state() + (f", epoch {epoch}" if epoch else "")
-            table.add_row(
-                *map(Text, [str(trial.number), state, brief(score), described(trial.point)])
-            )
+            cells = [str(trial.number), state, brief(score), described(trial.point)]
+            table.add_row(*map(Text, cells))
         footer = Table.grid(padding=(0, 1))
         footer.add_row(ProgressBar(self.total, self.done, width=30), self.progress())
         self.live.update(Group(table, footer), refresh=True)
@@ -93,7 +91,7 @@ def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
 
 
 def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None:
-    """A line for each group: its winner's scores, folder and point."""
+    """Log a line for each group, with its winner's scores, folder and point."""
     log.info(f"\nBest by {select.metric} ({select.mode}) for each {key}:")
     names = columns_of(rows)
     scores = [name for name in names if name == select.metric or name.startswith("test/")]
@@ -104,10 +102,3 @@ def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None
         table.add_row(*(Text(brief(row.get(name))) for name in [*columns, "error"]))
     for line in Console(width=10_000).render_lines(table, pad=False):
         log.info("".join(segment.text for segment in line).rstrip())
-
-
-def first_error(trial: Trial) -> str:
-    log_file = trial.folder.log_file
-    return (
-        f"Trial {trial.number}: {trial.error}\nThe end of {log_file}:\n{files.tail(log_file, 25)}"
-    )

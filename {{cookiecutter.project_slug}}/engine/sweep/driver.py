@@ -4,8 +4,7 @@ import logging
 import statistics
 import time
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.config.sections import Select
@@ -13,13 +12,8 @@ from engine.config.syntax import parse_value
 from engine.process import stop
 from engine.process.request import RunRequest
 from engine.storage.status import FAILURES
-from engine.sweep.backends.base import (
-    Backend,
-    FinishRequest,
-    RunningTrial,
-    TrialRequest,
-    request_for,
-)
+from engine.sweep.backends import base
+from engine.sweep.backends.base import Backend, RunningTrial, TrialRequest
 from engine.sweep.backends.capacity import Capacity
 from engine.sweep.display import Display
 from engine.sweep.records import results
@@ -31,27 +25,26 @@ from engine.sweep.search.samplers import samplers_for
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Driver:
-    def __init__(
-        self,
-        folder: SweepFolder,
-        plan: Plan,
-        select: Select,
-        capacity: Capacity,
-        request: RunRequest,
-        retry_failed: bool,
-        skipped: Mapping[str, str],
-    ) -> None:
-        """Each trial gets `request` with its point on top. Groups in `skipped` are left out."""
-        self.folder, self.plan, self.select = folder, plan, select
-        self.capacity, self.request, self.settings = capacity, request, plan.settings
+    """Starts the waiting trials as room frees up, and records each one's end."""
+
+    folder: SweepFolder
+    plan: Plan
+    select: Select
+    capacity: Capacity
+    request: RunRequest  # each trial gets it with its point on top
+    problems: dict[str, str]  # why a group has no winner; those given here are left out
+    retry_failed: bool
+
+    def __post_init__(self) -> None:
+        plan, self.settings = self.plan, self.plan.settings
         self.seeds = len(plan.seeds)
-        self.problems = dict(skipped)
-        numbers = [n for n in range(plan.trials) if plan.locate(n)[1] not in skipped]
+        numbers = [n for n in range(plan.trials) if plan.locate(n)[1] not in self.problems]
         self.total = len(numbers)
-        self.trials = folder.trials()
+        self.trials = self.folder.trials()
         for trial in self.trials.values():
-            if retry_failed and trial.status in FAILURES:
+            if self.retry_failed and trial.status in FAILURES:
                 trial.failures = 0
                 if not trial.has_progress():  # it starts over, with the task's defaults of today
                     trial.folder.config_file.unlink(missing_ok=True)
@@ -60,7 +53,7 @@ class Driver:
         self.failed_now: list[Trial] = []
         self.next_write = 0.0
         self.winners: dict[str, results.PointScore] = {}
-        self.samplers = samplers_for(plan, self.trials.values(), select)
+        self.samplers = samplers_for(plan, self.trials.values(), self.select)
         for number in self.trials:
             if number % self.seeds == 0:
                 self.tell_study(number)
@@ -78,9 +71,8 @@ class Driver:
                     self.work_off(backend, display)
 
     def work_off(self, backend: Backend, display: Display) -> None:
-        found = {
-            n for n in self.waiting if n in self.trials and backend.has_job(self.request_of(n))
-        }
+        begun = self.trials.keys() & self.waiting
+        found = {n for n in begun if backend.has_job(self.request_of(n))}
         self.waiting = deque(number for number in self.waiting if number not in found)
         self.running += [self.start(backend, number) for number in sorted(found)]
         unwritten = True
@@ -108,7 +100,7 @@ class Driver:
         return bool(self.waiting) and not stop.requested() and not self.has_given_up()
 
     def has_given_up(self) -> bool:
-        """Not before each group has had a try."""
+        """Tell whether too many trials have failed and none completed. Each group gets a try."""
         one_round = len(self.plan.groups) * self.seeds if self.plan.group_key else 0
         enough = max(self.settings.give_up_after, one_round)
         return len(self.failed_now) >= enough and not any(
@@ -128,20 +120,17 @@ class Driver:
                 point = siblings[0].point
             else:
                 point = self.plan.in_group(group, self.samplers[group].point(index))
-            own_seed = (
-                parse_value(point["seed"]).data() if "seed" in point else self.plan.config.seed
-            )
-            folder = self.folder.trial_folder(number)
-            self.trials[number] = Trial(number, folder, point, own_seed if seed is None else seed)
+            if seed is None:
+                seed = parse_value(point.get("seed", str(self.plan.config.seed))).data()
+            self.trials[number] = Trial(number, self.folder.trial_folder(number), point, seed)
         return backend.start(self.request_of(number))
 
     def request_of(self, number: int) -> TrialRequest:
         trial = self.trials[number]
         overrides = self.plan.overrides(trial.point, self.plan.locate(number)[2])
         run = replace(self.request, layers=[*self.request.layers, *overrides])
-        return request_for(
-            trial, replace(run, run_dir=trial.folder.path, cores=self.capacity.cores)
-        )
+        run = replace(run, run_dir=trial.folder.path, cores=self.capacity.cores)
+        return base.request_for(trial, run)
 
     def prune(self) -> None:
         for each in self.running:
@@ -154,7 +143,7 @@ class Driver:
 
     def conclude(self, ended: RunningTrial, display: Display) -> None:
         trial, problem = ended.request.trial, ended.conclude()
-        if isinstance(ended.request, FinishRequest):
+        if isinstance(ended.request, base.FinishRequest):
             if not trial.folder.is_finished():
                 group = trial.group(self.plan.group_key)
                 self.problems[group] = f"trial {trial.number} has no final model: {problem}"
@@ -171,12 +160,10 @@ class Driver:
 
     def same_point(self, number: int) -> list[Trial]:
         first = number - number % self.seeds
-        return [
-            self.trials[each] for each in range(first, first + self.seeds) if each in self.trials
-        ]
+        return [self.trials[n] for n in range(first, first + self.seeds) if n in self.trials]
 
     def tell_study(self, number: int) -> None:
-        """Once all of a point's seeds have ended."""
+        """Give a point's mean score to Optuna, once all of its seeds have ended."""
         trials, study = self.same_point(number), self.samplers[self.plan.locate(number)[1]].study
         if study and sum(self.is_settled(trial.number) for trial in trials) == self.seeds:
             scores = [s for trial in trials if (s := trial.score(self.select.metric)) is not None]
@@ -187,7 +174,7 @@ class Driver:
         return results.rank(self.trials.values(), self.select, self.seeds)
 
     def write_results(self) -> None:
-        """Rewriting them is slow with thousands of trials, so it gets a share of the time."""
+        """Rewrite the result files. With thousands of trials that is slow, so it is rationed."""
         started, plan = time.monotonic(), self.plan
         keys = list(plan.in_group("", dict.fromkeys(plan.dimensions, "")))
         table = results.table(self.trials.values(), keys)

@@ -18,13 +18,9 @@ from engine.process.calls import call
 from engine.process.launcher import Launcher
 from engine.process.request import RunRequest, SweepCheck
 from engine.slurm import submit
-from engine.storage.folders import is_sweep, new_folder
-from engine.storage.status import FAILURES
-from engine.sweep.backends import capacity
-from engine.sweep.backends.base import Backend
-from engine.sweep.backends.local import LocalBackend
-from engine.sweep.backends.slurm import SlurmBackend
-from engine.sweep.display import first_error, log_groups, log_leaderboard
+from engine.storage import files, folders, status
+from engine.sweep.backends import base, capacity, local, slurm
+from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
 from engine.sweep.records.trials import SweepFolder, Trial, shown
 from engine.sweep.search.plan import Plan
@@ -36,59 +32,50 @@ log = logging.getLogger(__name__)
 def sweep(
     plan: Plan, request: RunRequest, folder: SweepFolder | None, retry_failed: bool
 ) -> dict[str, Any]:
-    """Returns the result for stdout."""
+    """Start or continue a sweep, and return the result for stdout."""
     with contextlib.ExitStack() as stack:
         saved = folder.record() if folder else {}
         if on_slurm := plan.settings.backend == "slurm":
-            _require_slurm(plan, folder)
+            submit.require(plan.config, folder.path if folder else plan.config.output_dir)
+            if plan.config.slurm.nodes > 1:
+                raise InputError("A trial runs on one node, so slurm.nodes must be 1 in a sweep.")
         earlier: dict[str, Any] = {}
         if folder and saved:
             stack.enter_context(folder.owned())
             trials = list(folder.trials().values())
             plan, earlier = _continuing(folder, plan, trials)
-            if not on_slurm:  # whose jobs go on
-                _wait_until_ended(trials)
+            for trial in trials:  # the last driver's supervisor may still be ending some
+                if trial.status == "running" and not on_slurm:
+                    trial.folder.refuse_live(wait_seconds=10)
         elif folder:
             folder.refuse_foreign()
         preload = [*entry_points.TRIAL_IMPORTS, f"tasks.{plan.config.task}"]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
-        plan = _with_groups(launcher, plan)
-        checked: SweepCheck = _check(launcher, plan, earlier, dry=False)
+        plan, checked = _check(launcher, plan, earlier, dry=False)
         skipped = checked.skipped
         for group, reason in skipped.items():
             log.warning(f"{plan.group_key}={shown(group)} is left out: {reason}")
         groups = [group for group in plan.groups if group not in skipped]
         data_mb, data = _try_data(launcher, plan, groups[0], earlier)
         total = plan.trials // len(plan.groups) * len(groups)
-        backend: Backend
-        if on_slurm:
-            backend, room = SlurmBackend(plan.config), capacity.on_slurm(plan.settings, total)
-        else:
-            backend = LocalBackend(launcher, plan.settings)
-            needs = checked.cores, checked.devices, checked.gpus, data_mb
-            room = capacity.divide(plan.settings, total, *needs)
+        backend: base.Backend = local.LocalBackend(launcher, plan.settings)
+        backend = slurm.SlurmBackend(plan.config) if on_slurm else backend
+        room = capacity.divide(plan.settings, total, checked, data_mb)
 
         label = f"{plan.config.task}-sweep"
-        folder = folder or SweepFolder(new_folder(plan.config.output_dir, label))
+        folder = folder or SweepFolder(folders.new_folder(plan.config.output_dir, label))
         if not saved:
             stack.enter_context(folder.owned())
             if folder.record():
                 raise InputError(f"Another sweep has just taken {folder.path}.")
             folder.save_originals(request.originals)
         log.info(f"Sweeping in {folder.path}.")
-        folder.update(
-            host=platform.node(),
-            pid=os.getpid(),
-            select=checked.select.model_dump(),
-            first_config=checked.first_config,
-            data=data,
-            checksum=checked.checksum,
-            skipped=skipped,
-            **plan.to_record(),
-        )
+        record = {"host": platform.node(), "pid": os.getpid(), "select": dict(checked.select)}
+        record |= {"first_config": checked.first_config, "data": data, "checksum": checked.checksum}
+        folder.update(**record, skipped=skipped, **plan.to_record())
         request = replace(request, layers=plan.layers, originals=folder.originals())
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)
-        driver = Driver(folder, plan, checked.select, room, request, retry_failed, skipped)
+        driver = Driver(folder, plan, checked.select, room, request, dict(skipped), retry_failed)
         driver.run(backend)
 
         if plan.group_key:
@@ -103,16 +90,10 @@ def sweep(
         return _outcome(driver, resume)
 
 
-def _require_slurm(plan: Plan, folder: SweepFolder | None) -> None:
-    submit.require(plan.config, folder.path if folder else plan.config.output_dir)
-    if plan.config.slurm.nodes > 1:
-        raise InputError("A trial runs on one node, so slurm.nodes must be 1 in a sweep.")
-
-
 def _continuing(
     folder: SweepFolder, plan: Plan, trials: list[Trial]
 ) -> tuple[Plan, dict[str, Any]]:
-    """The plan to go on with, and the record that new trials must match once any has trained."""
+    """Return the plan to go on with, and the record that new trials must match, if any trained."""
     saved = folder.record()
     so_far = max((trial.number + 1 for trial in trials), default=0)
     plan = plan.continuing(Plan.from_record(saved), so_far, folder.path)
@@ -126,33 +107,17 @@ def _continuing(
     return plan, saved
 
 
-def _wait_until_ended(trials: list[Trial]) -> None:
-    """The last driver's supervisor may still be ending those that were running."""
-    for trial in trials:
-        if trial.status == "running":
-            with trial.folder.owned(wait_seconds=10):
-                pass
-
-
-def _ask_task(launcher: Launcher, plan: Plan, target: str, *arguments: Any) -> Any:
-    """In a disposable child, since it takes the task's code and with it torch."""
+def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Plan, SweepCheck]:
+    """Find the groups and check the points in child processes, since that imports the task."""
     try:
-        return call(launcher, target, *arguments)
+        if plan.lacks_groups():
+            layers = [*plan.layers, *plan.overrides(next(plan.corners()))]
+            found = call(launcher, entry_points.FIND_VALUES, layers, plan.settings.for_each)
+            plan = Plan(plan.layers, plan.space, found)
+        points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
+        return plan, call(launcher, entry_points.CHECK_SWEEP, plan.layers, points, dry, earlier)
     except ChildProcessError as error:
         raise RunError(f"Importing or preparing tasks/{plan.config.task} failed. {error}") from None
-
-
-def _with_groups(launcher: Launcher, plan: Plan) -> Plan:
-    if not plan.lacks_groups():
-        return plan
-    layers = [*plan.layers, *plan.overrides(next(plan.corners()))]
-    found = _ask_task(launcher, plan, entry_points.FIND_VALUES, layers, plan.settings.for_each)
-    return Plan(plan.layers, plan.space, found)
-
-
-def _check(launcher: Launcher, plan: Plan, earlier: dict[str, Any], dry: bool) -> Any:
-    points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
-    return _ask_task(launcher, plan, entry_points.CHECK_SWEEP, plan.layers, points, dry, earlier)
 
 
 def _try_data(launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any]) -> Any:
@@ -168,15 +133,16 @@ def _try_data(launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any
 
 def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     trials = [driver.trials[number] for number in sorted(driver.trials)]
-    failed = [trial for trial in trials if trial.status in FAILURES]
+    failed = [trial for trial in trials if trial.status in status.FAILURES]
     if all(trial.status == "interrupted" for trial in trials):
         raise RunError(f"Every trial was stopped from outside. To finish them: {resume}")
     if not any(trial.status == "completed" for trial in trials):
+        first = (failed or trials)[0]
         left = f"{len(driver.waiting)} were not started (sweep.give_up_after). To go on: {resume}\n"
         raise RunError(
-            f"{len(failed)} trial(s) failed and none completed. "
-            f"{first_error((failed or trials)[0])}\n{left if driver.waiting else ''}"
-            f"After a fix in the code: {resume} --retry-failed"
+            f"{len(failed)} trial(s) failed and none completed. Trial {first.number}: {first.error}"
+            f"\nThe end of {first.folder.log_file}:\n{files.tail(first.folder.log_file, 25)}\n"
+            f"{left if driver.waiting else ''}After a fix in the code: {resume} --retry-failed"
         )
     if failed:
         log.warning(f"{len(failed)} trial(s) failed. To run them again: {resume} --retry-failed")
@@ -199,24 +165,19 @@ def _summary(driver: Driver, group: str) -> dict[str, Any] | None:
     if not (best := driver.winners.get(group)):
         return None
     trial = best.trials[0]
-    return {
-        "run": str(trial.folder.path),
-        "point": {key: shown(text) for key, text in trial.point.items()},
-        driver.select.metric: best.mean,
-        "spread": best.spread,
-        "metrics": trial.metrics,
-    }
+    point = {key: shown(text) for key, text in trial.point.items()}
+    scores = {driver.select.metric: best.mean, "spread": best.spread, "metrics": trial.metrics}
+    return {"run": str(trial.folder.path), "point": point, **scores}
 
 
 def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
-    """For --dry-run: validates as a sweep does, and gives a line for each trial."""
+    """Validate as a sweep does, and yield a line for each trial, for --dry-run."""
     trials = folder.trials() if folder else {}
     earlier: dict[str, Any] = {}
     if folder and folder.record():
         plan, earlier = _continuing(folder, plan, list(trials.values()))
     with Launcher() as launcher:
-        plan = _with_groups(launcher, plan)
-        _check(launcher, plan, earlier, dry=True)
+        plan, _ = _check(launcher, plan, earlier, dry=True)
     known = {number // len(plan.seeds): trial.point for number, trial in trials.items()}
     samplers = samplers_for(plan, trials.values(), None)
     for number in range(plan.trials):
@@ -230,7 +191,7 @@ def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
 
 
 def existing(path: Path) -> SweepFolder:
-    if not is_sweep(path):
+    if not folders.is_sweep(path):
         hint = " It is a run: use train.py --resume." if (path / "run.json").exists() else ""
         raise InputError(f"{path} is not a sweep folder: it has no sweep.json.{hint}")
     return SweepFolder(path.absolute())

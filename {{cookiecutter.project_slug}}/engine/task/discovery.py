@@ -17,7 +17,7 @@ from engine.task.base import Task
 
 def find_task(name: str) -> type[Task]:
     """Import `tasks/<name>`, and return the one task class that it defines or exports."""
-    # A task's `torch.cuda.is_available()` must not start CUDA before a card has been chosen.
+    # A task's `torch.cuda.is_available()` must not start CUDA before a GPU has been chosen.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     collecting = gc.isenabled()
     gc.disable()  # collections find nothing while torch is imported, and slow it down

@@ -152,7 +152,7 @@ def take(data: Any, rows: slice | int) -> Any:
 
 
 def _is_graph_batch(leaf: Any) -> bool:
-    """PyG's `Batch` can be taken apart, unless it was given further attributes afterwards."""
+    """Recognise a PyG `Batch` that can be taken apart, as it got no attributes afterwards."""
     slices = getattr(leaf, "_slice_dict", None)
     if not slices or not hasattr(leaf, "from_data_list"):
         return False

@@ -19,9 +19,8 @@ from torch.utils.data import Dataset, default_collate
 
 from engine.config.sections import Config
 from engine.errors import InputError
-from engine.task import nested
+from engine.task import nested, source
 from engine.task.base import Task
-from engine.task.source import BatchSource
 
 _CANNOT_STACK = ("default_collate", "equal size", "not resizable", "KeyError")
 
@@ -38,7 +37,7 @@ class SupervisedHooks(Task):
     splittable: bool = True
     """Set this to False where the samples of a batch interact, as in a contrastive loss.
 
-    The engine then never cuts a batch into pieces, so running out of memory is an error.
+    Running out of memory is then an error. Under DDP, each rank still has only its part of a batch.
     """
 
     def __init__(self, config: Config) -> None:
@@ -46,7 +45,7 @@ class SupervisedHooks(Task):
         self.info = {}
 
     @abstractmethod
-    def load_data(self) -> Mapping[str, Dataset[Any] | BatchSource]:
+    def load_data(self) -> Mapping[str, Dataset[Any] | source.BatchSource]:
         """Return the "train", "val" and perhaps "test" sets of `(inputs, target)` samples."""
 
     @abstractmethod
@@ -60,8 +59,8 @@ class SupervisedHooks(Task):
     def loss_count(self, inputs: Any, targets: Any) -> float | Tensor:
         """Return how many things `loss` is the mean of, such as the tokens that are no padding.
 
-        Pieces, accumulated batches, ranks and evaluation are weighted by it. Where you define it,
-        an unreduced loss is summed and divided by it.
+        Micro-batches, accumulated batches, ranks and evaluation are weighted by it. An unreduced
+        loss is then summed and divided by it, so it must be zero at the padding.
         """
         return nested.sample_count((inputs, targets))
 

@@ -34,26 +34,21 @@ _HARMLESS += [
 
 def save(path: Path, state: dict[str, Any]) -> None:
     """Write a checkpoint, which replaces the old one only once it is whole."""
-    portable = {key: _portable(value, f"{path.name}: {key}") for key, value in state.items()}
+    state = {key: portable(value, f"{path.name}: {key}") for key, value in state.items()}
     with files.atomic_write(path) as partial, partial.open("wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **portable}, file)
+        torch.save({"format_version": FORMAT_VERSION, **state}, file)
 
 
-def check_storable(state: Any, name: str) -> None:
-    """Find out before training, not at the first resume, that a checkpoint would not load."""
-    _portable(state, name)
-
-
-def _portable(value: Any, name: str) -> Any:
-    """Return `value` in a form that plain `torch.load` opens on any machine."""
+def portable(value: Any, name: str) -> Any:
+    """Return `value` in a form that plain `torch.load` opens on any machine, or refuse it."""
     if type(value) in (int, float, bool, str, type(None)):
         return value
     if isinstance(value, Tensor):
         return value.cpu().contiguous() if value.layout == torch.strided else value.cpu()
     if type(value) in (list, tuple):
-        return type(value)(_portable(item, f"{name}[{n}]") for n, item in enumerate(value))
+        return type(value)(portable(item, f"{name}[{n}]") for n, item in enumerate(value))
     if isinstance(value, dict):
-        items = {_loadable(k, name): _portable(v, f"{name}[{k!r}]") for k, v in value.items()}
+        items = {_loadable(k, name): portable(v, f"{name}[{k!r}]") for k, v in value.items()}
         if hasattr(value, "_metadata"):  # a state dict, with the versions of its modules
             vars(items := OrderedDict(items)).update(_metadata=value._metadata)
         return items

@@ -20,12 +20,11 @@ from engine.process import forks
 from engine.storage import files
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, modes, snapshot
+from engine.training import checkpoint, modes, snapshot, splitting
 from engine.training.data import batch, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.devices import ranks
 from engine.training.evaluation import CPU, Evaluator, Sums, require_metric
-from engine.training.splitting import UNCUT
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 def check_task(datasets: Datasets) -> None:
     """Check what the task declares, and compare it with what the config asks for."""
     task, config, name = datasets.task, datasets.task.config, datasets.task.config.task
-    checkpoint.check_storable(task.info, f"tasks/{name}: self.info")
+    checkpoint.portable(task.info, f"tasks/{name}: self.info")  # refuses what would not load
     if not isinstance(task.splittable, bool):
         raise InputError(f"tasks/{name}: splittable must be True or False. Rename your own.")
     try:
@@ -45,10 +44,8 @@ def check_task(datasets: Datasets) -> None:
         ) from None
     if task.splittable:
         return
-    limit, each = (
-        config.hardware.micro_batch,
-        math.ceil(config.loader.batch_size / ranks.world_size()),
-    )
+    limit = config.hardware.micro_batch
+    each = math.ceil(config.loader.batch_size / ranks.world_size())
     if limit != "auto" and (limit < each or datasets.source):
         raise InputError(
             f"hardware.micro_batch would cut batches, and tasks/{config.task} has splittable = "
@@ -85,11 +82,10 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
     """Evaluate a few samples, to find a faulty `measure` or a misspelt metric."""
     task = datasets.task
     if task.config.hardware.micro_batch != "auto" and not datasets.example().can_be_cut():
-        log.warning(f"hardware.micro_batch has no effect: {UNCUT}.")
+        log.warning(f"hardware.micro_batch has no effect: {splitting.UNCUT}.")
     if defines(task, "score"):  # only a whole pass would tell
         return
     evaluator, size = Evaluator(task, model), datasets.size("val")
-
     step = task.config.loader.eval_batch_size or task.config.loader.batch_size
 
     def measured(split: str, batches: Iterable[range]) -> Sums:

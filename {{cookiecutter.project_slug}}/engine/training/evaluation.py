@@ -16,17 +16,14 @@ from engine.process import stop
 from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
+from engine.training import losses, modes, splitting
+from engine.training.data import fingerprint, seeding
 from engine.training.data.batch import Batch, BatchIndices, evaluation_order
 from engine.training.data.datasets import Datasets
-from engine.training.data.fingerprint import Fingerprint, recognise
 from engine.training.data.loader import Loader
-from engine.training.data.seeding import reseed
 from engine.training.data.workers import why_no_workers
 from engine.training.devices import ranks
-from engine.training.losses import Weighting
 from engine.training.model import device_of
-from engine.training.modes import inferring
-from engine.training.splitting import Splitter
 
 CPU = torch.device("cpu")
 
@@ -38,8 +35,8 @@ class Evaluator:
         self, task: SupervisedHooks, model: nn.Module, kept_in_eval: set[nn.Module] | None = None
     ) -> None:
         self.task, self.model, self.kept_in_eval = task, model, kept_in_eval
-        self.device, self.weighting = device_of(model), Weighting(task)
-        self.splitter = Splitter("at a time in evaluation", splittable=task.splittable)
+        self.device, self.weighting = device_of(model), losses.Weighting(task)
+        self.splitter = splitting.Splitter("at a time in evaluation", splittable=task.splittable)
 
     def score(self, loader: Loader, split: str) -> dict[str, float]:
         """Return the metrics of "val" or "test", or none if there is no such split."""
@@ -50,13 +47,13 @@ class Evaluator:
         shares = evaluation_order(self.task, loader.datasets.size(split), split)
         own, sums = shares[ranks.rank()], Sums(self.task.config.task)
         ranks.share_buffers(self.model)
-        with inferring(self.model, self.kept_in_eval):
+        with modes.inferring(self.model, self.kept_in_eval):
             # All ranks must make the same number of all-reduce calls. Rank 0 has the most batches.
             for _, indices, batch in itertools.zip_longest(shares[0], own, loader.load(own)):
                 if signum := ranks.all_reduce_max(stop.requested())[0]:
                     raise Interrupted(signum)
                 if batch is not None:
-                    self.weighting.warn_of_padding(batch)
+                    self.weighting.warn_of_uncounted_padding(batch)
                     self.measure(indices, batch, sums)
             whole = Sums(self.task.config.task)
             for part in ranks.gather((sums.loss, sums.count, sums.values())):
@@ -69,9 +66,9 @@ class Evaluator:
         """Call the task's own `score` on rank 0. It changes nothing, so a signal may cut it off."""
         metrics: Mapping[str, float] = {}
         if ranks.rank() == 0:
-            reseed(self.task.config.seed, split, device=self.device.type)
+            seeding.reseed(self.task.config.seed, split, device=self.device.type)
             at_once = stop.deferred(deferring=False)
-            evaluating = inferring(self.model, self.kept_in_eval)
+            evaluating = modes.inferring(self.model, self.kept_in_eval)
             with evaluating, contextlib.suppress(Interrupted), at_once:
                 stop.check()
                 metrics = self.task.score(self.model, split)
@@ -86,7 +83,7 @@ class Evaluator:
             # Each batch gets noise of its own, and the same in every validation. The first takes
             # the seed of a task's own `score`.
             first = [int(indices.rows[0])] if indices.rows[0] else []
-            reseed(self.task.config.seed, indices.split, *first, device=self.device.type)
+            seeding.reseed(self.task.config.seed, indices.split, *first, device=self.device.type)
             return [self._measure_piece(piece) for piece in pieces]
 
         for part in self.splitter.run(forward, [batch]):
@@ -145,12 +142,12 @@ def require_metric(metric: str, known: Sequence[str]) -> None:
 
 
 def evaluate(
-    task: SupervisedHooks, model: nn.Module, split: str, trained_on: Fingerprint
+    task: SupervisedHooks, model: nn.Module, split: str, trained_on: fingerprint.Fingerprint
 ) -> dict[str, float]:
     """Load the task's data and score a trained model on it, as evaluate.py does."""
     info, task.info = task.info, {}  # the checkpoint's, while `load_data` fills in today's
     datasets = Datasets(task)
-    recognise(datasets, trained_on)
+    fingerprint.recognise(datasets, trained_on)
     task.info = info
     workers = task.config.loader.num_workers
     if workers == "auto":  # one pass does not repay a measurement

@@ -34,11 +34,9 @@ def init_from(model: nn.Module, path: Path) -> None:
         raise InputError(f"train.init_from: nothing in {path} fits the model.{report}")
     own.update(fitting)  # `own` also carries the modules' versions, which some insist on
     model.load_state_dict(own)
-    level = logging.WARNING if report else logging.INFO
     source = f"{path}, without the prefix {prefix!r}" if prefix else path
-    log.log(
-        level, f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}.{report}"
-    )
+    loaded = f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}.{report}"
+    log.log(logging.WARNING if report else logging.INFO, loaded)
 
 
 def _fitting(given: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -111,7 +109,7 @@ def _why_refused(path: Path, start: bytes, error: Exception) -> str:
 
 
 def _unwrapped(key: str, own: Collection[str]) -> str:
-    """Wrappers nest in any order, and a real submodule may be called `module` too."""
+    """Strip wrappers' prefixes. They nest in any order, and a real submodule may be `module`."""
     bare = key.replace("_orig_mod.", "")
     while bare not in own and bare.startswith("module."):
         bare = bare.removeprefix("module.")

@@ -18,14 +18,9 @@ from engine.process import stop
 from engine.storage.curves import Curves
 from engine.task.base import Run
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, evaluation
-from engine.training.assembly import assemble
+from engine.training import assembly, checkpoint, evaluation, losses, progress, schedule
 from engine.training.data.feeds import feed_for
-from engine.training.devices import ranks
-from engine.training.devices.choosing import Placement
-from engine.training.losses import LossMeter, diverged
-from engine.training.progress import Progress
-from engine.training.schedule import RateSchedule
+from engine.training.devices import choosing, ranks
 from engine.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -35,9 +30,9 @@ log = logging.getLogger(__name__)
 class TrainingRun(Run):
     """The `Run` that the runner gives every task. Its further fields are for this loop alone."""
 
-    placement: Placement
+    placement: choosing.Placement
     curves: Curves
-    note_resolved: Callable[[dict[str, Any], bool], None]  # what each `auto` became; is it exact?
+    note_resolved: Callable[[dict[str, Any], bool], None]  # puts what `auto` became in run.json
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
         """Add a point to the curves."""
@@ -61,13 +56,13 @@ class Trainer:
     def __init__(self, task: SupervisedHooks, run: TrainingRun) -> None:
         self.task, self.run, self.config = task, run, task.config
         saved = checkpoint.load_last(run.dir)
-        parts = assemble(task, torch.device(run.device), saved or {}, run.dir)
+        parts = assembly.assemble(task, torch.device(run.device), saved or {}, run.dir)
         self.fingerprint, self.evaluator = parts.fingerprint, parts.evaluator
         self.model = parts.model
         self.stepper = Stepper(task, self.model, run.placement.strategy, self.evaluator.weighting)
         self.feed = feed_for(parts.datasets, self.model, run.placement)
-        self.schedule = RateSchedule(self.config, self.feed.steps_per_epoch)
-        self.at, self.losses, self.saved_at = Position(), LossMeter(), time.monotonic()
+        self.schedule = schedule.RateSchedule(self.config, self.feed.steps_per_epoch)
+        self.at, self.losses, self.saved_at = Position(), losses.LossMeter(), time.monotonic()
         self.resumed_with = saved and {"micro_batch": saved["micro_batch"]}
         if saved:
             self._load_state_dict(saved)
@@ -82,7 +77,10 @@ class Trainer:
         with self.feed.loader:
             # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
             total_steps = train.epochs * self.feed.steps_per_epoch
-            with stop.deferred(), Progress(at.step, total_steps, train.epochs) as self.progress:
+            with (
+                stop.deferred(),
+                progress.Progress(at.step, total_steps, train.epochs) as self.progress,
+            ):
                 while at.epoch < train.epochs:
                     if train.patience and at.validations_since_best >= train.patience:
                         log.info(f"Stopped early: no new best in {train.patience} validations.")
@@ -165,12 +163,12 @@ class Trainer:
         self.run.curves.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
 
     def _is_before_checkpoint(self, row: dict[str, Any]) -> bool:
-        """An epoch's row, which has train/loss, counts only once its validation was saved."""
+        """Tell whether last.pt covers a row. An epoch's row (train/loss) needs a whole epoch."""
         unit = "epoch" if "train/loss" in row else "step"
         return bool(row[unit] <= getattr(self.at, unit))
 
     def _note_resolved(self) -> None:
-        """A resumed run that cuts its batches differently than before is no longer exact."""
+        """Record the workers and the piece size. A resume with another piece size is not exact."""
         micro_batch = {"micro_batch": self.stepper.splitter.limit}
         is_exact = self.resumed_with in (None, micro_batch)
         self.run.note_resolved({"num_workers": self.feed.loader.workers} | micro_batch, is_exact)
@@ -186,12 +184,13 @@ class Trainer:
     def _save_last(self) -> None:
         self.losses.read()
         if not all(p.isfinite().all() for p in self.model.parameters() if p.requires_grad):
-            raise diverged(f"The weights are not finite after step {self.at.step}")
+            raise losses.diverged(f"The weights are not finite after step {self.at.step}")
         self._note_resolved()
         if ranks.rank() == 0:
             self.run.curves.sync()
-            state = {"schedule": self.schedule.state_dict(), "losses": self.losses.state_dict()}
-            state |= self.stepper.state_dict() | self.feed.state_dict() | asdict(self.at)
+            state = self.stepper.state_dict() | self.feed.state_dict() | asdict(self.at)
+            state["schedule"] = {"reductions": self.schedule.reductions}
+            state["losses"] = self.losses.sums
             checkpoint.save(self.run.dir / "last.pt", self._model_state() | state)
         self.saved_at = time.monotonic()
 
@@ -206,8 +205,8 @@ class Trainer:
         """Restore all but the weights, which `assemble` has loaded."""
         self.stepper.load_state_dict(saved)
         self.feed.load_state_dict(saved)
-        self.schedule.load_state_dict(saved["schedule"])
-        self.losses.load_state_dict(saved["losses"])
+        self.schedule.reductions = saved["schedule"]["reductions"]
+        self.losses.sums = saved["losses"]
         self.at = Position(**{name: saved[name] for name in asdict(self.at) if name in saved})
         log.info(f"Continuing after step {self.at.step}.")
         if self.at.best.get("step") == self.at.step:

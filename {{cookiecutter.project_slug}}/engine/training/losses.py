@@ -26,14 +26,14 @@ class Weighting:
 
     def __init__(self, task: SupervisedHooks) -> None:
         self.task = task
-        self.by_task = defines(task, "loss_count")
-        self.searches_left = 0 if self.by_task else BATCHES_SEARCHED
+        self.has_loss_count = defines(task, "loss_count")
+        self.searches_left = 0 if self.has_loss_count else BATCHES_SEARCHED
 
     def count(self, piece: Batch) -> float:
         """Return the number of things that this piece's loss is the mean of."""
         if piece.filler:
             return 0
-        if not self.by_task:
+        if not self.has_loss_count:
             return piece.size
         given = self.task.loss_count(*nested.map_leaves(lambda leaf: leaf, piece[:2]))
         is_number = isinstance(given, int | float) or getattr(given, "ndim", None) == 0
@@ -48,9 +48,9 @@ class Weighting:
         """Reduce what `loss` gave. Padding adds zeros to an unreduced loss, and does not count."""
         if not loss.dim():
             return loss
-        return loss.sum() / count if self.by_task and count else loss.mean()
+        return loss.sum() / count if self.has_loss_count and count else loss.mean()
 
-    def warn_of_padding(self, batch: Batch) -> None:
+    def warn_of_uncounted_padding(self, batch: Batch) -> None:
         """Look through the first batches for targets that the loss ignores."""
         if not self.searches_left:
             return
@@ -98,14 +98,6 @@ class LossMeter:
         self.read()
         (total, count), self.sums[span] = self.sums[span], (0.0, 0.0)
         return total / count if count else math.nan
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the sums so far."""
-        return dict(self.sums)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from saved sums."""
-        self.sums = dict(state)
 
 
 def diverged(what: str) -> RunError:

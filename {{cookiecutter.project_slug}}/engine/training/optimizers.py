@@ -42,9 +42,8 @@ def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimiz
     ]
     groups = [group for group in groups if group["params"]]
     if isinstance(config, Sgd):
-        return torch.optim.SGD(
-            groups, config.lr, config.momentum, nesterov=config.nesterov, foreach=True
-        )
+        momentum, nesterov = config.momentum, config.nesterov
+        return torch.optim.SGD(groups, config.lr, momentum, nesterov=nesterov, foreach=True)
     if config.name == "radam":
         return torch.optim.RAdam(groups, config.lr, config.betas, config.eps, foreach=True)
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
@@ -90,7 +89,7 @@ def l2_penalty(parameters: list[nn.Parameter], l2: float) -> float:
 
 
 @contextlib.contextmanager
-def zeroed_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+def discarding_new_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
     """Make a backward pass in this block add zeros, whatever it computes."""
     hooks = [p.register_hook(torch.zeros_like) for p in parameters if p.requires_grad]
     try:

@@ -77,11 +77,7 @@ class _Predictor:
             # A list with an item for each sample has another number of parts than the probe's.
             same = len(rows) == len(self.has_rows)
             self.has_rows = list(map(min, rows, self.has_rows)) if same else [False]
-        return [self._without_batch_dimension(each) for each in alone]
-
-    def _without_batch_dimension(self, output: Any) -> Any:
-        flags = iter(self.has_rows or [])
-        return nested.map_leaves(lambda x: nested.take(x, 0) if next(flags, False) else x, output)
+        return [_without_batch_dimension(each, iter(self.has_rows)) for each in alone]
 
     def _together(self, samples: list[Any]) -> Any:
         try:
@@ -92,6 +88,10 @@ class _Predictor:
                 f"(inputs, 0), and it failed on those. {type(error).__name__}: {error}"
             ) from error
         return _forward(self.task, self.model, nested.as_pair(batch, "collate()")[0])
+
+
+def _without_batch_dimension(output: Any, has_rows: Iterator[bool]) -> Any:
+    return nested.map_leaves(lambda x: nested.take(x, 0) if next(has_rows, False) else x, output)
 
 
 def _rows_of(outputs: Any, samples: int) -> list[bool]:

@@ -1,7 +1,6 @@
 """The learning rate of each step."""
 
 import math
-from typing import Any
 
 from engine.config.sections import Config, TimedSchedule
 
@@ -24,9 +23,8 @@ class RateSchedule:
         factor = min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
         if shape.name == "cosine" and step >= self.warmup_steps:
             done = (step - self.warmup_steps) / (self.last_step + 1 - self.warmup_steps)
-            factor = (
-                shape.final_factor + (1 - shape.final_factor) * (1 + math.cos(math.pi * done)) / 2
-            )
+            final = shape.final_factor
+            factor = final + (1 - final) * (1 + math.cos(math.pi * done)) / 2
         elif shape.name == "step":
             factor *= shape.factor ** (step // self.steps_per_epoch // shape.every_epochs)
         elif shape.name == "plateau":
@@ -38,11 +36,3 @@ class RateSchedule:
         shape, stale = self.shape, validations_since_best
         if shape.name == "plateau" and stale and stale % shape.patience == 0:
             self.reductions += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the plateau's count."""
-        return {"reductions": self.reductions}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a saved count."""
-        self.reductions = state["reductions"]

@@ -1,8 +1,8 @@
 """One optimizer step: forward, backward, the L2 penalty, clipping and the update.
 
-A step learns from `train.accumulate` batches. Each may be cut into pieces to fit in memory, and
-under DDP each rank has only its part of it. Every piece's mean loss is weighted by the piece's
-share of the whole step, so the gradients add up to those of one large batch on one device.
+A step learns from `train.accumulate` batches. Each may be cut into pieces (micro-batches) to fit in
+memory, and under DDP each rank has only its part of it. Every piece's mean loss is weighted by its
+share of the step, so the gradients are those of one large batch, but for BatchNorm and dropout.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,14 +47,14 @@ class Stepper:
         Returns this rank's share of the step's mean loss, still on the device, and the number of
         samples (or of what `loss_count` counts) in the whole step.
         """
-        self.weighting.warn_of_padding(batches[0])
-        compute = partial(self._compute_gradients, number, sum([b.total for b in batches]))
-        if ranks.world_size() > 1:  # one rank cannot start over alone; `prepare` chose a safe size
+        self.weighting.warn_of_uncounted_padding(batches[0])
+        compute = partial(self._compute_gradients, number, sum([b.global_size for b in batches]))
+        if ranks.world_size() > 1:  # no rank can retry alone, so lack of memory ends the run
             result = compute(self.splitter.pieces(batches))
         else:  # out of memory, undo what the forward pass changed, and retry in smaller pieces
-            self.snapshot.take()
+            self.snapshot.take()  # of buffers and attributes
             result = self.splitter.run(compute, batches, undo=self.snapshot.restore)
-            self.snapshot.note_changes()
+            self.snapshot.note_changes()  # finds weights that `forward` changes, to copy them too
 
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
@@ -78,12 +78,14 @@ class Stepper:
         for parameter in self.parameters:
             parameter.grad = None
         counts = [self.weighting.count(piece) for piece in pieces]
-        total = self.wrapped.sum_over_ranks(sum(counts)) if self.weighting.by_task else samples
-        # Dropout depends on the step's number alone, so a retry or a resume draws the same.
+        total = sum(counts) if self.weighting.has_loss_count else samples
+        if self.weighting.has_loss_count and self.wrapped.ddp:
+            total = ranks.all_reduce_sum(total)
+        # The same seed, step, rank and pieces give the same dropout, as in a resume.
         reseed(self.config.seed, "step", number, ranks.rank(), device=self.device.type)
         losses: list[Tensor] = []
         for piece, count in zip(pieces, counts, strict=True):
-            with self.wrapped.averaging_over_ranks(is_last=len(losses) == len(pieces) - 1):
+            with self.wrapped.gradient_sync(is_last=len(losses) == len(pieces) - 1):
                 losses.append(self._backward(piece, count, total))
         return sum(losses[1:], losses[0]), total
 
@@ -91,12 +93,12 @@ class Stepper:
         """Add one piece's gradients, and return its share of the step's mean loss."""
         inputs, targets = nested.to_device((piece.inputs, piece.targets), self.device)
         with self.wrapped.autocast():
-            outputs = self.task.forward(self.wrapped.for_batch(piece.size), inputs)
-            loss = self.wrapped.gathered(self.task.loss(outputs, targets))
+            outputs = self.task.forward(self.wrapped.module_for(piece.size), inputs)
+            loss = self.wrapped.mean_over_dp_gpus(self.task.loss(outputs, targets))
         del outputs  # so that backward can free them
         loss = self.weighting.mean(loss, count)
         if not count:  # such a loss may be NaN, yet DDP needs a backward pass from every rank
-            with optimizers.zeroed_gradients(self.parameters):
+            with optimizers.discarding_new_gradients(self.parameters):
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
             return torch.zeros((), device=loss.device)
         share = count / total
@@ -110,20 +112,21 @@ class Stepper:
         if ranks.world_size() > 1:
             if self.task.splittable:
                 self.dry_step(example())
-            self.splitter.limit = min(filter(None, ranks.gather(self.splitter.limit)), default=None)
-        self.wrapped.start()
+            limits = ranks.gather(self.splitter.limit)  # of samples in a piece; None is no limit
+            self.splitter.limit = min(filter(None, limits), default=None)
+        self.wrapped.add_ddp_and_compile()
 
     def dry_step(self, batch: Batch) -> None:
         """Find the piece size that fits on this rank, by a pass that is then taken back."""
-        # These stand in for what comes later: DDP's buckets, and the optimizer's two moments.
+        # Reserve what comes later: one copy for DDP, and two for Adam unless it has them already.
         trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         reserved = [torch.empty_like(p) for p in trainable * (1 if self.optimizer.state else 3)]
-        batches = [batch] * min(2, self.config.train.accumulate)  # a second one finds gradients
+        batches = [batch] * min(2, self.config.train.accumulate)  # later ones peak higher
         with Snapshot(self.task, self.model).restoring():
             for module in self.model.modules():
                 if isinstance(module, nn.SyncBatchNorm):
                     module.eval()  # in training it would wait for the other ranks
-            self.splitter.run(partial(self._compute_gradients, -1, batch.total), batches)
+            self.splitter.run(partial(self._compute_gradients, -1, batch.global_size), batches)
         self.optimizer.zero_grad()
         del reserved
 
@@ -138,7 +141,7 @@ class Stepper:
             "scaler": self.scaler.state_dict() if self.scaler else {},
             "micro_batch": self.splitter.limit,
             "micro_batch_asked": self.config.hardware.micro_batch,
-            "requires_grad": self.wrapped.thawed_or_frozen(),
+            "requires_grad": self.wrapped.requires_grad_changes(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -29,12 +29,12 @@ class WrappedModel:
         if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
             self.autocast = partial(torch.autocast, self.device.type, dtype)
 
-    def start(self) -> None:
+    def add_ddp_and_compile(self) -> None:
         """Add DDP and torch.compile. Until then, a pass needs no other rank."""
         if ranks.world_size() > 1:
             # DDP's buckets decide the order of its sums, which an exact resume must keep. So it is
             # shown the parameters as they were built. Looking for unused ones stops it regrouping.
-            changed = self.thawed_or_frozen()
+            changed = self.requires_grad_changes()
             self.set_requires_grad(self.built)
             gpu = [self.device.index] if self.device.type == "cuda" else None
             self.ddp = DistributedDataParallel(self.model, gpu, find_unused_parameters=True)
@@ -44,29 +44,25 @@ class WrappedModel:
         if self.hardware.compile:
             self.outermost = torch.compile(self.outermost)
 
-    def for_batch(self, size: int) -> Any:
+    def module_for(self, size: int) -> Any:
         """Return the module to call. DataParallel must not leave BatchNorm one sample on a GPU."""
         each = math.ceil(size / max(1, self.gpus))
         is_lone = self.gpus > 1 and (each == 1 or size % each == 1)
         return self.model if is_lone and has_batch_norm(self.model) else self.outermost
 
-    def gathered(self, loss: Tensor) -> Tensor:
+    def mean_over_dp_gpus(self, loss: Tensor) -> Tensor:
         """Average the losses of a model that computes its own on each of DataParallel's GPUs."""
         return loss.mean() if self.gpus > 1 and loss.shape == (self.gpus,) else loss
 
-    def sum_over_ranks(self, count: float) -> float:
-        """Add up a count over the ranks, once DDP has started."""
-        return ranks.all_reduce_sum(count) if self.ddp else count
-
     @contextlib.contextmanager
-    def averaging_over_ranks(self, is_last: bool) -> Iterator[None]:
+    def gradient_sync(self, is_last: bool) -> Iterator[None]:
         """Have DDP average the gradients in a step's last backward pass, and in no earlier one."""
         with self.ddp.no_sync() if self.ddp and not is_last else contextlib.nullcontext():
             yield
         if self.ddp and is_last:
             ranks.average_gradients(self.unknown_to_ddp)  # any that have been thawed since
 
-    def thawed_or_frozen(self) -> dict[str, bool]:
+    def requires_grad_changes(self) -> dict[str, bool]:
         """Return `requires_grad` for the parameters where it has changed since `build_model`."""
         now = {name: p.requires_grad for name, p in self.model.named_parameters()}
         return {name: flag for name, flag in now.items() if flag != self.built.get(name)}

@@ -41,7 +41,7 @@ class FinishRequest(TrialRequest):
     job_suffix = "-finish"
 
     def begin(self) -> None:
-        pass
+        """Leave the trial's record as it is."""
 
     def has_succeeded(self) -> bool:
         return self.trial.folder.is_finished()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from engine.config.sections import Sweep
 from engine.hardware import budget
+from engine.process.request import SweepCheck
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class Capacity:
     trial_mb: float  # what a trial is thought to need; it rises as trials complete
 
     def share_between(self, trials: int) -> None:
-        """With fewer of them than fit, each gets more cores."""
+        """Give each trial more cores, if fewer are left to run than fit."""
         if self.cores and trials < self.parallel:
             self.cores, self.parallel = self.cores * self.parallel // trials, trials
 
@@ -28,16 +29,13 @@ class Capacity:
         return running == 0 or (running < self.parallel and fits)
 
 
-def on_slurm(settings: Sweep, trials: int) -> Capacity:
-    parallel = SLURM_JOBS if settings.parallel == "auto" else settings.parallel
-    log.info(f"{trials} trials, as up to {parallel} Slurm job(s) at a time (sweep.parallel).")
-    return Capacity(parallel, None, float("inf"), 0)
-
-
-def divide(
-    settings: Sweep, trials: int, cores: int, devices: int, gpus: int, data_mb: float
-) -> Capacity:
-    """`cores` and `devices` are what a trial needs, and `data_mb` its RAM with only the data."""
+def divide(settings: Sweep, trials: int, needs: SweepCheck, data_mb: float) -> Capacity:
+    """Decide how many trials run at once. `data_mb` is a trial's RAM with only its data."""
+    cores, devices, gpus = needs.cores, needs.devices, needs.gpus
+    if settings.backend == "slurm":
+        parallel = SLURM_JOBS if settings.parallel == "auto" else settings.parallel
+        log.info(f"{trials} trials, as up to {parallel} Slurm job(s) at a time (sweep.parallel).")
+        return Capacity(parallel, None, float("inf"), 0)
     all_cores, memory_mb = budget.cpu_cores(), 0.9 * budget.free_memory_mb()
     trial_mb = settings.memory_limit_mb or 1.5 * data_mb * (1 if gpus else devices)
     limits = {"the trials": trials}

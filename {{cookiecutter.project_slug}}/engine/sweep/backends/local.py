@@ -45,7 +45,8 @@ class LocalBackend:
             pause = (time.monotonic() - started) * (10 if self.settings.memory_limit_mb else 100)
             self.next_scan = started + max(0.1, pause)
         for each in live:
-            each.measure()
+            now = round(trees.own_mb(each.child.pid) + each.descendants_mb, 1)
+            each.peak_mb = max(each.peak_mb, now)
             each.enforce()
 
     def leave(self, running: Sequence[Any]) -> bool:
@@ -80,17 +81,13 @@ class LocalTrial:
     def end(
         self, status: str, cause: str, signum: int = signal.SIGTERM, grace: bool = True
     ) -> None:
-        """With grace, the trial may save a checkpoint before it is killed."""
+        """Stop the trial with this status. With grace, it may save before it is killed."""
         if self.verdict is None:
             self.verdict = (status, cause)
             self.kill_at = time.monotonic() + self.settings.grace_seconds
             self.launcher.signal(self.child, signum)
         if not grace:
             self.kill_at = 0.0
-
-    def measure(self) -> None:
-        now = round(trees.own_mb(self.child.pid) + self.descendants_mb, 1)
-        self.peak_mb = max(self.peak_mb, now)
 
     def enforce(self) -> None:
         settings = self.settings
@@ -101,10 +98,8 @@ class LocalTrial:
             cause = f"held {self.peak_mb:,.0f} MiB, past sweep.memory_limit_mb"
             self.end("oom", f"{cause}, {settings.memory_limit_mb:,}", grace=False)
         if self.is_flooding():
-            cause = (
-                f"printed more output than sweep.output_limit_mb, {settings.output_limit_mb} MiB"
-            )
-            self.end("failed", cause, grace=False)
+            limit = f"sweep.output_limit_mb, {settings.output_limit_mb} MiB"
+            self.end("failed", f"printed more output than {limit}", grace=False)
         if self.kill_at is not None and time.monotonic() >= self.kill_at:
             self.kill_at = None
             self.launcher.kill(self.child)
@@ -113,7 +108,7 @@ class LocalTrial:
         return files.size(self.folder.log_file) > self.settings.output_limit_mb * MB
 
     def conclude(self) -> str | None:
-        """Once the tree is gone: complete the record with what the trial could not say itself."""
+        """Add to the record what the trial could not say itself, once its processes are gone."""
         try:
             record = self.folder.record()
         except InputError:  # the trial's own code wrote over it
@@ -135,19 +130,14 @@ class LocalTrial:
         seconds = record.get("seconds", 0) - self.seconds_before
         in_time = seconds <= (self.settings.timeout or seconds)
         # Work that was finished within its limits counts, though we told its process to stop.
-        if self.verdict and not (
-            completed and in_time and self.verdict[0] not in ("oom", "failed")
-        ):
+        if self.verdict and (not (completed and in_time) or self.verdict[0] in ("oom", "failed")):
             return self.verdict
         began = _owner(record) != self.owner_before  # or else the record is an earlier attempt's
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
-        return "failed", f"the process {self.child.ending()}" if began else self.last_words()
-
-    def last_words(self) -> str:
-        if self.child.exit_status in (1, 2):
-            return files.tail(self.folder.log_file, 1)
-        return f"the process {self.child.ending()}"
+        if not began and self.child.exit_status in (1, 2):
+            return "failed", files.tail(self.folder.log_file, 1)
+        return "failed", f"the process {self.child.ending()}"
 
     def trim_log(self) -> None:
         with self.folder.log_file.open("r+b") as file:

@@ -1,4 +1,4 @@
-"""Trials as Slurm jobs. Each job watches its trial as the driver would on its own machine."""
+"""Trials as Slurm jobs. Each job holds its trial to the limits, as a local driver would."""
 
 import logging
 import shlex
@@ -29,7 +29,7 @@ _DEATHS = ("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 class SlurmBackend:
     def __init__(self, config: Config) -> None:
-        """Make it before reading the trials: then one without a live job has its final record."""
+        """Read the queue. Read the trials later, so that one with no job has its final record."""
         self.config = config
         self.earlier = queue.jobs()
         self.next_poll, self.complaint = 0.0, ""
@@ -37,7 +37,7 @@ class SlurmBackend:
         self.is_refused = False
 
     def has_job(self, request: TrialRequest) -> bool:
-        """A job that died unseen counts too, since its death has yet to be recorded."""
+        """Tell whether it has a live job, or one that died and has yet to be recorded."""
         if not (job := self.earlier.get(_name(self.config, request))):
             return False
         return job.is_live() or (job.state in _DEATHS and request.trial.status == "interrupted")
@@ -54,7 +54,7 @@ class SlurmBackend:
         return started
 
     def submit(self, trial: "SlurmTrial", alone: bool) -> None:
-        """A limit on queued jobs, or a busy controller, is waited out."""
+        """Submit a trial. If a queue limit or a busy controller refuses it, it is tried later."""
         try:
             trial.submit()
             self.refusals, self.is_refused = 0, False
@@ -95,7 +95,7 @@ class SlurmBackend:
         return True
 
     def abort(self) -> None:
-        """There is nothing to wait for."""
+        """Do nothing, since the jobs go on without the driver."""
 
 
 def _name(config: Config, request: TrialRequest) -> str:
@@ -168,7 +168,7 @@ class SlurmTrial:
         return outcome[1]
 
     def cause(self) -> tuple[str, str]:
-        """For a job that left no result."""
+        """Return the status and the error for a job that left no result."""
         job = f"Slurm job {self.id}"
         if not self.seen:
             return "failed", f"{job} vanished from the queue without a result"

@@ -11,15 +11,14 @@ from typing import Any
 
 from engine.config.sections import Select
 from engine.errors import InputError
-from engine.storage import files
+from engine.storage import files, tables
 from engine.storage.folders import RunFolder, is_sweep
-from engine.storage.tables import write_csv
 from engine.sweep.records.trials import SweepFolder, Trial, brief, shown
 
 
 @dataclass(frozen=True)
 class PointScore:
-    """One point, over those of its seeds that completed with a finite score."""
+    """Holds one point's trials, one for each seed, that completed with a finite score."""
 
     trials: list[Trial]
     scores: list[float]
@@ -39,7 +38,7 @@ class PointScore:
 
 
 def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore]:
-    """Best first. A point that lost a seed comes after the whole ones: its mean flatters it."""
+    """Sort the points, best first. One that lost a seed comes later, as its mean flatters it."""
     points: dict[int, PointScore] = {}
     for trial in sorted(trials, key=lambda trial: trial.number):
         if (score := trial.score(select.metric)) is not None:
@@ -51,7 +50,7 @@ def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore
 
 
 def winners(ranking: Iterable[PointScore], key: str | None) -> dict[str, PointScore]:
-    """The best of each group."""
+    """Return the best point of each group."""
     found: dict[str, PointScore] = {}
     for entry in ranking:
         found.setdefault(entry.trials[0].group(key), entry)
@@ -59,7 +58,7 @@ def winners(ranking: Iterable[PointScore], key: str | None) -> dict[str, PointSc
 
 
 def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
-    """The key of a sweep's `for_each`, and the best run for each of its values. A run is itself."""
+    """Return a sweep's `for_each` key and the best run for each value, or a single run itself."""
     if not is_sweep(path):
         return None, {"": RunFolder(path)}
     record = (folder := SweepFolder(path)).record()
@@ -76,7 +75,7 @@ def group_rows(
     trials: Iterable[Trial],
     problems: Mapping[str, str],
 ) -> list[dict[str, Any]]:
-    """For each group its winner, or why it has none."""
+    """Return a row for each group, with its winner or the reason that it has none."""
     errors = {trial.group(key): trial.error for trial in trials if trial.error}
     rows = []
     for group in groups:
@@ -96,7 +95,7 @@ def _first_line(error: str) -> str:
 
 
 def _mean_metrics(entry: PointScore) -> dict[str, float]:
-    """Over the seeds that have each."""
+    """Average each metric over the seeds that have it."""
     names = dict.fromkeys(name for trial in entry.trials for name in trial.metrics)
     return {
         name: statistics.fmean(t.metrics[name] for t in entry.trials if name in t.metrics)
@@ -110,25 +109,20 @@ def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _config_name(group: str) -> str:
-    """Safe whatever the group is called, also where file names ignore case."""
+    """Return a safe and unique file name for any group, also where file names ignore case."""
     name = re.sub(r"[^\w-]+", "_", shown(group))[:40]
     return f"best/{name}-{hashlib.sha256(group.encode()).hexdigest()[:8]}.yaml"
 
 
 def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The columns and rows of results.csv."""
+    """Return the columns and rows of results.csv."""
     trials = sorted(trials, key=lambda trial: trial.number)
     rows = [
         trial.metrics
-        | {
-            "trial": trial.number,
-            "status": trial.status,
-            "seed": trial.seed,
-            **{key: shown(text) for key, text in trial.point.items()},
-            "seconds": trial.seconds,
-            "peak_memory_mb": trial.peak_memory_mb,
-            "error": _first_line(trial.error),
-        }
+        | {"trial": trial.number, "status": trial.status, "seed": trial.seed}
+        | {key: shown(text) for key, text in trial.point.items()}
+        | {"seconds": trial.seconds, "peak_memory_mb": trial.peak_memory_mb}
+        | {"error": _first_line(trial.error)}
         for trial in trials
     ]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
@@ -137,7 +131,7 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    write_csv(text := io.StringIO(), columns, rows)
+    tables.write_csv(text := io.StringIO(), columns, rows)
     files.write_text(path, text.getvalue())
 
 

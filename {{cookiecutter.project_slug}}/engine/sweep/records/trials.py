@@ -50,11 +50,9 @@ class Trial:
         return self.status == "completed" or (self.folder.path / "last.pt").exists()
 
     def has_logged_more(self) -> bool:
-        """Since this was last asked."""
-        before, self.logged_bytes = (
-            self.logged_bytes,
-            files.size(self.folder.path / "metrics.jsonl"),
-        )
+        """Tell whether its curves have grown since the last call."""
+        before = self.logged_bytes
+        self.logged_bytes = files.size(self.folder.path / "metrics.jsonl")
         return self.logged_bytes != before
 
     def score(self, metric: str) -> float | None:
@@ -62,7 +60,7 @@ class Trial:
         return value if math.isfinite(value) else None
 
     def curve(self, metric: str) -> dict[int, float]:
-        """By epoch where the task has them, since steps differ with the batch size."""
+        """Return a metric by epoch, or else by step. Steps differ with the batch size."""
         rows = [row for row in read_rows(self.folder.path) if metric in row]
         return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
 
@@ -91,7 +89,7 @@ def read_trial(number: int, path: Path) -> Trial | None:
 
 
 def shown(text: str) -> str:
-    """A swept value for a table: as typed, without the quotes that only escaped it."""
+    """Return a swept value as it was typed, without the quotes that only escaped it."""
     return str(parse_value(text).value) if text.startswith(("'", '"')) else text
 
 
@@ -100,7 +98,7 @@ def described(point: Point) -> str:
 
 
 def brief(value: Any) -> str:
-    """Measured and sampled numbers to four digits; anything else as it is."""
+    """Round measured and sampled numbers to four digits, and leave anything else as it is."""
     if isinstance(value, str) and len(value) > 12 and isinstance(scalar(value), float):
         value = float(value)
     if isinstance(value, float):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from engine.sweep.records.trials import Trial
 from engine.sweep.search.plan import Plan
@@ -11,10 +11,8 @@ from engine.sweep.search.plan import Plan
 LAST_ROUNDS = 4  # before those, trials start in their order
 
 
-def next_trial(
-    plan: Plan, waiting: Sequence[int], trials: Mapping[int, Trial], parallel: int
-) -> int:
-    """Near a grid's end, the one that should take longest. Other samplers' points are unknown."""
+def next_trial(plan: Plan, waiting: Sequence[int], trials: dict[int, Trial], parallel: int) -> int:
+    """Return the first waiting trial or, near a grid's end, the one that should take longest."""
     near_the_end = parallel > 1 and len(waiting) <= LAST_ROUNDS * parallel
     has_begun = waiting[0] in trials  # a retry, or one to continue
     if plan.settings.sampler != "grid" or not near_the_end or has_begun:
@@ -30,12 +28,9 @@ def next_trial(
 
 
 def _slowing(trials: Iterable[Trial]) -> dict[tuple[str, str], float]:
-    """For each key and value, how far the log of its trials' time lies above the mean."""
-    timed = [
-        (trial.point, math.log(trial.seconds))
-        for trial in trials
-        if trial.status == "completed" and trial.seconds
-    ]
+    """Return, for each key and value, how far its trials' log time lies above the mean."""
+    completed = [trial for trial in trials if trial.status == "completed"]
+    timed = [(trial.point, math.log(trial.seconds)) for trial in completed if trial.seconds]
     usual = statistics.fmean(seconds for _, seconds in timed) if timed else 0.0
     excess = defaultdict(list)
     for point, seconds in timed:

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from engine.config import changes
+from engine.config import changes, load
 from engine.config.layers import Layer, merge, split_override
-from engine.config.load import check_engine_keys
 from engine.config.syntax import Node, quoted
-from engine.errors import InputError
+from engine.errors import InputError, refuse_all
 from engine.sweep.records.trials import Point
 from engine.sweep.search.space import Choice, Dimension, Interval, parse_space
 
@@ -48,15 +47,13 @@ class Plan:
                     problems.append(f"{layer.place}: {key} cannot be swept.{hint}")
             except InputError as error:
                 problems.append(str(error))
-        if problems:
-            raise InputError("\n".join(dict.fromkeys(problems)))
+        refuse_all(problems)
         for point in list(self.corners())[:100]:
             try:
-                self.config = check_engine_keys([*layers, *self.overrides(point)])
+                self.config = load.check_engine_keys([*layers, *self.overrides(point)])
             except InputError as error:
                 problems += str(error).splitlines()
-        if problems:
-            raise InputError("\n".join(dict.fromkeys(problems)))
+        refuse_all(problems)
         self.settings = self.config.sweep
         self.seeds: Sequence[int | None] = self.settings.seeds or [None]
         self.group_key, self.groups = self._take_groups()
@@ -67,7 +64,7 @@ class Plan:
 
     @classmethod
     def from_arguments(cls, layers: list[Layer], arguments: Sequence[str]) -> "Plan":
-        """An argument adds a key to the file's space, replaces one there, or fixes its value."""
+        """Build a plan. An argument adds a key to the file's space, replaces one, or fixes it."""
         typed = [Layer(text) for text in arguments]
         layers = layers + [layer for layer in typed if _parse(layer) is None]
         written = merge(layers, []).children.get("sweep", Node({}, "")).children.get("space")
@@ -81,7 +78,7 @@ class Plan:
         return cls(layers, list(space.values()))
 
     def _take_groups(self) -> tuple[str | None, list[str]]:
-        """The key that `for_each` divides by leaves the space: it is not searched over."""
+        """Return the `for_each` key and its values, and remove it from the keys to search over."""
         key, values = self.found or (self.settings.for_each, [])
         if key and key in self.dimensions:
             dimension = self.dimensions.pop(key)
@@ -94,11 +91,11 @@ class Plan:
         return None, [""]
 
     def lacks_groups(self) -> bool:
-        """Whether the task has yet to be asked for them."""
+        """Tell whether the task has yet to be asked for the values of `for_each`."""
         return bool(self.settings.for_each and not self.group_key and not self.found)
 
     def locate(self, number: int) -> tuple[int, str, int | None]:
-        """A trial's place in its group's search, its group, and its seed if the sweep sets one."""
+        """Return a trial's index in its group's search, its group, and any seed of the sweep's."""
         rest, repeat = divmod(number, len(self.seeds))
         index, group = divmod(rest, len(self.groups))
         return index, self.groups[group], self.seeds[repeat]
@@ -132,7 +129,7 @@ class Plan:
         return points
 
     def grid_point(self, index: int) -> Point:
-        """The last key changes fastest."""
+        """Return the grid's point at an index. The last key changes fastest."""
         point = {}
         for key, dimension in reversed(self.dimensions.items()):
             assert not isinstance(dimension, Interval)
@@ -141,14 +138,14 @@ class Plan:
         return {key: point[key] for key in self.dimensions}
 
     def corners(self) -> Iterator[Point]:
-        """Each choice and each bound once, with the other keys at their first."""
+        """Yield a point for each choice and each bound, with the other keys at their first."""
         first = {key: dimension.bounds()[0] for key, dimension in self.dimensions.items()}
         yield first
         for key, dimension in self.dimensions.items():
             yield from (first | {key: value} for value in dimension.bounds()[1:])
 
     def points_to_check(self) -> list[tuple[str, Point]]:
-        """Each with its group: all of them for the first group, and one for each other."""
+        """Return the points to validate, with their groups: all of the first's, one of others'."""
         points = list(self.corners())
         if self.settings.sampler == "grid":
             points = [self.grid_point(index) for index in range(self.points)]
@@ -163,7 +160,7 @@ class Plan:
         return layers if seed is None else [*layers, Layer(f"seed={seed}")]
 
     def continuing(self, saved: "Plan", trials_so_far: int, place: object) -> "Plan":
-        """The plan with which a sweep goes on. A change that would alter its trials is refused."""
+        """Return the plan to go on with, and refuse a change that would alter the trials."""
         differences = changes.diff(saved.outline(), self.outline())
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
         changes.refuse_changes(differences, CHANGEABLE, place, advice)
@@ -177,7 +174,7 @@ class Plan:
         return changes.flatten(merge(self.layers, []).data())
 
     def outline(self) -> dict[str, Any]:
-        """The keys as written, over the engine's defaults: enough to tell two plans apart."""
+        """Return the written keys and the sweep's defaults, which tell two plans apart."""
         defaults = changes.flatten(self.config.model_dump(mode="json", include={"sweep"}))
         outline = self.written() | defaults
         ignored = ("sweep.space", "output_dir", "select.mode")  # the task's check compares that
@@ -209,7 +206,7 @@ def _parse(layer: Layer) -> Dimension | None:
 
 
 def _space_in(node: Node, prefix: str = "") -> Iterator[tuple[str, Layer]]:
-    """Under `sweep.space` a list is a choice, and keys may be dotted or nested."""
+    """Yield the keys of `sweep.space`, dotted or nested, as layers. A list is a choice."""
     for name, child in node.children.items():
         key = prefix + name
         if isinstance(child.value, dict):

@@ -3,21 +3,21 @@
 import itertools
 import random
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from engine.config.sections import Select
 from engine.sweep.records.trials import Point, Trial
 from engine.sweep.search.plan import Plan
 
-if TYPE_CHECKING:
-    from engine.sweep.search.study import Study
-
 
 class Sampler:
     """One group's search. The points that it gives lack the group's own key."""
 
-    def __init__(self, plan: Plan, taken: Iterable[Point], study: "Study | None") -> None:
-        self.plan, self.study = plan, study
+    def __init__(self, plan: Plan, taken: Iterable[Point], select: Select | None) -> None:
+        self.plan, self.study = plan, None
+        if select and (plan.settings.sampler == "tpe" or plan.settings.pruner):
+            from engine.sweep.search.study import Study  # Optuna takes a second to import
+
+            self.study = Study(plan, select)
         self.taken = {tuple(point[key] for key in plan.dimensions) for point in taken}
 
     def point(self, index: int) -> Point:
@@ -36,19 +36,9 @@ class Sampler:
         return point
 
 
-def _new_study(plan: Plan, select: Select | None) -> "Study | None":
-    if select and (plan.settings.sampler == "tpe" or plan.settings.pruner):
-        from engine.sweep.search.study import Study  # Optuna takes a second to import
-
-        return Study(plan, select)
-    return None
-
-
 def samplers_for(plan: Plan, trials: Iterable[Trial], select: Select | None) -> dict[str, Sampler]:
     """Return a sampler for each group. Without `select`, none learns from scores."""
     taken: dict[str, list[Point]] = {group: [] for group in plan.groups}
     for trial in trials:
         taken[trial.group(plan.group_key)].append(trial.point)
-    return {
-        group: Sampler(plan, points, _new_study(plan, select)) for group, points in taken.items()
-    }
+    return {group: Sampler(plan, points, select) for group, points in taken.items()}

@@ -35,7 +35,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Range:
-    """Decimals, so that range(0.1, 0.4, 0.1) is 0.1, 0.2, 0.3 exactly."""
+    """Steps through decimals, so that range(0.1, 0.4, 0.1) is 0.1, 0.2, 0.3 exactly."""
 
     start: Decimal
     step: Decimal
@@ -78,7 +78,7 @@ Dimension = Choice | Range | Interval
 
 
 def parse_space(text: str) -> Dimension | None:
-    """None if the text is one plain value. Raises ValueError, with the reason, for a bad form."""
+    """Parse a SPACE, or return None for one plain value. A bad form raises ValueError."""
     items = _split(text)
     if len(items) > 1:
         return _choice(items)
@@ -145,7 +145,7 @@ def _numbers(arguments: list[str]) -> list[Decimal]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside all brackets and quotes."""
+    """Split at the commas that are outside all brackets and quotes."""
     items, depth = [""], 0
     # A quote counts only at the start of a value, so `it's` is a plain word.
     quoted = r"""(?<![^,(\[{:\s])(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")"""

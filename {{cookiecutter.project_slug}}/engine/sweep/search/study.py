@@ -5,12 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna import distributions
 from optuna.trial import TrialState, create_trial
 
 from engine.config.sections import Select
@@ -26,21 +21,19 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.dimensions = plan.dimensions
         self.distributions = {key: _distribution(each) for key, each in self.dimensions.items()}
-        self.study = optuna.create_study(
-            direction="minimize" if select.mode == "min" else "maximize"
-        )
+        direction: Any = f"{select.mode}imize"
+        self.study = optuna.create_study(direction=direction)
 
     def tell(self, point: Point, score: float | None, curve: Curve) -> None:
-        """No score counts as pruned: Optuna would forget a failed point, and return to it."""
-        self.study.add_trial(
-            create_trial(
-                state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
-                value=score,
-                params={key: _to_param(each, point[key]) for key, each in self.dimensions.items()},
-                distributions=self.distributions,
-                intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
-            )
+        """Add an ended point. Without a score it counts as pruned, or Optuna would repeat it."""
+        trial = create_trial(
+            state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
+            value=score,
+            params={key: _to_param(each, point[key]) for key, each in self.dimensions.items()},
+            distributions=self.distributions,
+            intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
         )
+        self.study.add_trial(trial)
 
     def suggest(self, seed: int) -> Point:
         self.study.sampler = optuna.samplers.TPESampler(seed=seed)
@@ -53,17 +46,17 @@ class Study:
         return optuna.pruners.MedianPruner().prune(self.study, running)
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
+def _distribution(dimension: Dimension) -> distributions.BaseDistribution:
     if isinstance(dimension, Choice):
-        return CategoricalDistribution(dimension.values)
+        return distributions.CategoricalDistribution(dimension.values)
     if isinstance(dimension, Interval):
-        return FloatDistribution(dimension.low, dimension.high, dimension.log)
+        return distributions.FloatDistribution(dimension.low, dimension.high, dimension.log)
     first = _first_param(dimension)
-    return IntDistribution(first, first + dimension.count - 1, dimension.log)
+    return distributions.IntDistribution(first, first + dimension.count - 1, dimension.log)
 
 
 def _first_param(dimension: Range) -> int:
-    """Optuna sees a range as its positions, and a log scale as the numbers themselves."""
+    """Return where Optuna's integers start: it sees positions, or on a log scale the numbers."""
     return int(dimension.start) if dimension.log else 0
 
 
@@ -74,8 +67,6 @@ def _to_param(dimension: Dimension, text: str) -> Any:
 
 
 def _to_text(dimension: Dimension, param: Any) -> str:
-    return (
-        dimension.at(param - _first_param(dimension))
-        if isinstance(dimension, Range)
-        else str(param)
-    )
+    if isinstance(dimension, Range):
+        return dimension.at(param - _first_param(dimension))
+    return str(param)

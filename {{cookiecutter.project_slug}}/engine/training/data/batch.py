@@ -22,7 +22,7 @@ class BatchIndices(NamedTuple):
     split: str
     epoch: int
     rows: Rows
-    total: int = 0  # samples in the whole batch, over all ranks
+    global_size: int = 0  # samples in the whole batch, over all ranks
     filler: bool = False  # a rank without samples still has to take part in the step
 
 
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     inputs: Any
     targets: Any
     size: int  # the samples here
-    total: int = 0  # these two are as in `BatchIndices`
+    global_size: int = 0  # these two are as in `BatchIndices`
     filler: bool = False
 
     @classmethod
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
             return [self]
         edges = [self.size * index // count for index in range(count + 1)]
         return [
-            Batch._make([*nested.take(self[:2], slice(a, b)), b - a, self.total, self.filler])
+            Batch._make([*nested.take(self[:2], slice(a, b)), b - a, *self[3:]])
             for a, b in itertools.pairwise(edges)
         ]
 
@@ -85,14 +85,8 @@ def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> list[li
     size = loader.eval_batch_size or loader.batch_size
     if not task.splittable:  # the ranks take turns, so that the batches are those of one device
         whole = np.split(np.arange(samples), range(size, samples, size))
-        return [
-            [BatchIndices(split, 0, rows) for rows in whole[rank::count]] for rank in range(count)
-        ]
-    size = max(1, size // count)
-    return [
-        [
-            BatchIndices(split, 0, share[start : start + size])
-            for start in range(0, len(share), size)
-        ]
-        for share in np.array_split(np.arange(samples), count)
-    ]
+        shares = [whole[rank::count] for rank in range(count)]
+    else:
+        size, parts = max(1, size // count), np.array_split(np.arange(samples), count)
+        shares = [[part[n : n + size] for n in range(0, len(part), size)] for part in parts]
+    return [[BatchIndices(split, 0, rows) for rows in share] for share in shares]

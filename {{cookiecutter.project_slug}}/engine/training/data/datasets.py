@@ -65,23 +65,18 @@ class Datasets:
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
         augmenting = self.augments and indices.split == "train"
-        if indices.split in self.in_memory and not augmenting:
-            inputs, targets = self.read(indices)
-        else:
-            inputs, targets = self._through_the_task(indices, augmenting)
-        return Batch(inputs, targets, len(indices.rows), indices.total, indices.filler)
-
-    def _through_the_task(self, indices: BatchIndices, augmenting: bool) -> tuple[Any, Any]:
         threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
+        if runs_task_code := augmenting or indices.split not in self.in_memory:
+            torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
         try:
             inputs, targets = self.read(indices)
             if augmenting:
                 reseed(self.task.config.seed, "augment", indices.epoch, int(indices.rows[0]))
                 inputs, targets = nested.as_pair(self.task.augment(inputs, targets), "augment()")
-            return inputs, targets
         finally:
-            torch.set_num_threads(threads)
+            if runs_task_code:
+                torch.set_num_threads(threads)
+        return Batch(inputs, targets, len(indices.rows), indices.global_size, indices.filler)
 
     def read(self, indices: BatchIndices) -> tuple[Any, Any]:
         """Read and collate the samples, each under its own seed, without `augment`."""

@@ -14,10 +14,9 @@ from torch import nn
 from engine.task import nested
 from engine.task.source import BatchSource
 from engine.training import checkpoint
+from engine.training.data import loader, seeding
 from engine.training.data.batch import Batch, batch_starts, training_order
 from engine.training.data.datasets import Datasets
-from engine.training.data.loader import Loader
-from engine.training.data.seeding import reseed
 from engine.training.data.workers import StepTime, WorkerTuner
 from engine.training.devices import ranks
 from engine.training.devices.choosing import Placement
@@ -30,7 +29,7 @@ class Feed(ABC):
 
     def __init__(self, datasets: Datasets, device: torch.device, batches_per_epoch: int) -> None:
         self.datasets, self.config, self.device = datasets, datasets.task.config, device
-        self.loader = Loader(datasets, 0, device)
+        self.loader = loader.Loader(datasets, 0, device)
         self.steps_per_epoch = math.ceil(batches_per_epoch / self.config.train.accumulate)
         self.tuner: WorkerTuner | None = None
         self.timings: dict[str, float] = {}  # of the last epoch
@@ -80,13 +79,11 @@ class _IndexedFeed(Feed):
 
     def example(self, devices: int = 1) -> Batch:
         order = training_order(self.config, self.samples, 0)
-        if (busy := max(indices.total for indices in order)) < ranks.world_size():
-            log.warning(
-                f"Only {busy} of {ranks.world_size()} ranks get work. See loader.batch_size."
-            )
+        if (busy := max(indices.global_size for indices in order)) < (count := ranks.world_size()):
+            log.warning(f"Only {busy} of {count} ranks get work. See loader.batch_size.")
         largest = max(order, key=lambda indices: len(indices.rows))
         rows = largest.rows[: max(2, len(largest.rows) // devices)]
-        part = largest._replace(rows=rows, total=len(rows))
+        part = largest._replace(rows=rows, global_size=len(rows))
         return self.datasets.without_trace(lambda: self.datasets[part])
 
 
@@ -99,12 +96,10 @@ class _SourceFeed(Feed):
 
     def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
         for number in range(epoch * len(self.source) + first, (epoch + 1) * len(self.source)):
-            reseed(self.config.seed, "source", number, device=self.device.type)
+            seeding.reseed(self.config.seed, "source", number, device=self.device.type)
             batch = nested.as_pair(self.source.next_batch(number), "next_batch()")
             if number == 0:  # its state may be empty until now
-                checkpoint.check_storable(
-                    self.source.state_dict(), "The BatchSource's state_dict()"
-                )
+                checkpoint.portable(self.source.state_dict(), "The BatchSource's state_dict()")
             yield Batch.whole(*batch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -31,9 +31,11 @@ def recognise(datasets: Datasets, earlier: Fingerprint) -> Fingerprint:
     return now
 
 
-def of_checksum(checksum: str | None) -> Fingerprint:
-    """Express what `Task.prepare` returned as a fingerprint."""
-    return {"the task's checksum": list(checksum.encode())} if checksum else {}
+def refuse_other_checksum(now: str | None, then: str | None) -> None:
+    """Compare two results of `Task.prepare` as fingerprints."""
+    if now and then:
+        part = "the task's checksum"
+        refuse_other_data({part: list(now.encode())}, {part: list(then.encode())})
 
 
 def _fingerprint(datasets: Datasets) -> Fingerprint:
@@ -41,14 +43,10 @@ def _fingerprint(datasets: Datasets) -> Fingerprint:
     for split in datasets.splits:
         size, in_memory = datasets.size(split), split in datasets.in_memory
         count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
-        groups = np.array_split(
-            np.linspace(0, size - 1, count, dtype=np.int64), min(count, SAMPLES)
-        )
-        first = _sample(datasets, split, groups, epoch=0)
-        # What a data set augments differs between two reads, and says nothing about the data.
-        second = (
-            first if in_memory or split != "train" else _sample(datasets, split, groups, epoch=1)
-        )
+        groups = np.array_split(np.linspace(0, size - 1, count, dtype="i8"), min(count, SAMPLES))
+        first = second = _sample(datasets, split, groups, epoch=0)
+        if split == "train" and not in_memory:  # what a data set augments differs between reads
+            second = _sample(datasets, split, groups, epoch=1)
         parts |= {name: sums for name, sums in first.items() if sums == second.get(name)}
         parts[f"{split} size"] = [size]
     return parts
@@ -69,9 +67,8 @@ def refuse_other_data(now: Fingerprint, then: Fingerprint) -> None:
 
 
 def _sample(datasets: Datasets, split: str, groups: list[Any], epoch: int) -> Fingerprint:
-    inputs, targets = zip(
-        *(datasets.read(BatchIndices(split, epoch, rows)) for rows in groups), strict=True
-    )
+    batches = [datasets.read(BatchIndices(split, epoch, rows)) for rows in groups]
+    inputs, targets = zip(*batches, strict=True)
     return sums_of(f"{split} inputs", inputs) | sums_of(f"{split} targets", targets)
 
 

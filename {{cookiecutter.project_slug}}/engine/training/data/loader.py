@@ -51,22 +51,20 @@ class Loader:
             workers = self.workers
             for unused in self._pools.keys() - {workers, self.spare}:
                 self._pools.pop(unused).close()
-            for batch in (self._from_pool if workers else self._from_here)(order[done:]):
+            for batch in self._read(order[done:]):
                 yield batch
                 done += 1
                 if self.workers != workers:
                     break
 
-    def _from_here(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
-        for indices in order:
-            batch = self.datasets[indices]
-            yield nested.map_leaves(_pin, batch) if self._pinned else batch
-
-    def _from_pool(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
+    def _read(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
+        if not self.workers:
+            for batch in map(self.datasets.__getitem__, order):
+                yield nested.map_leaves(_pin, batch) if self._pinned else batch
+            return
         if self.workers not in self._pools:
             self._pools[self.workers] = _Pool(self.datasets, self.workers, self._pinned)
-        pool = self._pools[self.workers]
-        pool.start(order)
+        (pool := self._pools[self.workers]).start(order)
         for _ in order:
             batch, self.last_cost = pool.next()
             yield batch
@@ -96,7 +94,7 @@ class _Pool:
             _InWorker(datasets),
             batch_size=None,
             sampler=self.order,
-            collate_fn=_unchanged,
+            collate_fn=tuple,
             num_workers=workers,
             prefetch_factor=PREFETCH,
             persistent_workers=True,
@@ -113,9 +111,10 @@ class _Pool:
         self.processes |= set(multiprocessing.active_children()) - others
 
     def next(self) -> tuple[Batch, ReadCost]:
-        if isinstance(result := next(self.iterator), InputError):
-            raise result
-        return result[0], result[1]
+        batch, cost = next(self.iterator)
+        if isinstance(batch, InputError):
+            raise batch
+        return batch, cost
 
     def close(self) -> None:
         self.loader = self.iterator = None  # torch ends the workers when these are dropped
@@ -123,7 +122,7 @@ class _Pool:
             process.kill()  # any that is left has ignored torch's SIGTERM, as it was told to
 
     def kill(self) -> None:
-        """After an error, a blocked worker must not hold us up. torch has no public way for it."""
+        """Kill the workers after an error, even blocked ones. torch has no public way for it."""
         if self.iterator is None:
             return
         if pinning := getattr(self.iterator, "_pin_memory_thread", None):
@@ -142,13 +141,13 @@ class _InWorker(torch.utils.data.Dataset[Any]):
     def __init__(self, datasets: Datasets) -> None:
         self.datasets = datasets
 
-    def __getitem__(self, indices: BatchIndices) -> tuple[Batch, ReadCost] | InputError:
+    def __getitem__(self, indices: BatchIndices) -> tuple[Batch | InputError, ReadCost | None]:
         waits = psutil.Process().num_ctx_switches().voluntary
         wall, cpu = time.perf_counter(), time.thread_time()
         try:
             batch = self.datasets[indices]
         except InputError as error:
-            return error  # raised, torch would put a traceback into its message
+            return error, None  # raised, torch would put a traceback into its message
         wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
         # Time lost to other people's jobs is not waiting: more workers would not win it back.
         has_waited = psutil.Process().num_ctx_switches().voluntary > waits
@@ -164,10 +163,6 @@ def _start_worker(parent_pid: int, worker_id: int) -> None:
     forks.unshare_files()
     for signum in stop.SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _pin(leaf: Any) -> Any:

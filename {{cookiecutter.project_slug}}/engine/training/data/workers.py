@@ -25,8 +25,7 @@ from engine.training.data.batch import BatchIndices
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import sums_of
 from engine.training.data.loader import PREFETCH, Loader
-from engine.training.devices import ranks
-from engine.training.devices.choosing import Placement
+from engine.training.devices import choosing, ranks
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class StepTime(NamedTuple):
 class WorkerTuner:
     """Sets `loader.workers`. While `is_measuring`, it must be told the time of every step."""
 
-    def __init__(self, loader: Loader, placement: Placement, steps_per_epoch: int) -> None:
+    def __init__(self, loader: Loader, placement: choosing.Placement, steps_per_epoch: int) -> None:
         self.loader, self.cores, self.steps_per_epoch = loader, placement.cores, steps_per_epoch
         self.threads = placement.threads
         datasets, config = loader.datasets, loader.datasets.task.config

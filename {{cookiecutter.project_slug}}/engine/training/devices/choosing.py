@@ -41,9 +41,7 @@ class Placement:
         return self.ranks > 1 and not ranks.under_torchrun()
 
     def __str__(self) -> str:
-        where = (
-            ", ".join(self.gpus) or {"cpu": "the CPU", "cuda": "CUDA", "mps": "MPS"}[self.device]
-        )
+        where = ", ".join(self.gpus) or self.device.upper().replace("CPU", "the CPU")
         how = "" if self.strategy == "single" else f" ({self.strategy} over {self.devices})"
         return f"{where}{how}, {self.threads} CPU thread(s)"
 
@@ -93,15 +91,15 @@ def _claim_devices(hardware: Hardware) -> Placement:
         if not torch.mps.is_available():
             raise InputError("hardware.device is mps, which this machine lacks. Try auto or cpu.")
         device, count = "mps", 1
-    elif hardware.device != "cpu" and (cards := claims.claim(hardware, torch_build())):
+    elif hardware.device != "cpu" and (taken := claims.claim(hardware, torch_build())):
         if torch.cuda.is_initialized():
             raise InputError(
                 "CUDA was started before a card had been chosen, probably while the task was "
                 "imported. Move that code into a method of the task."
             )
-        log.info(f"Took {', '.join(map(str, cards))}.")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in cards)
-        device, count, gpus = "cuda", len(cards), tuple(card.name for card in cards)
+        log.info(f"Took {', '.join(map(str, taken))}.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in taken)
+        device, count, gpus = "cuda", len(taken), tuple(gpu.name for gpu in taken)
     strategy: str = hardware.strategy
     if strategy != "dp":
         strategy = "ddp" if count > 1 else "single"

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+import psutil
 import torch
 
 from engine.errors import OutOfMemory
@@ -35,27 +36,24 @@ def explain(error: BaseException, when: str = "") -> OutOfMemory:
     """Return an error that says how much memory is ours, and how much is others'."""
     lines = [" ".join(filter(None, ["Out of memory", when])) + f": {error}".splitlines()[0]]
     if torch.cuda.is_initialized():
-        cards = gpus.survey().gpus
         lines += [
-            share_of(card, torch.cuda.memory_reserved(index) // budget.MB)
-            for index, card in enumerate(cards)
+            share_of(gpu, torch.cuda.memory_reserved(index) // budget.MB)
+            for index, gpu in enumerate(gpus.survey().gpus)
             if ranks.world_size() == 1 or index == torch.cuda.current_device()
         ]
     else:
         ours, free = budget.peak_memory_mb(), budget.free_memory_mb()
-        others = max(0, budget.used_memory_mb() - ours)
-        lines.append(
-            f"RAM: {ours:,.0f} MiB ours, {others:,.0f} MiB other processes', {free:,} free."
-        )
+        host = psutil.virtual_memory()
+        others = max(0, (host.total - host.available) // budget.MB - ours)
+        lines += [f"RAM: {ours:,.0f} MiB ours, {others:,.0f} MiB other processes', {free:,} free."]
     return OutOfMemory("\n".join(lines))
 
 
-def share_of(card: gpus.Gpu, reserved_mb: int) -> str:
+def share_of(gpu: gpus.Gpu, reserved_mb: int) -> str:
     """Describe who holds a GPU. In a container NVML's pids are the host's, so we ask torch."""
-    others = [holder for holder in card.holders if holder.pid != os.getpid()]
-    ours = sum(holder.memory_mb or 0 for holder in card.holders if holder not in others)
+    others = [holder for holder in gpu.holders if holder.pid != os.getpid()]
+    ours = sum(holder.memory_mb or 0 for holder in gpu.holders if holder not in others)
     ours = ours or reserved_mb
-    theirs = max(0, card.total_mb - card.free_mb - ours)
-    return "\n  ".join(
-        [f"{card}: {ours:,} MiB ours, {theirs:,} MiB other processes'.", *map(str, others)]
-    )
+    theirs = max(0, gpu.total_mb - gpu.free_mb - ours)
+    shares = f"{gpu}: {ours:,} MiB ours, {theirs:,} MiB other processes'."
+    return "\n  ".join([shares, *map(str, others)])

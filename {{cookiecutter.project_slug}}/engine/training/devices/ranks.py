@@ -88,6 +88,5 @@ def barrier() -> None:
 
 def share_buffers(model: torch.nn.Module) -> None:
     """Give all ranks the BatchNorm statistics and other buffers of rank 0, whose are saved."""
-    if world_size() > 1:
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
+    for buffer in model.buffers() if world_size() > 1 else ():
+        dist.broadcast(buffer, 0)
