@@ -23,7 +23,12 @@ def main() -> None:
     note = Path(".before-generation.json")
     existing = {Path(name) for name in json.loads(note.read_text())}
     note.unlink()
-    for top in ("engine", "tasks", "tests"):  # left by running the template folder in place
+    for top in (
+        "engine",
+        "recipes",
+        "tasks",
+        "tests",
+    ):  # left by running the template folder in place
         for cache in list(Path(top).rglob("__pycache__")):
             shutil.rmtree(cache)
     shutil.rmtree("__pycache__", ignore_errors=True)

@@ -141,8 +141,9 @@ import os
 import numpy as np
 import torch
 from torch import nn
-from conformance import zoo
+from conformance import open_loop, zoo
 from engine import BatchSource, Config, Run, Select, SupervisedTask, Task
+CASES = zoo.CASES | open_loop.CASES
 """
 
 

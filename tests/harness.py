@@ -102,6 +102,14 @@ def until(condition, seconds=120):
     return value
 
 
+def on_two_ranks(start, status=0, **environment):
+    """Start the ranks as a Slurm job's are, which spares an import of torch, and wait for both."""
+    Path("store").unlink(missing_ok=True)
+    environment |= {"WORLD_SIZE": 2, "ENGINE_RANKS_FILE": "store", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [start(RANK=number, LOCAL_RANK=number, **environment) for number in range(2)]
+    return [rank.wait(status) for rank in ranks][0]
+
+
 def alive(process):
     try:
         process = psutil.Process(process) if isinstance(process, int) else process
@@ -173,12 +181,14 @@ def write_mnist_pngs(root):
         Image.fromarray(row[:-1].reshape(28, 28)).save(root / names[row[-1]] / f"{index}.png")
 
 
-def on_a_terminal(*arguments, **environment):
-    """What a command that succeeds shows on stderr, if that is a terminal."""
+def on_a_terminal(*arguments, typed=None, **environment):
+    """What a command that succeeds shows on stderr, or with `typed` input on the whole terminal."""
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"} | environment
     command, shown = [sys.executable, *arguments], b""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment)
+    others = subprocess.DEVNULL if typed is None else theirs
+    process = subprocess.Popen(command, stdin=others, stdout=others, stderr=theirs, env=environment)
+    os.write(ours, (typed or "").encode())
     os.close(theirs)
     with contextlib.suppress(OSError):  # how a pty says that its other end has closed
         while chunk := os.read(ours, 4096):
@@ -200,7 +210,7 @@ def write_idx_files(folder, images, labels, is_test):
 def like(case, body=""):
     """The source of a task that is a case of the zoo, with further lines in its class."""
     lines = textwrap.indent(textwrap.dedent(body), "    ")
-    return f"class Own(zoo.{case}, SupervisedTask):\n    config: Config\n{lines}"
+    return f"class Own(CASES[{case!r}], SupervisedTask):\n    config: Config\n{lines}"
 
 
 def assert_refused_before_training(done, message):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import get_args, get_origin
 
 from pydantic_core import PydanticUndefined
 
@@ -15,6 +16,11 @@ PAGE = TEMPLATE / "docs" / "keys.md"
 def rows(section, prefix=""):
     for name, field in section.model_fields.items():
         variants = sections_in(field.annotation)
+        if get_origin(field.annotation) is dict and (
+            inner := sections_in(get_args(field.annotation)[1])
+        ):
+            yield from rows(inner[0], f"{prefix}{name}.NAME.")
+            continue
         if not variants:
             yield prefix + name, field.default, field.description
         found = {}

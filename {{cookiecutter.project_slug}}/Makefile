@@ -5,7 +5,9 @@ export TASK := {{ "image" if cookiecutter.tasks == "all" else cookiecutter.tasks
 override CONFIG := $(value CONFIG)
 override RUN := $(value RUN)
 override ARGS := $(value ARGS)
-export CONFIG RUN ARGS
+override NAME := $(value NAME)
+override FROM := $(value FROM)
+export CONFIG RUN ARGS NAME FROM
 
 ifdef PYTHON
 READY :=
@@ -14,7 +16,7 @@ PYTHON := .venv/bin/python
 READY := .venv/installed
 endif
 
-COMMANDS := train resume sweep evaluate predict report tensorboard doctor schema
+COMMANDS := train resume sweep evaluate predict report tensorboard doctor schema task
 .PHONY: help setup test test-gpu lint clean $(COMMANDS)
 
 help:
@@ -27,6 +29,7 @@ help:
 	@echo "make report       write report.html for RUN="
 	@echo "make tensorboard  show the curves of all runs, or of RUN="
 	@echo "make doctor       show GPUs, budgets and leftover processes; try a step of CONFIG="
+	@echo "make task         copy the starter, or the recipe FROM=, to tasks/ and configs/ as NAME="
 	@echo "make schema       update the editor's completion after changing a task's keys"
 	@echo "make test, make test-gpu, make lint"
 	@echo "make clean        remove caches; never runs or data"
@@ -60,4 +63,4 @@ lint: $(READY)
 
 clean:
 	rm -rf __pycache__ .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
-	find engine tasks tests -name __pycache__ -prune -exec rm -rf {} +
+	find engine recipes tasks tests -name __pycache__ -prune -exec rm -rf {} +

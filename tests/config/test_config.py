@@ -179,6 +179,24 @@ def test_bases_merge_deeply_and_paths_start_at_the_working_directory(tmp_path):
     assert "base" not in yaml.safe_load(to_yaml(config))
 
 
+def test_several_bases_merge_in_order_and_a_shared_one_counts_once():
+    Path("common.yaml").write_text("task: t\nseed: 1\ntrain: {epochs: 1, accumulate: 1}")
+    Path("a.yaml").write_text("base: common.yaml\nseed: 2\ntrain: {epochs: 2}")
+    Path("b.yaml").write_text("base: common.yaml\ntrain: {epochs: 3}")
+    Path("top.yaml").write_text("base: [a.yaml, b.yaml]\ntrain: {accumulate: 4}")
+    layers, originals = read_layers(Path("top.yaml"))
+    config = resolve(layers, Config)
+    assert (config.seed, config.train.epochs, config.train.accumulate) == (2, 3, 4)
+    assert len(originals) == 4
+
+
+def test_a_missing_one_of_several_bases_is_named_by_its_line():
+    Path("a.yaml").write_text("task: t")
+    Path("top.yaml").write_text("base:\n  - a.yaml\n  - b.yaml\n")
+    with pytest.raises(InputError, match="top.yaml:3: base: cannot read b.yaml"):
+        read_layers(Path("top.yaml"))
+
+
 def test_a_new_name_drops_only_the_old_names_keys():
     Path("a.yaml").write_text(
         "task: image\nmodel: {hidden: 8}\noptim: {name: sgd, momentum: .9, lr: 2}"

@@ -13,7 +13,7 @@ import torch
 
 from conformance import plain_loop
 from conformance.zoo import CASES
-from harness import ROOT, history, record, weights
+from harness import ROOT, history, on_two_ranks, record, weights
 
 RUN = Path("run")
 CONFIG = f"""\
@@ -98,9 +98,6 @@ def test_with_accumulated_batches(start, name):
 
 @cases(lambda case: case.same_on_ranks)
 def test_on_two_ranks(start, name):
-    """The ranks are started as a Slurm job's are, which spares each test an import of torch."""
-    shared = {"WORLD_SIZE": 2, "ENGINE_RANKS_FILE": "store", "GLOO_SOCKET_IFNAME": "lo"}
-    for rank in [start(RANK=number, LOCAL_RANK=number, **shared) for number in range(2)]:
-        rank.wait()
+    on_two_ranks(start)
     assert record(RUN)["resolved"]["strategy"] == "ddp"
     assert_plain(name, 1e-5)

@@ -1,6 +1,6 @@
-"""The case of tests/conformance/zoo.py that ZOO_CASE names, as a task.
+"""The case of tests/conformance/ that ZOO_CASE names, as a task.
 
-ZOO_KILL_AFTER_STEP and ZOO_OOM_IN_STEP inject faults. Steps count from 1.
+ZOO_KILL_AFTER_STEP and ZOO_OOM_IN_STEP inject faults. They count the optimizers' steps, from 1.
 """
 
 import os
@@ -9,7 +9,7 @@ import signal
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from conformance.zoo import CASES
+from conformance import open_loop, zoo
 from engine import Config, SupervisedTask
 
 steps_done = 0
@@ -27,14 +27,15 @@ def count_step(*_):
 register_optimizer_step_post_hook(count_step)
 
 
-class Zoo(CASES[os.environ["ZOO_CASE"]], SupervisedTask):
+class Zoo((zoo.CASES | open_loop.CASES)[os.environ["ZOO_CASE"]], SupervisedTask):
     config: Config
 
     def loss(self, outputs, targets):
         global oom_in_step
         loss = super().loss(outputs, targets)
-        if torch.is_grad_enabled() and steps_done + 1 == oom_in_step:
+        if torch.is_grad_enabled() and steps_done + 1 >= oom_in_step > 0:
             oom_in_step = 0
-            loss.mean().backward()  # it is abandoned with its state changed and its gradients made
+            # It is abandoned with its state changed and its gradients made.
+            (loss["loss"] if isinstance(loss, dict) else loss).mean().backward()
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
         return loss

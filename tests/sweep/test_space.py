@@ -7,7 +7,6 @@ from engine.config.layers import Layer
 from engine.sweep.search.plan import Plan
 from engine.sweep.search.samplers import Sampler
 from engine.sweep.search.space import parse_space
-from engine.sweep.search.study import Study
 
 
 def plan(*arguments, text=""):
@@ -107,7 +106,7 @@ def test_sampling_repeats_no_point_also_after_a_resume(sampler):
     assert sweep.points == 15
     points = []
     for index in range(15):  # a new sampler each time, as after a resume
-        points.append(Sampler(sweep, points, Study(sweep, Select())).point(index))
+        points.append(Sampler(sweep, points, Select()).point(index))
     assert len({tuple(point.values()) for point in points}) == 15
 
 
@@ -119,10 +118,9 @@ def test_tpe_closes_in_on_the_optimum(mode):
         "seed=int(tag(log,interval(2,9)))",
     ]
     sweep = plan(*spaces, "sweep={sampler: tpe, trials: 50}")
-    study = Study(sweep, Select(metric="val/x", mode=mode))
-    sampler, distances = Sampler(sweep, [], study), []
+    sampler, distances = Sampler(sweep, [], Select(metric="val/x", mode=mode)), []
     for index in range(50):
         point = sampler.point(index)
         distances.append(abs(float(point["optim.l2"]) - 0.8))
-        study.tell(point, distances[-1] * (1 if mode == "min" else -1), {})
+        sampler.study.tell(point, distances[-1] * (1 if mode == "min" else -1), {})
     assert sum(distances[-20:]) / 20 < 0.17  # half of what random points give, 0.34

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import reference
-from harness import ROOT, TEMPLATE, generate, record, results
+from harness import ROOT, TEMPLATE, generate, record, results, weights
 
 
 def blocks(page, language="sh"):
@@ -71,7 +71,18 @@ def test_the_page_on_adding_a_task():
     assert [row["status"] for row in results(project / "runs/waves")] == ["completed"] * 4
     assert float(results(project, "wave.csv")[0]["output_0"]) == pytest.approx(1, abs=0.15)
     assert "model" in json.loads((project / "configs/schemas/wave.json").read_text())["properties"]
+    assert_iou_is_scikit_learns(project / "runs/masks")
     assert record(project / "runs/mean")["metrics"]["val/error"] == pytest.approx(0.5)
+
+
+def assert_iou_is_scikit_learns(run):
+    import torch
+    from sklearn.metrics import jaccard_score
+
+    images = torch.randn(96, 3, 16, 16, generator=torch.Generator().manual_seed(0))[64:]
+    guessed = torch.conv2d(images, *weights(run, "best.pt").values()).argmax(1)
+    expected = jaccard_score(images.argmax(1).flatten(), guessed.flatten(), average="macro")
+    assert record(run)["metrics"]["val/iou"] == pytest.approx(expected)
 
 
 def test_the_config_reference_is_current():

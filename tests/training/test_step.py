@@ -10,8 +10,9 @@ from engine import Config, SupervisedTask
 from engine.config.layers import Layer
 from engine.config.load import resolve
 from engine.training.data.batch import Batch
-from engine.training.losses import Weighting
-from engine.training.schedule import RateSchedule
+from engine.training.devices.choosing import Placement
+from engine.training.run import silent_run
+from engine.training.schedule import RateFactor
 from engine.training.step import Stepper
 
 RUN = Path("run")
@@ -28,7 +29,7 @@ class Regression(SupervisedTask):
 
 
 def config(*overrides):
-    return resolve([Layer(text) for text in ("task=t", *overrides)], Config)
+    return resolve([Layer(text) for text in ("task=t", "optim.lr=0.01", *overrides)], Config)
 
 
 def new_model():
@@ -37,14 +38,14 @@ def new_model():
 
 
 def stepper_for(task, model):
-    return Stepper(task, model, "single", Weighting(task))
+    return Stepper(task, model, silent_run(RUN, Placement("cpu")), 20)
 
 
 def by_engine(*overrides, model=None):
     model = model or new_model()
     stepper = stepper_for(Regression(config(*overrides)), model)
-    for step in range(20):
-        stepper.step([Batch(X[:5], Y[:5], 5, 5), Batch(X[5:], Y[5:], 7, 7)], step, 0.01)
+    for _ in range(20):
+        stepper.step([Batch(X[:5], Y[:5], 5, 5), Batch(X[5:], Y[5:], 7, 7)])
     return model.state_dict()
 
 
@@ -84,6 +85,14 @@ def test_l2_equals_autograd_over_the_penalty(section, kind, options, clip):
     assert_equal(ours, by_hand(kind, l2=0.05, clip=clip, **options))
 
 
+@pytest.mark.parametrize(
+    "name", ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop"]
+)
+def test_other_optimizers_are_torchs_own(name):
+    ours = by_engine(f"optim={{name: {name}, args: {{maximize: false}}}}")
+    assert_equal(ours, by_hand(getattr(torch.optim, name)))
+
+
 def test_l2_equals_adams_weight_decay_at_twice_the_number_and_adamw_differs():
     ours = by_engine("optim.l2=0.05")
     assert_equal(ours, by_hand(torch.optim.Adam, weight_decay=0.1))
@@ -114,8 +123,8 @@ def test_l2_counts_once_under_a_loss_scaler():
 
     model = new_model()
     stepper = stepper_for(Scaled(config("optim.l2=0.05", "hardware.precision=fp16")), model)
-    for step in range(20):
-        stepper.step([Batch(X, Y, 12, 12)], step, 0.01)
+    for _ in range(20):
+        stepper.step([Batch(X, Y, 12, 12)])
     assert stepper.scaler.get_scale() == 65536
     torch.testing.assert_close(
         model.state_dict(), by_hand(torch.optim.Adam, l2=0.05), rtol=0, atol=1e-6
@@ -123,8 +132,8 @@ def test_l2_counts_once_under_a_loss_scaler():
 
 
 def rates(section, steps):
-    schedule = RateSchedule(config("optim.lr=2", "train.epochs=10", f"schedule={{{section}}}"), 3)
-    return [schedule.rate(step) for step in range(steps)]
+    factor = RateFactor(config("train.epochs=10", f"schedule={{{section}}}"), 3)
+    return [2 * factor.at(step, step // 3) for step in range(steps)]
 
 
 def torch_rates(kind, steps, **options):
@@ -175,7 +184,8 @@ def test_a_task_may_edit_the_dict_that_it_is_given():
     batch = Batch({"x": X}, Y, 12, 12)
     stepper.dry_step(batch)
     expected = (new_model()(X) - Y).square().mean().item()
-    assert stepper.step([batch], 0, 0.01)[0].item() == pytest.approx(expected)
+    stepper.step([batch])
+    assert stepper.losses.take_mean("recent") == pytest.approx(expected)
 
 
 def test_a_task_may_use_torchs_newer_tf32_switch(cli):

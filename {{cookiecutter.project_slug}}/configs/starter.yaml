@@ -6,7 +6,7 @@ model:
 loader:
   batch_size: 64
 optim:
-  name: adam # adam, adamw, radam or sgd
+  name: adam # or adamw, sgd, rmsprop, muon: any of torch.optim
   lr: 1e-2
 train:
   epochs: 20

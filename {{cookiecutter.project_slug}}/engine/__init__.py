@@ -10,24 +10,28 @@ if TYPE_CHECKING:
     from engine.config.sections import Config, Section, Select
     from engine.errors import InputError
     from engine.process.isolation import isolated
+    from engine.runner.notebook import train
     from engine.runner.saved_run import load_run
     from engine.storage.files import atomic_write
     from engine.task.base import Run, Task
     from engine.task.source import BatchSource
+    from engine.task.supervised import Step
     from engine.training.supervised import SupervisedTask
 
-__all__ = ["BatchSource", "Config", "InputError", "Run", "Section", "Select", "SupervisedTask"]
-__all__ += ["Task", "atomic_write", "isolated", "load_run"]
+__all__ = ["BatchSource", "Config", "InputError", "Run", "Section", "Select", "Step"]
+__all__ += ["SupervisedTask", "Task", "atomic_write", "isolated", "load_run", "train"]
 
 _MODULES = {
     **dict.fromkeys(["Config", "Section", "Select"], "config.sections"),
     **dict.fromkeys(["Run", "Task"], "task.base"),
     "BatchSource": "task.source",
     "InputError": "errors",
+    "Step": "task.supervised",
     "SupervisedTask": "training.supervised",
     "atomic_write": "storage.files",
     "isolated": "process.isolation",
     "load_run": "runner.saved_run",
+    "train": "runner.notebook",
 }
 
 

@@ -1,4 +1,4 @@
-"""The Make targets. CONFIG, RUN and ARGS arrive in the environment, so no shell reads them."""
+"""The Make targets. Their variables arrive in the environment, so no shell reads them."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from engine.cli import command
+from engine.cli import command, new_task
 from engine.config import annotations, project
 from engine.errors import InputError
 from engine.storage import files, folders
@@ -45,7 +45,15 @@ def main(argv: list[str]) -> None:
 
             print(write_report(command.path(run or _newest())))
         case "schema":
-            _write_schemas()
+            _write_schemas(project.task_names())
+        case "task":
+            new_task.copy_task(
+                name := os.environ.get("NAME", ""), os.environ.get("FROM") or "starter"
+            )
+            try:
+                _write_schemas([name])
+            except InputError as error:  # a package is missing
+                print(f"{error}\nThen run: make schema", file=sys.stderr)
 
 
 def _become(*arguments: str) -> NoReturn:
@@ -70,11 +78,11 @@ def _newest() -> str:
     return str(max(records, key=os.path.getmtime).parent)
 
 
-def _write_schemas() -> None:
+def _write_schemas(names: list[str]) -> None:
     from engine.task.discovery import config_type, find_task
 
     (folder := project.PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
-    for name in project.task_names():
+    for name in names:
         schema = annotations.json_schema(config_type(find_task(name)))
         files.write_text(folder / f"{name}.json", json.dumps(schema, indent=1) + "\n")
         print(folder / f"{name}.json")

@@ -15,7 +15,7 @@ from engine.slurm import queue
 from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
-from engine.task.discovery import load_config
+from engine.task.discovery import load_config, new_task
 
 
 def main(argv: list[str]) -> None:
@@ -46,6 +46,10 @@ def main(argv: list[str]) -> None:
     config = load_config(layers)  # imports the task and torch, so the quick checks are above
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config
+        if config.optim.args:
+            from engine.runner.checks import check_optim
+
+            check_optim(new_task(config))
         warn_of_surprises(config)
         sys.stdout.buffer.write(to_yaml(config).encode())
         return

@@ -45,7 +45,8 @@ def json_schema(config_type: type[Section]) -> dict[str, Any]:
     schema = config_type.model_json_schema()
     for section in [schema, *schema["$defs"].values()]:
         section.pop("required", None)  # a base may supply any key
-    base = {"type": "string", "description": "A YAML file to start from, relative to this one."}
+    base: dict[str, Any] = {"type": ["string", "array"], "items": {"type": "string"}}
+    base["description"] = "YAML files to start from, in order, relative to this one."
     schema["properties"] = {"base": base, **schema["properties"]}
     schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for anchors."}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -24,25 +24,43 @@ class Layer:
     cwd: str = field(default_factory=os.getcwd)
 
 
-def read_layers(path: Path, overrides: Iterable[str] = ()) -> tuple[list[Layer], dict[Path, bytes]]:
-    """Return the layers of a file and its bases, and the bytes that each file had when read."""
+def read_layers(
+    path: Path, overrides: Iterable[str] = (), content: bytes | None = None
+) -> tuple[list[Layer], dict[Path, bytes]]:
+    """Return the layers of a file and its bases, and the bytes that each file had when read.
+
+    With `content`, the file itself need not exist.
+    """
     layers: list[Layer] = []
     originals: dict[Path, bytes] = {}
-    path, asked_at = Path(os.path.expanduser(path)), ""
-    while True:
+
+    def add(path: Path, asked_at: str, chain: list[Path]) -> None:
+        if os.path.realpath(path) in map(os.path.realpath, chain):
+            cycle = " -> ".join(map(str, [*chain, path]))
+            raise InputError(f"{asked_at}the bases form a cycle: {cycle}")
         if os.path.realpath(path) in map(os.path.realpath, originals):
-            chain = " -> ".join([*(layer.place for layer in reversed(layers)), str(path)])
-            raise InputError(f"{asked_at}the bases form a cycle: {chain}")
-        if len(layers) > MAX_BASES:
+            return  # a base that two others share counts once, or it would undo the first of them
+        if len(originals) > MAX_BASES:
             raise InputError(f"{asked_at}more than the limit of {MAX_BASES} bases.")
-        raw = originals[path.absolute()] = _read_bytes(path, asked_at)
-        layers.insert(0, Layer(_decode(raw, path), str(path), is_file=True))
-        base = parse_file(layers[0].text, str(path), "", []).children.get("base")
-        if base is None or base.data() is None:
-            return layers + [Layer(text) for text in overrides], originals
-        if not isinstance(base.value, str) or "\0" in base.value:
-            raise InputError(f"{base.place}: base must be the path of one YAML file.")
-        path, asked_at = path.parent / os.path.expanduser(base.value), f"{base.place}: base: "
+        raw = _read_bytes(path, asked_at) if chain or content is None else content
+        originals[path.absolute()] = raw
+        layer = Layer(_decode(raw, path), str(path), is_file=True)
+        for base in _bases(parse_file(layer.text, str(path), "", [])):
+            file = path.parent / os.path.expanduser(str(base.value))
+            add(file, f"{base.place}: base: ", [*chain, path])
+        layers.append(layer)
+
+    add(Path(os.path.expanduser(path)), "", [])
+    return layers + [Layer(text) for text in overrides], originals
+
+
+def _bases(root: Node) -> list[Node]:
+    if (base := root.children.get("base")) is None or base.data() is None:
+        return []
+    bases = base.value if isinstance(base.value, list) else [base]
+    if not all(isinstance(each.value, str) and "\0" not in each.value for each in bases):
+        raise InputError(f"{base.place}: base must be the path of a YAML file, or a list of them.")
+    return bases
 
 
 def _read_bytes(path: Path, asked_at: str) -> bytes:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from engine.config import annotations, direction, project, syntax
 from engine.config.layers import Layer, merge
-from engine.config.sections import FORMAT_VERSION, Config
+from engine.config.sections import FORMAT_VERSION, Config, Decay
 from engine.config.validate import validate
 from engine.errors import InputError, did_you_mean, refuse_newer
 
@@ -25,7 +25,7 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
     if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
         refuse_newer(version.data(), FORMAT_VERSION, version.place)
     task, known = tree.children.get("task"), project.task_names()
-    if task and task.value not in known:
+    if task and task.value not in known + project.task_names("recipes"):
         problems.append(
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), known)
@@ -41,7 +41,8 @@ def _is_typo(key: str, node: syntax.Node) -> bool:
     if not inner or not inner <= set(annotations.dotted_keys(Config)):
         return False
     word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(key)))
-    return not any(word.search(path.read_bytes()) for path in project.PROJECT.glob("tasks/**/*.py"))
+    sources = [*project.PROJECT.glob("tasks/**/*.py"), *project.PROJECT.glob("recipes/*.py")]
+    return not any(word.search(path.read_bytes()) for path in sources)
 
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:
@@ -71,11 +72,11 @@ def warn_of_surprises(config: Config) -> None:
     if config.optim.l2 and config.optim.weight_decay:
         log.warning("optim.l2 and optim.weight_decay are both set, so weights are penalised twice.")
     schedule, epochs = config.schedule, config.train.epochs
-    end = schedule.epochs if schedule.name == "cosine" and not schedule.final_factor else None
+    end = schedule.epochs if isinstance(schedule, Decay) and not schedule.final_factor else None
     if end and end < epochs:
         log.warning(
-            f"The cosine schedule ends with epoch {end}, and later epochs learn at a "
-            "rate of nearly 0. For a longer schedule, start a new run."
+            f"The {schedule.name} schedule ends with epoch {end}, and later epochs learn "
+            "at a rate of nearly 0. For a longer schedule, start a new run."
         )
     select = config.select
     if direction.natural_mode(select.metric) not in (None, select.mode):

@@ -62,7 +62,8 @@ def _unknown_key(
     key, tag = prefix + name, tag_of(variants)
     if owners := [variant for variant in variants if name in variant.model_fields]:
         names = ", ".join(str(each) for owner in owners for each in names_of(owner, tag))
-        return f"{key} applies only when {prefix}{tag} is {names or 'another name'}."
+        hint = f" Otherwise, try optim.args.{name}." if prefix == "optim." else ""
+        return f"{key} applies only when {prefix}{tag} is {names or 'another name'}.{hint}"
     known = list(dotted_keys(root))
     siblings = {field for variant in variants for field in variant.model_fields}
     elsewhere = [each for each in known if each.rpartition(".")[2] == name]
@@ -92,6 +93,8 @@ def value_hint(node: Node, wanted: str) -> str:
         return " To sweep over values, add -m or use sweep.py."
     if "whole" in wanted and re.fullmatch(r"-?[0-9]+\.0", node.value):
         return " Leave out the .0, or in a sweep write int(interval(...))."
+    if node.value.lower() == "lbfgs":
+        return " LBFGS needs a closure, so it takes a Task with a loop of its own."
     if node.quoted and not isinstance(Node(node.value, "").data(), str):
         return " Remove the quotes."
     return did_you_mean(node.value, re.findall(r"'([^']+)'", wanted))

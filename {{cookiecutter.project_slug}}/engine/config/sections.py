@@ -38,7 +38,24 @@ class Loader(Section):
     eval_batch_size: PositiveInt | None = None
     """For evaluation and prediction; null means batch_size."""
     num_workers: NonNegativeInt | Auto = "auto"
-    """Loader processes for each rank. auto measures. It never changes a result."""
+    """Loader processes for each rank. auto measures. It changes no result but a stream's."""
+
+
+class Group(Section):
+    """Parameters that learn differently from the rest. Each joins the first group that matches."""
+
+    match: str | tuple[str, ...]
+    """One or more patterns for names of parameters, such as "backbone.*" or "*.bias"."""
+    lr_factor: NonNegativeFloat = 1.0
+    """Multiplies optim.lr."""
+    weight_decay: NonNegativeFloat | None = None
+    """null means optim.weight_decay."""
+    l2: NonNegativeFloat | None = None
+    """null means optim.l2."""
+    frozen_epochs: NonNegativeInt = 0
+    """The parameters and their norm statistics stay fixed for this many epochs."""
+    frozen: bool = False
+    """They stay fixed for good."""
 
 
 class Optim(Section):
@@ -48,9 +65,18 @@ class Optim(Section):
     l2: NonNegativeFloat = 0.0
     """The explicit penalty l2 * sum(w^2), with any optimizer."""
     weight_decay: NonNegativeFloat = 0.0
-    """The optimizer's own weight_decay: decoupled for adamw, added to the gradient otherwise."""
+    """The optimizer's own weight_decay, which is decoupled for adamw, adafactor and muon."""
     exempt_bias_and_norm: bool = False
     """Leave biases and norm layers out of l2 and weight_decay."""
+    args: dict[str, Any] = {}
+    """Further arguments of the optimizer's class, such as `{alpha: 0.95}`."""
+    groups: dict[str, Group] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_in_any_case(cls, given: Any) -> Any:
+        name = given.get("name") if isinstance(given, dict) else None
+        return given | {"name": name.lower()} if isinstance(name, str) else given
 
 
 class Adam(Optim):
@@ -75,10 +101,25 @@ class Sgd(Optim):
         return self
 
 
+class OtherOptim(Optim):
+    name: Literal[
+        "adadelta", "adafactor", "adagrad", "adamax", "asgd", "muon", "nadam", "rmsprop", "rprop",
+        "sparseadam",
+    ] = "rmsprop"  # fmt: skip
+
+
 class Schedule(Section):
     name: str
     warmup_epochs: NonNegativeFloat = 0.0
     """The rate rises in a straight line over this many epochs; fractions count."""
+    warmup_steps: NonNegativeInt = 0
+    """The same, in optimizer steps."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_epochs and self.warmup_steps:
+            raise ValueError("set either warmup_epochs or warmup_steps to 0")
+        return self
 
 
 class Constant(Schedule):
@@ -90,13 +131,13 @@ class TimedSchedule(Schedule):
     """The schedule's length, after which it holds its last rate; null means train.epochs."""
 
 
-class Cosine(TimedSchedule):
-    name: Literal["cosine"] = "cosine"
+class Decay(TimedSchedule):
+    name: Literal["cosine", "linear"] = "cosine"
     final_factor: BelowOne = 0.0
     """The rate falls towards lr * final_factor."""
 
 
-class Step(TimedSchedule):
+class Stepwise(TimedSchedule):
     name: Literal["step"] = "step"
     every_epochs: PositiveInt = 10
     """Epochs between reductions."""
@@ -114,11 +155,15 @@ class Plateau(Schedule):
 
 class Train(Section):
     epochs: PositiveInt = 10
-    """Passes over the training data. A resume may raise it."""
+    """Each is a pass over the training data, or steps_per_epoch. A resume may raise it."""
+    steps_per_epoch: PositiveInt | None = None
+    """An epoch is this many optimizer steps, over as many passes as they take."""
     accumulate: PositiveInt = 1
     """Batches in each optimizer step."""
     clip_norm: PositiveFloat | None = None
     """Clip the gradient, with the l2 term in it, to this total norm."""
+    ema: Factor | None = None
+    """The decay of a moving average of the weights, which validation and best.pt then use."""
     patience: PositiveInt | None = None
     """Stop early after this many validations in a row without a new best."""
     eval_every_epochs: PositiveInt = 1
@@ -129,6 +174,8 @@ class Train(Section):
     """Write last.pt this often, besides each epoch."""
     checkpoint_every_seconds: PositiveFloat | None = 600.0
     """Write last.pt when it is this old."""
+    keep_every_epochs: PositiveInt | None = None
+    """Keep the model of every such epoch, as epoch-N.pt."""
     init_from: Path | None = None
     """Start from the weights in this file, or from this run folder's best.pt."""
     deterministic: bool = False
@@ -308,8 +355,8 @@ class Config(Section):
     output_dir: Path = Path("runs")
     """Where new run and sweep folders go."""
     loader: Loader = Loader()
-    optim: Adam | Sgd = Adam()
-    schedule: Constant | Cosine | Step | Plateau = Constant()
+    optim: Adam | Sgd | OtherOptim = Adam()
+    schedule: Constant | Decay | Stepwise | Plateau = Constant()
     train: Train = Train()
     select: Select = Select()
     hardware: Hardware = Hardware()

@@ -76,7 +76,8 @@ class _Validator:
             unnamed = [variant for variant in ordered if tag not in variant.model_fields]
             fitting = [v for v in unnamed if node.children.keys() <= v.model_fields.keys()]
             return (fitting or ordered)[0]
-        matching = [v for v in variants if str(name.value) in map(str, names_of(v, tag))]
+        spellings = {str(name.value), *[name.text().lower()] * (key == "optim")}  # as in RMSprop
+        matching = [v for v in variants if spellings & set(map(str, names_of(v, tag)))]
         if found := matching or [v for v in variants if not names_of(v, tag)]:
             return found[0]
         known = [str(each) for variant in variants for each in names_of(variant, tag)]

@@ -6,6 +6,7 @@ A file has no size at which the child blocks, and a child that dies simply leave
 import contextlib
 import pickle
 import pkgutil
+import signal
 import tempfile
 import time
 import traceback
@@ -38,7 +39,13 @@ class Call:
             cloudpickle.dump(function, file)
         self.child = launcher.start(ANSWER_CALL, folder, output=output, environment=environment)
 
-    def wait(self, timeout: float | None, meanwhile: Callable[[], None] = lambda: None) -> Any:
+    def wait(
+        self,
+        timeout: float | None,
+        meanwhile: Callable[[], None] = lambda: None,
+        passes_interrupt: bool = False,
+    ) -> Any:
+        """Return the result. Ctrl-C kills the child, unless the first is to be passed on to it."""
         started = time.monotonic()
         try:
             while self.child.exit_status is None:
@@ -48,6 +55,11 @@ class Call:
                     raise TimeoutError(f"The child process was ended after {timeout:g} s.")
                 self.launcher.wait(0.05)
                 meanwhile()
+        except KeyboardInterrupt:
+            if not passes_interrupt:
+                raise
+            self.launcher.signal(self.child, signal.SIGINT)
+            return self.wait(timeout, meanwhile)
         finally:  # also on Ctrl-C
             while self.child.exit_status is None:
                 self.launcher.kill(self.child)

@@ -51,6 +51,7 @@ def in_fork(function: Callable[[], T], patient: bool = False) -> T | None:
 def _answer(function: Callable[[], Any], writer: Any, parent_pid: int) -> None:
     with contextlib.suppress(BaseException):
         trees.die_with(parent_pid)
+        sys.breakpointhook = lambda *_, **__: os._exit(1)  # the caller has the terminal for it
         unshare_files(close_sockets=True)
         budget.set_threads(1)  # the parent's OpenMP threads do not exist here
         writer.send_bytes(pickle.dumps(function()))

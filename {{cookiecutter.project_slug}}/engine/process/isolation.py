@@ -25,6 +25,12 @@ def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) 
     An exception comes back with the child's traceback as its cause. Raises `ChildProcessError` if
     the child dies, and `TimeoutError` after `timeout` seconds, counted from the child's start.
     """
+    return call_isolated(fn, args, timeout, saves_on_interrupt=False)
+
+
+def call_isolated(
+    fn: Callable[..., T], args: tuple[Any, ...], timeout: float | None, saves_on_interrupt: bool
+) -> T:
     uses_torch = "torch" in sys.modules
     idle = _idle.setdefault((os.getpid(), uses_torch), [])
     try:
@@ -42,7 +48,7 @@ def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) 
 
             call = Call(launcher, Path(name), partial(_with_threads, fn, args), (out, err))
             try:
-                return cast(T, call.wait(timeout, relay))
+                return cast(T, call.wait(timeout, relay, saves_on_interrupt))
             finally:
                 idle.append(launcher)
 

@@ -1,9 +1,11 @@
 """Checks that need the task's code: a sweep's, which run in a child process, and doctor.py's."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +18,16 @@ from engine.hardware import budget, gpus
 from engine.process.request import SweepCheck
 from engine.runner.prepare import data_key, prepare, preparing
 from engine.storage.logs import log_to_stderr
+from engine.task.base import Task, defines
 from engine.task.discovery import config_type, find_task, load_config, new_task
 from engine.task.supervised import SupervisedHooks
-from engine.training import assembly, step
-from engine.training.data import datasets, feeds, fingerprint
+from engine.training import assembly, optimizers
+from engine.training.data import datasets, fingerprint
 from engine.training.devices import claims, memory
 from engine.training.devices.choosing import activate_device, choose_devices, torch_build
+from engine.training.run import silent_run
+
+log = logging.getLogger(__name__)
 
 MAX_MISTAKES = 20
 
@@ -59,6 +65,8 @@ def check_sweep(
         free = [*changes.MOVABLE, "sweep.*", "output_dir"]
         advice = "Its trials would not compare. Set the old values again, or start a new sweep."
         changes.refuse_changes(changes.diff(then, configs[0]), free, "The sweep", advice)
+    for config in {repr(each.optim): each for each in configs if each.optim.args}.values():
+        check_optim(task_type(config))
     load.check_saves(configs[0])
     load.warn_of_surprises(configs[0])
     if dry:
@@ -85,6 +93,12 @@ def check_sweep(
     return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores)
 
 
+def check_optim(task: Task) -> None:
+    """Refuse `optim.args` that the optimizer does not take, unless the task builds its own."""
+    if isinstance(task, SupervisedHooks) and not defines(task, "build_optimizer"):
+        optimizers.check(task.config.optim)
+
+
 def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
     """Return the devices and the cores without which a trial would crowd the others."""
     hardware, workers = config.hardware, config.loader.num_workers
@@ -100,14 +114,23 @@ def try_data(layers: list[Layer], data: dict[str, Any]) -> tuple[float, dict[str
     """
     log_to_stderr(logging.WARNING)
     task = new_task(load_config(layers))
-    device = activate_device(choose_devices(Hardware(device="cpu", threads=1)), task.config)
+    activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
     if isinstance(task, SupervisedHooks):
-        try:
-            data = assembly.assemble(task, device, {"data": data}).fingerprint
-        except InputError:
-            raise
-        except Exception:  # perhaps the model needs a GPU; if not, the first trial shows the bug
-            data = fingerprint.recognise(datasets.Datasets(task), data)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                parts = assembly.assemble(task, silent_run(Path(folder), placement), {"data": data})
+                loaded, data = parts.feed.datasets, parts.fingerprint
+            except InputError:
+                raise
+            except (
+                Exception
+            ):  # perhaps the model needs a GPU; if not, the first trial shows the bug
+                data = fingerprint.recognise(loaded := datasets.Datasets(task), data)
+        if not loaded.has_validation:
+            problem = 'load_data() gave no "val" set, so the trials have no score to go by'
+            if task.config.sweep.sampler == "tpe" or task.config.sweep.pruner:
+                raise InputError(f"{problem}, which tpe and a pruner need.")
+            log.warning(f"{problem}.")
     return budget.peak_memory_mb(), data
 
 
@@ -119,13 +142,16 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
         return {"data": "prepared", "step": "not tried: the task trains in its own way"}
     placement = choose_devices(config.hardware)
     alone = replace(placement, strategy="single")
-    parts = assembly.assemble(task, device := activate_device(alone, config), {})
-    stepper = step.Stepper(task, parts.model, "single", parts.evaluator.weighting)
-    started = time.perf_counter()
-    batch = feeds.feed_for(parts.datasets, parts.model, alone).example(placement.devices)
-    loss, _ = stepper.step([batch], 0, config.optim.lr)
-    report = {"data": str(parts.datasets), "placement": str(placement)}
-    report["first step"] = f"loss {loss.item():.4g} in {time.perf_counter() - started:.2f} s"
+    device = activate_device(alone, config)
+    with tempfile.TemporaryDirectory() as folder:
+        run = replace(silent_run(Path(folder), alone), device=str(device))
+        feed, _, model, stepper, _ = assembly.assemble(task, run, {})
+        feed.start(model)
+        started = time.perf_counter()
+        stepper.step([feed.example(placement.devices)])
+    loss = stepper.losses.take_mean("recent")
+    report = {"data": str(feed.datasets), "placement": str(placement)}
+    report["first step"] = f"loss {loss:.4g} in {time.perf_counter() - started:.2f} s"
     report["peak RAM"] = f"{budget.peak_memory_mb():,.0f} MiB"
     if device.type == "cuda":
         report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"

@@ -24,7 +24,6 @@ from engine.process.request import RunRequest
 from engine.runner.decide import Decision
 from engine.storage import curves, files, logs, status
 from engine.storage.folders import RunFolder
-from engine.training.devices import ranks
 from engine.training.devices.choosing import Placement
 
 log = logging.getLogger(__name__)
@@ -161,18 +160,6 @@ class RunRecord:
         if folder.path != Path.cwd():
             folder.path.rmdir()
         return True
-
-
-def note_resolved(
-    folder: RunFolder, noted: dict[str, Any], resolved: dict[str, Any], is_exact: bool
-) -> None:
-    """Add what the loop has decided to run.json, unless that has been `noted` already."""
-    if ranks.rank() == 0 and resolved != noted:
-        folder.update(resolved=folder.record()["resolved"] | resolved)
-        if not is_exact and resolved["micro_batch"] != noted.get("micro_batch", 0):
-            log.warning("The micro-batch has changed, so this resume is not exact.")
-            folder.update(exact=False)
-        noted |= resolved
 
 
 def announced(metrics: Mapping[str, float]) -> dict[str, float]:

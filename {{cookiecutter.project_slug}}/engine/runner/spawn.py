@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from engine.config.project import task_module
 from engine.errors import Interrupted, RunError
 from engine.process import entry_points, stop
 from engine.process.calls import Call
@@ -25,7 +26,7 @@ def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> 
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
     if not placement.starts_ranks:
         return function()
-    preload = [*entry_points.RANK_IMPORTS, f"tasks.{task}"]
+    preload = [*entry_points.RANK_IMPORTS, task_module(task)]
     with tempfile.TemporaryDirectory(prefix="ranks-") as name, Launcher(preload) as launcher:
         calls = []
         # They meet through a file, as torch's TCP store would listen on every interface. Their

@@ -14,7 +14,7 @@ from engine.process import stop
 from engine.process.request import RUN_VARIABLE, RunRequest
 from engine.runner import prepare, record, spawn
 from engine.runner.decide import Decision, decide
-from engine.storage.curves import Curves, scalars
+from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
 from engine.task.base import Task, defines
@@ -22,7 +22,7 @@ from engine.task.discovery import load_config, new_task
 from engine.training.devices import memory, ranks
 from engine.training.devices.choosing import Placement, activate_device, choose_devices
 from engine.training.evaluation import require_metric
-from engine.training.loop import TrainingRun
+from engine.training.run import TrainingRun
 from engine.training.supervised import SupervisedTask
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,8 @@ def _fit(request: RunRequest, folder: RunFolder, decision: Decision, placement: 
             with memory.explained(advice):
                 run, task = _new_run(config, folder, placement), new_task(config)
                 metrics = dict(task.fit(run) or {})
-                require_metric(config.select.metric, list(metrics))
+                if defines(task, "fit"):  # the shared loop sees to this itself
+                    require_metric(config.select.metric, list(metrics))
                 if is_writer and not request.sweep_dir:
                     metrics |= task.finish(run, metrics)
         except SystemExit as leaving:
@@ -101,7 +102,7 @@ def _finish(task: Task, folder: RunFolder, placement: Placement) -> None:
     with folder.owned(), log_to_file(folder.log_file), memory.explained():
         metrics = scalars(folder.record()["metrics"])
         run = _new_run(task.config, folder, placement)
-        run.curves.rewind(keep=lambda row: True)  # what it logs replaces nothing
+        run.curves.rewind(read_rows(folder.path))  # what it logs replaces nothing
         metrics = record.announced({**metrics, **task.finish(run, metrics)})
         folder.update(metrics=metrics, finished=True)
 
@@ -109,5 +110,5 @@ def _finish(task: Task, folder: RunFolder, placement: Placement) -> None:
 def _new_run(config: Config, folder: RunFolder, placement: Placement) -> TrainingRun:
     device = str(activate_device(placement, config))
     curves = Curves(folder.path, is_writer=ranks.rank() == 0)
-    note_resolved = partial(record.note_resolved, folder, {})
-    return TrainingRun(folder.path, device, placement.threads, placement, curves, note_resolved)
+    notes = folder if curves.is_writer else None
+    return TrainingRun(folder.path, device, placement.threads, placement, curves, notes)

@@ -1,4 +1,4 @@
-"""A run's curves: metrics.jsonl is the record, and tensorboard/ is a view of it."""
+"""A run's curves: metrics.jsonl and media/ are the record, and tensorboard/ is a view of them."""
 
 import contextlib
 import io
@@ -6,11 +6,11 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.storage import files
+from engine.storage import files, media
 
 Row = dict[str, Any]
 _SUFFIX = ".engine"
@@ -27,15 +27,32 @@ def read_rows(run_dir: Path) -> list[Row]:
 
 class Curves:
     def __init__(self, run_dir: Path, is_writer: bool = True) -> None:
-        self.run_dir, self.is_writer = run_dir, is_writer  # of several ranks, only one writes
-        self.path = run_dir / "metrics.jsonl"
+        self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
+        self.writer_pid = os.getpid() if is_writer else None  # neither other ranks nor forks write
         self.events: Path | None = None
         self.earlier_steps: dict[str, int] = {}  # how far an earlier attempt took each curve
+        self.rows = self.last_step = 0
 
-    def rewind(self, keep: Callable[[Row], bool]) -> None:
-        """Drop the rows that a resumed run is about to log again."""
+    @property
+    def is_writer(self) -> bool:
+        return self.writer_pid == os.getpid()
+
+    @contextlib.contextmanager
+    def muted(self, muting: bool = True) -> Iterator[None]:
+        """Write nothing during the block."""
+        pid, self.writer_pid = self.writer_pid, None if muting else self.writer_pid
+        try:
+            yield
+        finally:
+            self.writer_pid = pid
+
+    def rewind(self, rows: list[Row], step: float = math.inf) -> None:
+        """Keep these rows, and the media up to a step. A resumed run logs the rest again."""
         if self.is_writer:
-            self._rewrite(list(filter(keep, read_rows(self.run_dir))))
+            for path in media.logged(self.run_dir):
+                if media.step_of(path) > step:
+                    path.unlink()
+            self._rewrite(rows)
 
     def _rewrite(self, rows: list[Row]) -> None:
         files.write_text(self.path, "".join(files.to_json(row) + "\n" for row in rows))
@@ -45,16 +62,14 @@ class Curves:
             for old in folder.glob(f"*{_SUFFIX}"):
                 old.unlink()
         self.events = folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}{_SUFFIX}"
-        _append(self.events, _tensorboard_records(rows, first=True))
+        _append(self.events, _tensorboard_records(rows, media.logged(self.run_dir), first=True))
+        self.rows = len(rows)
 
     def append(self, row: Row) -> None:
         """Add a row. Without a `rewind`, an earlier attempt's curves are kept up to its step."""
         if not self.is_writer:
             return
-        if self.events is None:
-            self._rewrite(rows := read_rows(self.run_dir))
-            for old in sorted(rows, key=lambda old: old["step"]):
-                self.earlier_steps |= dict.fromkeys(scalars(old), int(old["step"]))
+        self._open()
         if again := {n for n in row if self.earlier_steps.pop(n, -math.inf) >= row["step"]}:
             rows = [
                 {k: v for k, v in old.items() if k not in again or old["step"] < row["step"]}
@@ -63,7 +78,22 @@ class Curves:
             self._rewrite(list(filter(scalars, rows)))
         assert self.events
         _append(self.path, (files.to_json(row) + "\n").encode())
-        _append(self.events, _tensorboard_records([row]))
+        _append(self.events, _tensorboard_records([row], []))
+        self.rows, self.last_step = self.rows + 1, row["step"]
+
+    def add_media(self, name: str, step: int, suffix: str, content: bytes) -> None:
+        """Save an image or a text in media/, and show it in TensorBoard."""
+        if self.is_writer:
+            self._open()
+            assert self.events
+            path = media.save(self.run_dir, name, step, suffix, content)
+            _append(self.events, _tensorboard_records([], [path]))
+
+    def _open(self) -> None:
+        if self.events is None:
+            self._rewrite(rows := read_rows(self.run_dir))
+            for old in sorted(rows, key=lambda old: old["step"]):
+                self.earlier_steps |= dict.fromkeys(scalars(old), int(old["step"]))
 
     def sync(self) -> None:
         """Flush the curves to disk, so that a power cut cannot leave a checkpoint ahead of them."""
@@ -76,7 +106,7 @@ def _append(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
+def _tensorboard_records(rows: list[Row], paths: list[Path], first: bool = False) -> bytes:
     """Encode rows as events. SummaryWriter's thread would hang on a full disk, and lose some."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -89,6 +119,8 @@ def _tensorboard_records(rows: list[Row], first: bool = False) -> bytes:
         events.append(Event(step=row["step"]))
         for name, value in scalars(row).items():
             events[-1].summary.value.add(tag=name, simple_value=value)
+    for path in paths:
+        events.append(Event(step=media.step_of(path), summary={"value": [media.summary(path)]}))
     records = io.BytesIO()
     for event in events:
         event.wall_time = time.time()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks")]
+_LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks", "recipes")]
 
 
 class _Lines(logging.Handler):

@@ -12,6 +12,7 @@ from typing import Any
 
 from engine.config.direction import natural_mode
 from engine.config.layers import Layer
+from engine.config.project import task_module
 from engine.errors import InputError, Interrupted, RunError
 from engine.process import entry_points, stop
 from engine.process.calls import call
@@ -49,7 +50,7 @@ def sweep(
                     trial.folder.refuse_live(wait_seconds=10)
         elif folder:
             folder.refuse_foreign()
-        preload = [*entry_points.TRIAL_IMPORTS, f"tasks.{plan.config.task}"]
+        preload = [*entry_points.TRIAL_IMPORTS, task_module(plan.config.task)]
         launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
         plan, checked = _check(launcher, plan, earlier, dry=False)
         skipped = checked.skipped

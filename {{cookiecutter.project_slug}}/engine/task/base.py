@@ -21,9 +21,32 @@ class Run(ABC):
     threads: int
     """The CPU threads that this process may use."""
 
+    @property
+    def step(self) -> int:
+        """The optimizer steps that a `SupervisedTask` has finished."""
+        return 0
+
+    @property
+    def epoch(self) -> int:
+        """The epochs that it has finished, with their validation."""
+        return 0
+
+    @property
+    def total_steps(self) -> int:
+        """The steps of its whole run. They are known once the model has been built."""
+        raise InputError("run.total_steps is known in a SupervisedTask only, after build_model().")
+
     @abstractmethod
-    def log(self, metrics: Mapping[str, float], step: int) -> None:
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Add a point to the curves, such as `{"val/rmse": 2.9}`. Pruning reads them too."""
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Show an image or a batch of them in TensorBoard, with values from 0 to 1 or as uint8."""
+        raise NotImplementedError
+
+    def log_text(self, name: str, text: str) -> None:
+        """Show a text in TensorBoard."""
+        raise NotImplementedError
 
 
 class Task(ABC):

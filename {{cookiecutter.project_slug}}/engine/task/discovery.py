@@ -10,19 +10,27 @@ from typing import get_type_hints
 
 from engine.config.layers import Layer
 from engine.config.load import check_engine_keys, resolve
+from engine.config.project import task_module
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.task.base import Task
+
+RECIPE_PACKAGES = ("timm", "torch_geometric", "torchvision", "transformers")
 
 
 def find_task(name: str) -> type[Task]:
     """Import `tasks/<name>`, and return the one task class that it defines or exports."""
     # A task's `torch.cuda.is_available()` must not start CUDA before a GPU has been chosen.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # which is read as the hub is imported
     collecting = gc.isenabled()
     gc.disable()  # collections find nothing while torch is imported, and slow it down
     try:
-        module = importlib.import_module(f"tasks.{name}")
+        module = importlib.import_module(task_module(name))
+    except ModuleNotFoundError as error:
+        if error.name not in RECIPE_PACKAGES:
+            raise
+        raise InputError(f"The {name} task needs: pip install {error.name}") from None
     finally:
         if collecting:
             gc.enable()
@@ -31,7 +39,7 @@ def find_task(name: str) -> type[Task]:
         for each in vars(module).values()
         if inspect.isclass(each)
         and issubclass(each, Task)
-        and f"{each.__module__}.".startswith(f"tasks.{name}.")
+        and f"{each.__module__}.".startswith(f"{module.__name__}.")
     }
     leaves = [each for each in found if not any(each in other.__mro__[1:] for other in found)]
     if len(leaves) != 1:

@@ -1,38 +1,68 @@
 """The hooks of a `SupervisedTask`: you supply data, a model, a loss and metrics.
 
-For each training batch, the engine calls these in order:
+For each training step, the engine calls these in order:
 
     dataset[i], collate, augment      in the loader, on the CPU
-    loss_count                        on the CPU
-    forward, loss                     on the device; training/step.py does the rest
+    train_step                        which by default makes one update, in training/step.py:
+        loss_count                        on the CPU
+        forward, loss                     on the device, and then backward and optimizer.step
+    after_step
 
-For each evaluation batch it calls the same without `augment`, and then `measure`. It calls
-`summarize` once for the whole split.
+For each evaluation batch it calls `collate`, `loss_count`, `forward`, `loss` and `measure`. It then
+calls `summarize` for the whole split, and `after_validation`.
+
+`forward` and `loss` may run more than once for a batch, and on parts of it. So change the task's
+state in the `after_` hooks, and keep it in `state_dict`.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, default_collate
 
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.task import nested, source
-from engine.task.base import Task
+from engine.task.base import Run, Task
 
 _CANNOT_STACK = ("default_collate", "equal size", "not resizable", "KeyError")
 
+Loss = Tensor | Mapping[str, Any]
+LossFunction = Callable[[Any, Any, Any], Loss]  # of the model, the inputs and the targets
+
+
+@dataclass
+class Step:
+    """Lets `train_step` learn from one step's batches."""
+
+    number: int
+    """The steps before this one, as in `run.step`."""
+    _update: Callable[[LossFunction, str | None], Tensor]
+
+    def update(self, loss_fn: LossFunction, optimizer_name: str | None = None) -> Tensor:
+        """Minimise `loss_fn(model, inputs, targets)` with the named optimizer, or with all.
+
+        The engine does the backward pass and the optimizer's step. Returns the mean loss.
+        """
+        return self._update(loss_fn, optimizer_name)
+
 
 class SupervisedHooks(Task):
-    """Subclass `engine.SupervisedTask`, and define the three abstract methods of this class."""
+    """Subclass `engine.SupervisedTask`, and define `load_data`, `build_model` and `loss`."""
 
     info: dict[str, Any]
     """What `load_data` learns and the model or predictions need, such as the class names.
 
     It travels in every checkpoint, so keep to numbers, text, lists, dicts, tensors and arrays.
     """
+
+    run: Run
+    """The run folder, the step and epoch numbers, and the means to log."""
 
     splittable: bool = True
     """Set this to False where the samples of a batch interact, as in a contrastive loss.
@@ -46,15 +76,18 @@ class SupervisedHooks(Task):
 
     @abstractmethod
     def load_data(self) -> Mapping[str, Dataset[Any] | source.BatchSource]:
-        """Return the "train", "val" and perhaps "test" sets of `(inputs, target)` samples."""
+        """Return the "train" and any "val" and "test" sets of `(inputs, target)` samples."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
         """Return a new model on the CPU, built from `self.config` and `self.info` alone."""
 
-    @abstractmethod
-    def loss(self, outputs: Any, targets: Any) -> Tensor:
-        """Return the loss of each sample, or their mean. For other means, see `loss_count`."""
+    def loss(self, outputs: Any, targets: Any) -> Loss:
+        """Return the loss of each sample, or their mean. For other means, see `loss_count`.
+
+        Of a mapping, "loss" is minimised and the other values are logged.
+        """
+        raise InputError(f"tasks/{self.config.task}: {type(self).__name__} must define loss.")
 
     def loss_count(self, inputs: Any, targets: Any) -> float | Tensor:
         """Return how many things `loss` is the mean of, such as the tokens that are no padding.
@@ -101,6 +134,35 @@ class SupervisedHooks(Task):
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """Call the model, with the batch on its device. `model` may be inside a DDP wrapper."""
         return model(inputs)
+
+    def sample_order(self, epoch: int) -> Iterable[int]:
+        """Return the training indices of a pass over the data. By default they are shuffled."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def build_optimizer(self, model: nn.Module) -> Optimizer | Mapping[str, Any]:
+        """Return an optimizer, or several by name. By default they follow the `optim` section."""
+
+    def build_scheduler(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
+        """Return a scheduler to step after each update, or None for the `schedule` section's."""
+        return None
+
+    def train_step(self, step: Step) -> None:
+        """Make the step's updates. All ranks must make the same ones, in the same order."""
+        step.update(lambda model, inputs, targets: self.loss(self.forward(model, inputs), targets))
+
+    def after_step(self, model: nn.Module) -> None:
+        """React to a finished step, without gradients. It is called exactly once for each."""
+
+    def after_validation(self, model: nn.Module, metrics: Mapping[str, float]) -> None:
+        """React to an epoch's metrics, exactly once. The model is in evaluation mode."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the task's own state for last.pt, in the types that `info` can hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from what `state_dict` returned. Its tensors are on the CPU."""
 
     def read_inputs(self, inputs: Sequence[str]) -> Iterable[tuple[str, Any]]:
         """Turn predict.py's INPUT arguments into a name and the model inputs of each sample."""

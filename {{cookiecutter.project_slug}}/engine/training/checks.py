@@ -6,8 +6,7 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,23 +24,62 @@ from engine.training.data import batch, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.devices import ranks
 from engine.training.evaluation import CPU, Evaluator, Sums, require_metric
+from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
 
+# A task that was written before one of these hooks existed may use its name for something else.
+_ARGUMENTS = {
+    "loss_count": "inputs, targets",
+    "sample_order": "epoch",
+    "build_optimizer": "model",
+    "build_scheduler": "optimizer, total_steps",
+    "train_step": "step",
+    "after_step": "model",
+    "after_validation": "model, metrics",
+    "state_dict": "",
+    "load_state_dict": "state",
+}
+
+
+def check_hooks(task: SupervisedHooks, strategy: str) -> None:
+    """Refuse hooks that the engine cannot call, or cannot combine with the config."""
+    place, own = f"tasks/{task.config.task}", {hook for hook in _ARGUMENTS if defines(task, hook)}
+    for hook in sorted(own):
+        try:
+            bound = inspect.signature(getattr(task, hook)).bind(*_ARGUMENTS[hook].split())
+        except TypeError:
+            bound = None
+        if not bound or (hook == "train_step" and "batch" in bound.arguments):
+            raise InputError(
+                f"{place}: the engine calls {hook}({_ARGUMENTS[hook]}). Rename your own."
+            )
+    if len(own & {"state_dict", "load_state_dict"}) == 1:
+        raise InputError(
+            f"{place}: define both state_dict and load_state_dict. Or rename your own."
+        )
+    if "train_step" not in own and not defines(task, "loss"):
+        raise InputError(f"{place}: {type(task).__name__} must define loss.")
+    if "train_step" in own and (task.config.hardware.compile or strategy == "dp"):
+        raise InputError(
+            f"{place}: train_step() gets the bare model, so hardware.compile and strategy dp "
+            "cannot wrap it. Use ddp, or call .compile() on the model's parts in build_model()."
+        )
+
+
 def check_task(datasets: Datasets) -> None:
-    """Check what the task declares, and compare it with what the config asks for."""
+    """Check what the task declares once it has its data, and compare that with the config."""
     task, config, name = datasets.task, datasets.task.config, datasets.task.config.task
     checkpoint.portable(task.info, f"tasks/{name}: self.info")  # refuses what would not load
+    needs = {
+        "train.patience": config.train.patience,
+        "schedule.name: plateau": config.schedule.name == "plateau",
+    }
+    if not datasets.has_validation and (key := next(filter(needs.get, needs), None)):
+        raise InputError(f'{key} goes by validation, and load_data() gave no "val" set.')
     if not isinstance(task.splittable, bool):
         raise InputError(f"tasks/{name}: splittable must be True or False. Rename your own.")
-    try:
-        if defines(task, "loss_count"):
-            inspect.signature(task.loss_count).bind("inputs", "targets")
-    except TypeError:
-        raise InputError(
-            f"tasks/{name}: the engine calls loss_count(inputs, targets). Rename your own."
-        ) from None
     if task.splittable:
         return
     limit = config.hardware.micro_batch
@@ -58,11 +96,9 @@ def check_task(datasets: Datasets) -> None:
         )
 
 
-def check_new_model(
-    datasets: Datasets, model: nn.Module, device: torch.device, run_dir: Path | None
-) -> None:
+def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> None:
     """Try the evaluation of a model that is still on the CPU, and write summary.txt."""
-    task, is_writer = datasets.task, run_dir is not None and ranks.rank() == 0
+    task, is_writer = datasets.task, run.curves.is_writer
 
     def look(device: torch.device) -> str:
         table = summarize_model(task, model, datasets.example().inputs) if is_writer else ""
@@ -72,10 +108,10 @@ def check_new_model(
 
     if (table := forks.in_fork(lambda: look(CPU))) is None:
         # It has failed, and shows why here; or it needs the GPU, or was too slow without it.
-        with snapshot.Snapshot(task, model).restoring(), seeding.preserved():
-            table = look(device)
-    if run_dir and is_writer:
-        files.write_text(run_dir / "summary.txt", table)
+        with snapshot.Snapshot(task, model).restoring(), seeding.preserved(), run.curves.muted():
+            table = look(torch.device(run.device))
+    if is_writer:
+        files.write_text(run.dir / "summary.txt", table)
 
 
 def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
@@ -83,39 +119,50 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
     task = datasets.task
     if task.config.hardware.micro_batch != "auto" and not datasets.example().can_be_cut():
         log.warning(f"hardware.micro_batch has no effect: {splitting.UNCUT}.")
-    if defines(task, "score"):  # only a whole pass would tell
+    if defines(task, "score") or "val" not in datasets.splits:  # only a whole pass would tell
         return
-    evaluator, size = Evaluator(task, model), datasets.size("val")
+    evaluator = Evaluator(task, model)
     step = task.config.loader.eval_batch_size or task.config.loader.batch_size
 
-    def measured(split: str, batches: Iterable[range]) -> Sums:
+    def measured(split: str, batches: Iterable[batch.Batch | None]) -> Sums:
         sums = Sums(task.config.task)
-        for indices in (batch.BatchIndices(split, 0, np.array(rows)) for rows in batches):
-            evaluator.measure(indices, datasets[indices], sums)
+        for each in filter(None, batches):
+            evaluator.measure(split, 0, each, sums)
         return sums
 
+    def rows(split: str, starts: Iterable[int], count: int) -> Iterator[batch.Batch]:
+        everything = np.arange(datasets.size(split))
+        return (datasets[batch.BatchIndices(split, 0, everything[n : n + count])] for n in starts)
+
     def whole(split: str) -> Sums:
-        rows = range(datasets.size(split))
-        return measured(split, (rows[start : start + step] for start in rows[::step]))
+        if split in datasets.streams:
+            return measured(split, (each for each, _ in datasets.reader(split, is_divided=True)))
+        return measured(split, rows(split, range(0, datasets.size(split), step), step))
 
     with modes.inferring(model):
-        values = measured("val", [range(min(2 if task.splittable else step, size))]).values()
-        if task.splittable and any(each.dim() > 1 for each in values.values()):
+        few = measured("val", [datasets.head("val", 2 if task.splittable else step)])
+        if not few.losses and ranks.world_size() == 1:
+            raise InputError("The val set is empty.")
+        is_padded = task.splittable and any(each.dim() > 1 for each in few.values().values())
+        if is_padded and "val" not in datasets.streams:
             try:  # do the values' lengths follow the batch's padding?
+                size = datasets.size("val")
                 starts = {min(start, max(0, size - 2)) for start in (0, 2, size // 2, size)}
-                measured("val", [range(size)[start : start + 2] for start in starts])
+                measured("val", rows("val", starts, 2))
             except InputError:  # they do, so only the real batches can tell
                 for split in sorted(datasets.splits.keys() - {"train"}):
                     whole(split)
         names = None
         # Two samples may be too few, as for an AUC. A real bug will show again.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            names = list(task.summarize(values))
-        metric = task.config.select.metric
-        if names is not None and metric.removeprefix("val/") not in ["loss", *names]:
-            if names != list(values):  # they may be named after the classes that were seen
-                names = list(task.summarize(whole("val").values()))
-            require_metric(metric, [f"val/{name}" for name in ["loss", *names]])
+            names = list(task.summarize(few.values())) if few.losses else None
+        if names is None:
+            return
+        metric, known = task.config.select.metric, evaluator.loss_names(few, names) + names
+        if metric.removeprefix("val/") not in known:
+            if names != list(few.values()):  # they may be named after the classes that were seen
+                known = list(evaluator.summarize(whole("val")))
+            require_metric(metric, [f"val/{name}" for name in known])
 
 
 def summarize_model(task: SupervisedHooks, model: nn.Module, inputs: Any) -> str:

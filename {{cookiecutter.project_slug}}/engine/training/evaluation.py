@@ -1,41 +1,44 @@
 """Evaluating: in full precision, with no graph, and each output moved to the CPU."""
 
 import contextlib
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from engine.errors import InputError, Interrupted, did_you_mean
-from engine.hardware import budget
 from engine.process import stop
 from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import losses, modes, splitting
-from engine.training.data import fingerprint, seeding
-from engine.training.data.batch import Batch, BatchIndices, evaluation_order
+from engine.training.data import fingerprint, seeding, stream_probes, workers
+from engine.training.data.batch import Batch, evaluation_order
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
-from engine.training.data.workers import why_no_workers
 from engine.training.devices import ranks
 from engine.training.model import device_of
 
 CPU = torch.device("cpu")
+LossSums = dict[str, tuple[float, float]]  # for each name, the sum of mean * count, and of count
 
 
 class Evaluator:
     """Computes a model's metrics over a whole split, whatever the batch size and the ranks."""
 
     def __init__(
-        self, task: SupervisedHooks, model: nn.Module, kept_in_eval: set[nn.Module] | None = None
+        self,
+        task: SupervisedHooks,
+        model: nn.Module,
+        kept_in_eval: set[nn.Module] | None = None,
+        weighting: losses.Weighting | None = None,
     ) -> None:
         self.task, self.model, self.kept_in_eval = task, model, kept_in_eval
-        self.device, self.weighting = device_of(model), losses.Weighting(task)
+        self.device, self.weighting = device_of(model), weighting or losses.Weighting(task)
+        self.has_loss = defines(task, "loss")  # one with its own `train_step` need not
         self.splitter = splitting.Splitter("at a time in evaluation", splittable=task.splittable)
 
     def score(self, loader: Loader, split: str) -> dict[str, float]:
@@ -44,23 +47,37 @@ class Evaluator:
             return self._ask_task(split)
         if split not in loader.datasets.splits:
             return {}
-        shares = evaluation_order(self.task, loader.datasets.size(split), split)
-        own, sums = shares[ranks.rank()], Sums(self.task.config.task)
-        ranks.share_buffers(self.model)
+        batches, sums = _own_batches(loader, split), Sums(self.task.config.task)
+        ranks.share(self.model.buffers())
         with modes.inferring(self.model, self.kept_in_eval):
-            # All ranks must make the same number of all-reduce calls. Rank 0 has the most batches.
-            for _, indices, batch in itertools.zip_longest(shares[0], own, loader.load(own)):
-                if signum := ranks.all_reduce_max(stop.requested())[0]:
+            while True:  # all ranks must make the same number of all-reduce calls
+                first, batch = next(batches, (0, None))
+                signum, any_has_more = ranks.all_reduce_max(stop.requested(), batch is not None)
+                if signum:
                     raise Interrupted(signum)
+                if not any_has_more:
+                    break
                 if batch is not None:
                     self.weighting.warn_of_uncounted_padding(batch)
-                    self.measure(indices, batch, sums)
+                    self.measure(split, first, batch, sums)
             whole = Sums(self.task.config.task)
-            for part in ranks.gather((sums.loss, sums.count, sums.values())):
+            for part in ranks.gather((sums.losses, sums.values())):
                 whole.add(*part)
-        loss = whole.loss / whole.count if whole.count else math.nan
-        metrics = {"loss": loss, **self.task.summarize(whole.values())}
-        return {f"{split}/{name}": float(value) for name, value in metrics.items()}
+        if not whole.losses:
+            raise InputError(f"The {split} stream gave no samples. Its __iter__ must start over.")
+        return {f"{split}/{name}": float(value) for name, value in self.summarize(whole).items()}
+
+    def summarize(self, sums: "Sums") -> dict[str, float]:
+        """Return the mean losses, and the task's own metrics."""
+        metrics = dict(self.task.summarize(sums.values()))
+        losses = {name: sums.losses[name] for name in self.loss_names(sums, metrics)}
+        return {k: total / n if n else math.nan for k, (total, n) in losses.items()} | metrics
+
+    def loss_names(self, sums: "Sums", metrics: Iterable[str]) -> list[str]:
+        """Return "loss" and the names of its parts, which must differ from those of the metrics."""
+        if both := (sums.losses.keys() - {"loss"}) & set(metrics):
+            raise InputError(f"{min(both)} is both a metric and a part of the loss. Rename one.")
+        return list(sums.losses) if self.has_loss else []
 
     def _ask_task(self, split: str) -> dict[str, float]:
         """Call the task's own `score` on rank 0. It changes nothing, so a signal may cut it off."""
@@ -76,24 +93,25 @@ class Evaluator:
             raise Interrupted(signum)
         return ranks.gather({name: float(value) for name, value in metrics.items()})[0]
 
-    def measure(self, indices: BatchIndices, batch: Batch, sums: "Sums") -> None:
-        """Add one batch to `sums`. The model must be in evaluation mode."""
+    def measure(self, split: str, first: int, batch: Batch, sums: "Sums") -> None:
+        """Add the batch that begins at sample `first`. The model must be in evaluation mode."""
 
         def forward(pieces: list[Batch]) -> list[Any]:
             # Each batch gets noise of its own, and the same in every validation. The first takes
             # the seed of a task's own `score`.
-            first = [int(indices.rows[0])] if indices.rows[0] else []
-            seeding.reseed(self.task.config.seed, indices.split, *first, device=self.device.type)
+            position = (split, first) if first else (split,)
+            seeding.reseed(self.task.config.seed, *position, device=self.device.type)
             return [self._measure_piece(piece) for piece in pieces]
 
         for part in self.splitter.run(forward, [batch]):
             sums.add(*part)
 
-    def _measure_piece(self, piece: Batch) -> tuple[float, float, dict[str, Tensor]]:
+    def _measure_piece(self, piece: Batch) -> tuple[LossSums, dict[str, Tensor]]:
         count = self.weighting.count(piece)
         inputs, targets = nested.to_device(piece[:2], self.device)
         outputs = self.task.forward(self.model, inputs)
-        loss = self.weighting.mean(self.task.loss(outputs, targets), count).item()
+        loss = self.task.loss(outputs, targets) if self.has_loss else torch.zeros(())
+        means = self.weighting.means(loss, count)
         measured = dict(self.task.measure(outputs, targets))
         for name, each in measured.items():
             if not isinstance(each, Tensor) or not each.dim():
@@ -101,19 +119,36 @@ class Evaluator:
                     f"tasks/{self.task.config.task}: measure() must give a tensor with a value "
                     f"for each sample, and {name} is not one. Leave the mean to summarize()."
                 )
-        return loss * count if count else 0.0, count, nested.to_device(measured, CPU)
+        sums = {
+            name: (mean.item() * count if count else 0.0, count) for name, mean in means.items()
+        }
+        return sums, nested.to_device(measured, CPU)
+
+
+def _own_batches(loader: Loader, split: str) -> Iterator[tuple[int, Batch | None]]:
+    """Yield this rank's batches of a split, each with the number of its first sample."""
+    datasets = loader.datasets
+    if split in datasets.streams:  # read here, so that no metric depends on the workers
+        reader = datasets.reader(split, stream_probes.divides_among_ranks(datasets, split))
+        for batch, (_, place) in loader.stream(reader, workers=0):
+            yield place.used - (batch.size if batch else 0), batch
+    else:
+        own = evaluation_order(datasets.task, datasets.size(split), split)[ranks.rank()]
+        yield from zip((int(indices.rows[0]) for indices in own), loader.load(own), strict=True)
 
 
 class Sums:
-    """Adds up a split's batches: the loss, its count, and all that `measure` gave."""
+    """Adds up a split's batches: the losses, their counts, and all that `measure` gave."""
 
     def __init__(self, task_name: str) -> None:
-        self.task_name, self.loss, self.count = task_name, 0.0, 0.0
+        self.task_name, self.losses = task_name, LossSums()
         self.chunks = defaultdict[str, list[Tensor]](list)
 
-    def add(self, loss: float, count: float, measured: Mapping[str, Tensor]) -> None:
+    def add(self, losses: LossSums, measured: Mapping[str, Tensor]) -> None:
         """Add a piece, or another rank's sums."""
-        self.loss, self.count = self.loss + loss, self.count + count
+        for name, (total, count) in losses.items():
+            before, counted = self.losses.get(name, (0.0, 0.0))
+            self.losses[name] = (before + total, counted + count)
         for name, values in measured.items():
             chunks = self.chunks[name]
             if chunks and chunks[0].shape[1:] != values.shape[1:]:
@@ -149,13 +184,9 @@ def evaluate(
     datasets = Datasets(task)
     fingerprint.recognise(datasets, trained_on)
     task.info = info
-    workers = task.config.loader.num_workers
-    if workers == "auto":  # one pass does not repay a measurement
-        spare = budget.cpu_cores() // ranks.world_size() - 1
-        is_useful = spare > 0 and split not in datasets.in_memory
-        workers = min(4, spare) if is_useful and not why_no_workers(datasets, split) else 0
-    with Loader(datasets, workers, device_of(model)) as loader:
+    with Loader(datasets, workers.for_evaluation(datasets, split), device_of(model)) as loader:
         metrics = Evaluator(task, model).score(loader, split)
     if not metrics:
-        raise InputError(f"The {task.config.task} task has no {split} set. Try --split val.")
+        hint = " Try --split val." if datasets.has_validation else ""
+        raise InputError(f"The {task.config.task} task has no {split} set.{hint}")
     return {name: value for name, value in metrics.items() if name.startswith(f"{split}/")}

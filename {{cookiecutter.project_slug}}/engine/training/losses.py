@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.errors import InputError, RunError
 from engine.task import nested
 from engine.task.base import defines
-from engine.task.supervised import SupervisedHooks
+from engine.task.supervised import Loss, SupervisedHooks
 from engine.training.data.batch import Batch
 from engine.training.devices import ranks
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 IGNORE_INDEX = -100  # torch's default for the targets that a loss leaves out
 BATCHES_SEARCHED = 100
+RESERVED = {"lr", "l2", "recent_loss"}  # the engine has curves of these names under train/
 
 
 class Weighting:
@@ -44,8 +45,26 @@ class Weighting:
             )
         return float(given)
 
-    def mean(self, loss: Tensor, count: float) -> Tensor:
-        """Reduce what `loss` gave. Padding adds zeros to an unreduced loss, and does not count."""
+    def means(self, given: Loss, count: float) -> dict[str, Tensor]:
+        """Reduce what `loss` gave to a number for "loss", and one for each of its named parts."""
+        if isinstance(given, Tensor):
+            return {"loss": self._mean(given, count)}
+        place = f"tasks/{self.task.config.task}: a loss"
+        if not isinstance(given, Mapping) or not isinstance(given.get("loss"), Tensor):
+            got = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
+            raise InputError(
+                f'{place} must be a tensor, or a dict with one as "loss". It is {got}.'
+            )
+        if taken := RESERVED & given.keys():
+            raise InputError(
+                f"{place} has a part {min(taken)}, which is a curve of ours. Rename it."
+            )
+        device = given["loss"].device
+        return {k: self._mean(torch.as_tensor(v, device=device), count) for k, v in given.items()}
+
+    def _mean(self, loss: Tensor, count: float) -> Tensor:
+        """Padding adds zeros to an unreduced loss, and does not count."""
+        loss = loss if loss.is_floating_point() else loss.float()
         if not loss.dim():
             return loss
         return loss.sum() / count if self.has_loss_count and count else loss.mean()
@@ -68,36 +87,50 @@ class Weighting:
 
 
 class LossMeter:
-    """Keeps the running means of the training loss.
+    """Keeps the running means of the training loss and its named parts.
 
     Losses stay on the device until they are needed, so that a step does not wait for it. They are
     then summed step by step and rank by rank, which gives the same bits whenever it is done.
     """
 
     def __init__(self) -> None:
-        self.unread: list[tuple[int, Tensor, float]] = []
-        self.sums = {"epoch": (0.0, 0.0), "recent": (0.0, 0.0)}  # of loss * count, and of count
+        self.unread: list[tuple[int, dict[str, Tensor], float]] = []
+        # Sums of value * count, and of count: over the "epoch", since the last row ("recent"), and
+        # over the epoch for each "part <name>".
+        self.sums: dict[str, tuple[float, float]] = {}
 
-    def add(self, step: int, loss: Tensor, count: float) -> None:
-        """Note this rank's share of a step's loss."""
-        self.unread.append((step, loss, count))
+    def add(self, step: int, losses: dict[str, Tensor], count: float) -> None:
+        """Note this rank's share of an update's losses."""
+        self.unread.append((step, losses, count))
 
     def read(self) -> None:
         """Fetch the noted losses, on all ranks together, and raise if one is not finite."""
         if not self.unread:
             return
         unread, self.unread = self.unread, []
-        parts = ranks.gather(torch.stack([loss.float() for _, loss, _ in unread]).tolist())
-        for (step, _, count), *shares in zip(unread, *parts, strict=True):
-            if not math.isfinite(loss := sum(shares)):
-                raise diverged(f"The loss is {loss} at step {step}")
-            self.sums = {k: (a + loss * count, b + count) for k, (a, b) in self.sums.items()}
+        flat = [value.float() for _, losses, _ in unread for value in losses.values()]
+        values = iter(torch.stack(flat).tolist())
+        own = [{name: next(values) for name in losses} for _, losses, _ in unread]
+        for (step, _, count), *shares in zip(unread, *ranks.gather(own), strict=True):
+            for name in dict.fromkeys(name for share in shares for name in share):
+                value = sum(share.get(name, 0.0) for share in shares)
+                if name == "loss" and not math.isfinite(value):
+                    raise diverged(f"The loss is {value} at step {step}")
+                for key in ("epoch", "recent") if name == "loss" else (f"part {name}",):
+                    total, counted = self.sums.get(key, (0.0, 0.0))
+                    self.sums[key] = (total + value * count, counted + count)
 
     def take_mean(self, span: str) -> float:
-        """Return the mean since it was last taken for this span, "epoch" or "recent"."""
+        """Return the mean since it was last taken for this span, such as "recent"."""
         self.read()
-        (total, count), self.sums[span] = self.sums[span], (0.0, 0.0)
+        total, count = self.sums.pop(span, (0.0, 0.0))
         return total / count if count else math.nan
+
+    def take_epoch(self) -> dict[str, float]:
+        """Return the epoch's train/loss and the means of its parts, and begin the next."""
+        means = {"train/loss": self.take_mean("epoch")}
+        parts = [key for key in self.sums if key.startswith("part ")]
+        return means | {f"train/{key.removeprefix('part ')}": self.take_mean(key) for key in parts}
 
 
 def diverged(what: str) -> RunError:

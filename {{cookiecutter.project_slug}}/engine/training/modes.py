@@ -26,10 +26,23 @@ def start_training(model: nn.Module) -> set[nn.Module]:
 
 
 def _keep_in_eval(model: nn.Module, kept: Collection[nn.Module]) -> None:
-    wanted = [(module, module.training and module not in kept) for module in model.modules()]
+    _set_modes([(module, module.training and module not in kept) for module in model.modules()])
+
+
+def _set_modes(wanted: list[tuple[nn.Module, bool]]) -> None:
     for module, training in wanted:  # parents come first, and each call also sets the children
         if module.training != training:
             module.train(training)
+
+
+def in_eval(model: nn.Module) -> list[str]:
+    """Return the names of the submodules in evaluation mode, which a task's hook may change."""
+    return [name for name, module in model.named_modules() if not module.training]
+
+
+def restore(model: nn.Module, names: Collection[str]) -> None:
+    """Put the modules of these names in evaluation mode, and all others in training mode."""
+    _set_modes([(module, name not in names) for name, module in model.named_modules()])
 
 
 @contextlib.contextmanager
@@ -46,6 +59,8 @@ def inferring(model: nn.Module, kept: Collection[nn.Module] | None = None) -> It
             yield
     finally:
         if was_training:
+            # A hook may release one of them by calling its `train()`, but not by the model's.
+            kept = kept if model.training else {module for module in kept if not module.training}
             model.train()
             _keep_in_eval(model, kept)
 

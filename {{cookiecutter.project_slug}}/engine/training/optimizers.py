@@ -1,71 +1,150 @@
-"""The optimizer, and the explicit L2 penalty."""
+"""The optimizers that the `optim` section describes, and the explicit L2 penalty."""
 
 import contextlib
+import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from engine.config.sections import Adam, Sgd
-from engine.errors import InputError
+from engine.config.sections import Optim
+from engine.errors import InputError, did_you_mean
+from engine.training.groups import REST, Groups
 
-
-def penalised(model: nn.Module, config: Adam | Sgd) -> list[nn.Parameter]:
-    """Return the parameters that l2 and weight_decay act on while they are not frozen."""
-    exempt = set()
-    for module in model.modules() if config.exempt_bias_and_norm else ():
-        is_norm = any("Norm" in kind.__name__ for kind in type(module).__mro__)
-        exempt |= {
-            p for name, p in module.named_parameters(recurse=False) if is_norm or "bias" in name
-        }
-    return [p for p in model.parameters() if p not in exempt]
+CLASSES = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
+Named = list[tuple[str, nn.Parameter]]
 
 
-def build_optimizer(model: nn.Module, config: Adam | Sgd) -> torch.optim.Optimizer:
-    """Build an optimizer over all parameters, so that one which is thawed later learns too."""
+def from_config(model: nn.Module, config: Optim, groups: Groups) -> Optimizer | dict[str, Any]:
+    """Build the optimizer over all parameters, so that one which is thawed later learns too.
+
+    Muon takes only matrices and SparseAdam only sparse tables, so a second one gets the rest.
+    """
+    check(config)
     named = [(n, p) for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()]
-    if not any(p.requires_grad for _, p in named):
-        raise InputError("The model has no parameter to train.")
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    plain_sgd = isinstance(config, Sgd) and not config.l2 and not config.weight_decay
-    if not plain_sgd and any(table.sparse and table.weight.requires_grad for table in tables):
-        raise InputError("Sparse gradients need sgd without l2 or weight_decay. Set sparse=False.")
-    decayed = set(penalised(model, config))
-    # Frozen parameters come last, so that a checkpoint without their names still numbers alike.
-    groups: list[dict[str, Any]] = [
-        {
-            "params": [(n, p) for n, p in named if (p.requires_grad, p in decayed) == kind],
-            "weight_decay": config.weight_decay if kind[1] else 0.0,
-        }
-        for kind in [(True, True), (True, False), (False, True), (False, False)]
-    ]
-    groups = [group for group in groups if group["params"]]
-    if isinstance(config, Sgd):
-        momentum, nesterov = config.momentum, config.nesterov
-        return torch.optim.SGD(groups, config.lr, momentum, nesterov=nesterov, foreach=True)
-    if config.name == "radam":
-        return torch.optim.RAdam(groups, config.lr, config.betas, config.eps, foreach=True)
-    kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
-    fused = all(p.is_floating_point() for _, p in named)
-    return kind(groups, config.lr, config.betas, config.eps, fused=fused)
+    options = _options(config)
+    if config.name not in ("muon", "sparseadam"):
+        decays = any(groups.strength(p, "weight_decay") for p in sparse_tables(model))
+        if sparse_tables(model) and (decays or config.name not in ("sgd", "adagrad")):
+            raise InputError(
+                "Sparse gradients need sparseadam, or sgd or adagrad without weight_decay. "
+                "Or set sparse=False."
+            )
+        return _build(config.name, named, config, groups, options)
+    is_muon = config.name == "muon"
+    taken = {p for _, p in named if p.dim() == 2} if is_muon else sparse_tables(model)
+    if not taken:
+        raise InputError(f"optim.name: the model has no parameter that {config.name} can take.")
+    first, rest = ([(n, p) for n, p in named if (p in taken) == side] for side in (True, False))
+    built = {config.name: _build(config.name, first, config, groups, options)}
+    name, options = ("adamw", {}) if is_muon else ("adam", options)
+    return built | ({name: _build(name, rest, config, groups, options)} if rest else {})
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Load the moments. The groups hold only what the config and this machine decide."""
-    groups, state = optimizer.state_dict()["param_groups"], saved["state"]
-    if "param_names" in saved["param_groups"][0]:  # the order depends on what is frozen by now
-        then, now = (
-            {name: n for g in each for name, n in zip(g["param_names"], g["params"], strict=True)}
-            for each in (saved["param_groups"], groups)
+def _build(name: str, named: Named, config: Optim, groups: Groups, options: Any) -> Optimizer:
+    sorted_into = defaultdict(list)
+    for key, p in named:
+        # Frozen ones come last, so that a checkpoint without their names still numbers alike.
+        kind = groups.name_of.get(p, ""), not p.requires_grad, p in groups.exempt
+        sorted_into[kind].append((key, p))
+    parameter_groups = []
+    for (group, *_), members in sorted(sorted_into.items()):
+        lr = config.lr * config.groups.get(group, REST).lr_factor
+        parameter_groups.append({"params": members, "name": group, "lr": lr})
+        decay = groups.strength(members[0][1], "weight_decay")
+        if "weight_decay" in inspect.signature(CLASSES[name]).parameters:
+            parameter_groups[-1]["weight_decay"] = decay
+        elif decay:
+            raise InputError(f"{name} has no weight_decay. Set it to 0 for its parameters.")
+    speed = {}
+    if not options.keys() & {"fused", "foreach", "differentiable"}:
+        if name in ("adam", "adamw"):
+            speed["fused"] = all(p.is_floating_point() for _, p in named)
+        elif name in ("sgd", "radam"):
+            speed["foreach"] = True
+    optimizer: Optimizer = CLASSES[name](parameter_groups, config.lr, **speed, **options)
+    return optimizer
+
+
+def _options(config: Optim) -> dict[str, Any]:
+    """Return the class's arguments: `optim.args`, and the keys such as `optim.betas`."""
+    own = {k: getattr(config, k) for k in type(config).model_fields if k not in Optim.model_fields}
+    for key in config.args:
+        is_set_twice = key in own and own[key] != type(config).model_fields[key].default
+        if is_set_twice or key in ("lr", "weight_decay"):
+            raise InputError(f"optim.args.{key}: set optim.{key} alone.")
+    return own | {k: tuple(v) if isinstance(v, list) else v for k, v in config.args.items()}
+
+
+def check(config: Optim) -> None:
+    """Refuse `optim.args` that the optimizer does not take, by trying them on a tiny matrix."""
+    if not config.args:
+        return
+    kind, options = CLASSES[config.name], _options(config)
+    known = inspect.signature(kind).parameters.keys() - {"params", "lr", "weight_decay"}
+    if unknown := sorted(config.args.keys() - known):
+        raise InputError(
+            f"optim.args.{unknown[0]}: torch.optim.{kind.__name__} takes only "
+            f"{', '.join(sorted(known))}.{did_you_mean(unknown[0], known)}"
         )
-        state = {now[name]: state[n] for name, n in then.items() if n in state and name in now}
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    matrix = nn.Parameter(torch.ones(2, 2))
+    if config.name != "sparseadam" and not options.get("capturable"):  # which needs a GPU
+        matrix.grad = torch.ones(2, 2)
+    try:
+        kind([matrix], config.lr, **options).step()
+    except Exception as error:
+        raise InputError(f"optim.args: {kind.__name__} refuses {config.args}: {error}") from None
+
+
+def sparse_tables(model: nn.Module) -> set[Any]:
+    """Return the trainable embedding weights whose gradients are sparse."""
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    return {table.weight for table in tables if table.sparse and table.weight.requires_grad}
+
+
+def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
+    """Return every parameter that the optimizers update."""
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> None:
+    """Load the moments. Rates are loaded too where the task, not the config, decides them."""
+    if not with_groups:
+        groups, state = optimizer.state_dict()["param_groups"], saved["state"]
+        if "param_names" in saved["param_groups"][0]:  # the order depends on what is frozen
+            then, now = _numbers(saved["param_groups"]), _numbers(groups)
+            state = {now[k]: state[n] for k, n in then.items() if n in state and k in now}
+        saved = {"state": state, "param_groups": groups}
+    try:
+        optimizer.load_state_dict(saved)
+    except ValueError as error:
+        raise InputError(
+            f"The optimizer has other groups than the one in last.pt: {error}"
+        ) from None
     for parameter, moments in optimizer.state.items():
-        for name, value in moments.items():
+        for name, value in moments.items() if isinstance(parameter, Tensor) else ():
             # Fused kernels walk raw memory: a moment must be laid out like its parameter.
             if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                moments[name] = torch.empty_like(parameter).copy_(value)
+                moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _numbers(groups: list[dict[str, Any]]) -> dict[str, int]:
+    return {k: n for g in groups for k, n in zip(g["param_names"], g["params"], strict=True)}
+
+
+def step_unless_overflowed(optimizers: list[Optimizer], scaler: torch.amp.GradScaler) -> None:
+    """Step on unscaled fp16 gradients, and adapt the scale. One overflow stops all optimizers."""
+    used = [each for each in optimizers if any(p.grad is not None for p in parameters_of(each))]
+    gradients = [
+        p.grad for p in parameters_of(*used) if p.grad is not None and not p.grad.is_sparse
+    ]
+    if len(used) == 1 or nn.utils.get_total_norm(gradients).isfinite():  # which waits for the GPU
+        for optimizer in used:
+            scaler.step(optimizer)
+    scaler.update(None if used else scaler.get_scale())
 
 
 @torch.no_grad()

@@ -12,9 +12,9 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
-    """Shows how far training has come, on rank 0."""
+    """Shows how far training has come, on rank 0. A stream's `total` may be unknown."""
 
-    def __init__(self, done: int, total: int, epochs: int) -> None:
+    def __init__(self, done: int, total: int | None, epochs: int) -> None:
         self.first, self.total, self.epochs = done, total, epochs
         self.started = self.shown = time.monotonic()
         self.bar: Any = None
@@ -37,15 +37,24 @@ class Progress:
         if self.bar:
             self.bar.start()
             self.bar.console.show_cursor(True)  # a kill would leave it hidden
+            sys.addaudithook(self._yield_to_debugger)
         return self
 
+    def _yield_to_debugger(self, event: str, _: object) -> None:
+        """Go on in plain lines from the first breakpoint, so that its prompt stays readable."""
+        if event in ("builtins.breakpoint", "pdb.Pdb"):
+            self.__exit__()
+
     def __exit__(self, *exception: object) -> None:
-        if self.bar:
-            self.bar.stop()
+        if bar := self.bar:
+            self.bar = None
+            bar.stop()
 
     def _eta(self, done: int) -> str:
+        if self.total is None:
+            return f"step {done}"
         pace = (time.monotonic() - self.started) / max(1, done - self.first)
-        return f"ETA {datetime.timedelta(seconds=round(pace * (self.total - done)))}"
+        return f"ETA {datetime.timedelta(seconds=round(pace * max(0, self.total - done)))}"
 
     def advance(self, done: int, epoch: int) -> None:
         """Show that `done` steps are finished, if it is time to show something."""
@@ -56,11 +65,13 @@ class Progress:
             eta = self._eta(done)
             self.bar.update(self.row, description=label, completed=done, eta=eta, refresh=True)
         else:
-            log.info(f"{label}  step {done}/{self.total}  {self._eta(done)}")
+            steps = f"  step {done}/{self.total}" if self.total else ""
+            log.info(f"{label}{steps}  {self._eta(done)}")
 
     def report(self, done: int, epoch: int, row: dict[str, float]) -> None:
         """Log the line that ends an epoch."""
-        values = [f"{k} {v:.4g}" for k, v in row.items() if k.startswith(("train/l", "val/"))]
+        hidden = ("time/", "train/recent_loss", "train/lr/")
+        values = [f"{k} {v:.4g}" for k, v in row.items() if not k.startswith(hidden)]
         waited = f"data wait {row['time/data_wait_share']:.0%}"
         line = "  ".join([f"epoch {epoch + 1}/{self.epochs}", *values, waited])
         log.info(line if self.bar else f"{line}  {self._eta(done)}")

@@ -1,38 +1,146 @@
-"""The learning rate of each step."""
+"""The learning rate of each step: the `schedule` section's, or that of the task's schedulers."""
 
 import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from engine.config.sections import Config, TimedSchedule
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from engine.config.sections import Config, Decay, TimedSchedule
+from engine.errors import InputError
+from engine.task.base import Run, defines
+from engine.task.supervised import SupervisedHooks
+from engine.training import checkpoint, overrides
 
 
-class RateSchedule:
-    """Computes the rate from the step's number, so it has no state but a plateau's count."""
+class RateFactor:
+    """Computes the `schedule` section's factor from the position, and a plateau's count."""
 
-    def __init__(self, config: Config, steps_per_epoch: int) -> None:
-        self.lr, self.shape = config.optim.lr, config.schedule
-        self.steps_per_epoch = steps_per_epoch
-        self.warmup_steps = round(self.shape.warmup_epochs * steps_per_epoch)
-        self.last_step = math.inf
-        if isinstance(self.shape, TimedSchedule):
-            self.last_step = (self.shape.epochs or config.train.epochs) * steps_per_epoch - 1
+    def __init__(self, config: Config, steps_per_epoch: int | None) -> None:
+        shape = self.shape = config.schedule
+        if not steps_per_epoch and (shape.warmup_epochs or isinstance(shape, Decay)):
+            raise InputError(
+                "This schedule needs the length of an epoch, which the stream does not tell. "
+                "Set train.steps_per_epoch."
+            )
+        self.warmup_steps = shape.warmup_steps or round(
+            shape.warmup_epochs * (steps_per_epoch or 0)
+        )
+        self.epochs = self.steps = math.inf  # after these, it holds its last value
+        if isinstance(shape, TimedSchedule):
+            self.epochs = shape.epochs or config.train.epochs
+            self.steps = self.epochs * (steps_per_epoch or math.inf)
         self.reductions = 0
 
-    def rate(self, step: int) -> float:
-        """Return the rate for the optimizer step of this number, counted from 0."""
-        shape, step = self.shape, int(min(step, self.last_step))
+    def at(self, step: int, epoch: int) -> float:
+        """Return the factor for a step and its epoch, both counted from 0."""
+        shape, step = self.shape, int(min(step, self.steps - 1))
         factor = min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
-        if shape.name == "cosine" and step >= self.warmup_steps:
-            done = (step - self.warmup_steps) / (self.last_step + 1 - self.warmup_steps)
-            final = shape.final_factor
-            factor = final + (1 - final) * (1 + math.cos(math.pi * done)) / 2
+        if isinstance(shape, Decay) and step >= self.warmup_steps:
+            done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+            left = 1 - done if shape.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+            factor = shape.final_factor + (1 - shape.final_factor) * left
         elif shape.name == "step":
-            factor *= shape.factor ** (step // self.steps_per_epoch // shape.every_epochs)
+            factor *= shape.factor ** (int(min(epoch, self.epochs - 1)) // shape.every_epochs)
         elif shape.name == "plateau":
             factor *= shape.factor**self.reductions
-        return self.lr * factor
+        return factor
 
-    def validated(self, validations_since_best: int) -> None:
-        """Count a reduction if the plateau has lasted long enough."""
-        shape, stale = self.shape, validations_since_best
+
+class Schedule:
+    """Sets the rates of all optimizers, as a factor on the first rate of each parameter group."""
+
+    def __init__(
+        self,
+        task: SupervisedHooks,
+        run: Run,
+        optimizers: Mapping[str, Optimizer],
+        steps: int | None,
+    ) -> None:
+        """`steps` is the length of an epoch, if that is known."""
+        self.optimizers, self.run = optimizers, run
+        self.schedulers = _build_schedulers(task, run, optimizers)
+        self.factor = RateFactor(task.config, steps)
+        # A flat schedule leaves the rates alone, for a task that sets them by hand.
+        is_flat = self.factor.shape.name == "constant" and not self.factor.warmup_steps
+        self.scaled = (
+            [] if is_flat else [v for k, v in optimizers.items() if k not in self.schedulers]
+        )
+        self.rates: list[Any] = []  # of each group, in the latest step
+
+    def start_step(self, step: int, epoch: int) -> None:
+        """Set the rates for a step."""
+        for optimizer in self.scaled:
+            factor = self.factor.at(step, epoch)
+            for group in optimizer.param_groups:
+                group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+        self.rates = [g.get("lr") for each in self.optimizers.values() for g in each.param_groups]
+
+    def updated(self, name: str) -> None:
+        """Step the task's scheduler for an optimizer that has just made an update."""
+        if name in self.schedulers and not isinstance(self.schedulers[name], ReduceLROnPlateau):
+            self.schedulers[name].step()
+
+    def validated(self, score: float, validations_since_best: int) -> None:
+        """Reduce the rates if a plateau has lasted long enough."""
+        shape, stale = self.factor.shape, validations_since_best
         if shape.name == "plateau" and stale and stale % shape.patience == 0:
-            self.reductions += 1
+            self.factor.reductions += 1
+        for scheduler in self.schedulers.values():
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(score)
+
+    def curves(self) -> dict[str, float]:
+        """Return the latest rates: the first group's as train/lr, and each under its own name."""
+        rates = {
+            k: float(lr)
+            for k, lr in zip(self._labels(), self.rates, strict=False)
+            if lr is not None
+        }
+        first = {"train/lr": next(iter(rates.values()))} if rates else {}
+        return first | {f"train/lr/{label}": lr for label, lr in rates.items() if label}
+
+    def _labels(self) -> Iterator[str]:
+        for name, optimizer in self.optimizers.items():
+            for number, group in enumerate(optimizer.param_groups):
+                own = group.get("name", number if optimizer.param_groups[1:] else "")
+                yield f"{name}/{own}".strip("/")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what does not follow from the position."""
+        schedulers = {name: each.state_dict() for name, each in self.schedulers.items()}
+        return {"reductions": self.factor.reductions, "rates": self.rates, "schedulers": schedulers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a saved state, once the run has its position."""
+        self.factor.reductions = state["reductions"]
+        if "rates" not in state:
+            self.start_step(self.run.step - 1, self.run.epoch)
+        self.rates = state.get("rates", self.rates)
+        for name, scheduler in self.schedulers.items():
+            length = getattr(scheduler, "total_steps", None)  # OneCycleLR fails beyond it
+            scheduler.load_state_dict(state["schedulers"][name])
+            if length and length != scheduler.total_steps:
+                raise InputError(f"{type(scheduler).__name__} cannot be extended. Start a new run.")
+
+
+def _build_schedulers(task: SupervisedHooks, run: Run, optimizers: Any) -> dict[str, Any]:
+    if not defines(task, "build_scheduler"):
+        return {}
+    with overrides.watching(task, "schedule") as read:
+        given = {k: task.build_scheduler(each, run.total_steps) for k, each in optimizers.items()}
+    built = {name: each for name, each in given.items() if each is not None}
+    place, mode = f"tasks/{task.config.task}: build_scheduler()", task.config.select.mode
+    for scheduler in built.values():
+        if not all(hasattr(scheduler, name) for name in ("step", "state_dict")):
+            raise InputError(f"{place} must give a torch scheduler or None. Or rename your own.")
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
+            raise InputError(
+                f"{place}: ReduceLROnPlateau gets select.metric, so set mode={mode!r}."
+            )
+        checkpoint.portable(scheduler.state_dict(), f"{place}: its state_dict()")
+    if len(built) == len(optimizers):
+        idle = overrides.set_keys(task.config.schedule, "schedule", read)
+        overrides.warn_of_idle_keys("build_scheduler", idle)
+    return built

@@ -1,10 +1,12 @@
-"""One optimizer step: forward, backward, the L2 penalty, clipping and the update.
+"""One training step. It is made of updates: forward, backward, L2, clipping, `optimizer.step`.
 
-A step learns from `train.accumulate` batches. Each may be cut into pieces (micro-batches) to fit in
-memory, and under DDP each rank has only its part of it. Every piece's mean loss is weighted by its
-share of the step, so the gradients are those of one large batch, but for BatchNorm and dropout.
+There is one update, unless the task's `train_step` asks for others. Each learns from all of the
+step's `train.accumulate` batches. A batch may be cut into pieces (micro-batches) to fit in memory,
+and under DDP each rank has only its part of it. Every piece's mean loss is weighted by its share of
+the step, so the gradients are those of one large batch, but for BatchNorm and dropout.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,100 +14,171 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine.errors import InputError, RunError
 from engine.task import nested
-from engine.task.supervised import SupervisedHooks
+from engine.task.base import defines
+from engine.task.supervised import LossFunction, Step, SupervisedHooks
 from engine.training import optimizers
 from engine.training.data.batch import Batch
 from engine.training.data.seeding import reseed
 from engine.training.devices import ranks
-from engine.training.losses import Weighting
+from engine.training.groups import Groups
+from engine.training.losses import LossMeter, Weighting
+from engine.training.overrides import build_optimizers
+from engine.training.run import TrainingRun
+from engine.training.schedule import Schedule
 from engine.training.snapshot import Snapshot
 from engine.training.splitting import training_splitter
 from engine.training.wrappers import WrappedModel
 
+Losses = dict[str, Tensor]  # "loss", and any named parts
+
 
 class Stepper:
-    """Owns the optimizer, and takes steps on a model that is on its device already."""
+    """Owns the optimizers, and takes steps on a model that is on its device already."""
 
     def __init__(
-        self, task: SupervisedHooks, model: nn.Module, strategy: str, weighting: Weighting
+        self, task: SupervisedHooks, model: nn.Module, run: TrainingRun, steps_per_epoch: int | None
     ) -> None:
-        self.task, self.config, self.model, self.weighting = task, task.config, model, weighting
-        self.wrapped = WrappedModel(model, self.config.hardware, strategy)  # DDP, compile, autocast
+        self.task, self.config, self.model, self.at = task, task.config, model, run.at
+        self.groups = Groups(model, self.config.optim)
+        self.optimizers = build_optimizers(task, model, self.groups)  # by name
+        self.schedule = Schedule(task, run, self.optimizers, steps_per_epoch)
+        self.has_train_step = defines(task, "train_step")
+        hardware, strategy = self.config.hardware, run.placement.strategy
+        self.wrapped = WrappedModel(model, hardware, strategy, is_bare=self.has_train_step)
         self.device = self.wrapped.device
-        self.optimizer = optimizers.build_optimizer(model, self.config.optim)
-        self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        self.penalised = optimizers.penalised(model, self.config.optim)
-        is_fp16 = self.config.hardware.precision == "fp16"  # its small gradients need scaling up
+        is_fp16 = hardware.precision == "fp16"  # its small gradients need scaling up
         self.scaler = torch.amp.GradScaler(self.device.type) if is_fp16 else None
+        self.weighting, self.losses = Weighting(task), LossMeter()
         self.splitter = training_splitter(task, model)
-        self.snapshot = Snapshot(task, model)
+        self.snapshots = defaultdict[str | None, Snapshot](lambda: Snapshot(task, model))
+        self.has_l2 = bool(self.groups.penalised(model.parameters()))
+        self.updates = 0  # so far in this step
 
-    def step(self, batches: Sequence[Batch], number: int, lr: float) -> tuple[Tensor, float]:
-        """Take the run's step `number`.
-
-        Returns this rank's share of the step's mean loss, still on the device, and the number of
-        samples (or of what `loss_count` counts) in the whole step.
-        """
+    def step(self, batches: Sequence[Batch]) -> None:
+        """Take the step at the run's position, and note its losses in `self.losses`."""
         self.weighting.warn_of_uncounted_padding(batches[0])
-        compute = partial(self._compute_gradients, number, sum([b.global_size for b in batches]))
-        if ranks.world_size() > 1:  # no rank can retry alone, so lack of memory ends the run
-            result = compute(self.splitter.pieces(batches))
-        else:  # out of memory, undo what the forward pass changed, and retry in smaller pieces
-            self.snapshot.take()  # of buffers and attributes
-            result = self.splitter.run(compute, batches, undo=self.snapshot.restore)
-            self.snapshot.note_changes()  # finds weights that `forward` changes, to copy them too
+        self.schedule.start_step(self.at.step, self.at.epoch)
+        with self.groups.frozen(self.at.epoch):
+            self._train_step(partial(self._update, batches))
 
-        if self.scaler:
-            self.scaler.unscale_(self.optimizer)
-        if self.config.optim.l2:
-            optimizers.add_l2_gradient(self.penalised, self.config.optim.l2)
-        if self.config.train.clip_norm:
-            nn.utils.clip_grad_norm_(self.parameters, self.config.train.clip_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        if self.scaler:
-            self.scaler.step(self.optimizer)  # skips the update if a gradient overflowed
-            self.scaler.update()
+    def _train_step(self, update: Callable[[LossFunction, str | None], Tensor]) -> None:
+        """Call the task's `train_step`, or the default one. It calls `update` in turn."""
+        self.updates, step = 0, Step(self.at.step, update)
+        if self.has_train_step:
+            self._between_updates()
+            self.task.train_step(step)
+            self._require_agreement("the step is over")
         else:
-            self.optimizer.step()
-        return result
+            SupervisedHooks.train_step(self.task, step)
+
+    def _update(self, batches: Sequence[Batch], loss_fn: LossFunction, name: str | None) -> Tensor:
+        """Compute the gradients of one loss, and have the optimizers of that name apply them."""
+        chosen = self._optimizers_named(name)
+        parameters = optimizers.parameters_of(*chosen.values())
+        samples = sum([batch.global_size for batch in batches])
+        compute = partial(self._compute_gradients, loss_fn, parameters, samples)
+        if ranks.world_size() > 1:  # no rank can retry alone, so lack of memory ends the run
+            self._require_agreement(name)
+            losses, count = compute(self.splitter.pieces(batches))
+        else:  # out of memory, undo what the forward pass changed, and retry in smaller pieces
+            (snapshot := self.snapshots[name]).take()  # of buffers and attributes
+            losses, count = self.splitter.run(compute, batches, undo=snapshot.restore)
+            snapshot.note_changes()  # finds weights that `forward` changes, to copy them too
+        self._apply_gradients(chosen, parameters)
+
+        loss, self.updates = losses["loss"], self.updates + 1
+        self.losses.add(self.at.step + 1, losses | ({f"{name}_loss": loss} if name else {}), count)
+        if self.has_train_step:
+            self._between_updates()
+            if ranks.world_size() > 1:  # the task may decide by it, so all ranks get the same
+                loss = loss.new_tensor(ranks.all_reduce_sum(loss.item()))
+        return loss
 
     def _compute_gradients(
-        self, number: int, samples: int, pieces: list[Batch]
-    ) -> tuple[Tensor, float]:
-        """Set every gradient from scratch. `samples` is the step's size over all ranks."""
-        for parameter in self.parameters:
-            parameter.grad = None
-        counts = [self.weighting.count(piece) for piece in pieces]
-        total = sum(counts) if self.weighting.has_loss_count else samples
-        if self.weighting.has_loss_count and self.wrapped.ddp:
-            total = ranks.all_reduce_sum(total)
-        # The same seed, step, rank and pieces give the same dropout, as in a resume.
-        reseed(self.config.seed, "step", number, ranks.rank(), device=self.device.type)
-        losses: list[Tensor] = []
-        for piece, count in zip(pieces, counts, strict=True):
-            with self.wrapped.gradient_sync(is_last=len(losses) == len(pieces) - 1):
-                losses.append(self._backward(piece, count, total))
-        return sum(losses[1:], losses[0]), total
+        self, loss_fn: LossFunction, parameters: list[Any], samples: int, pieces: list[Batch]
+    ) -> tuple[Losses, float]:
+        """Set the parameters' gradients from scratch. `samples` is the step's size on all ranks.
 
-    def _backward(self, piece: Batch, count: float, total: float) -> Tensor:
-        """Add one piece's gradients, and return its share of the step's mean loss."""
+        Returns this rank's share of the mean losses, and the count of what they are the mean of.
+        """
+        for parameter in parameters:
+            parameter.grad = None
+        counts, total = [self.weighting.count(piece) for piece in pieces], float(samples)
+        if self.weighting.has_loss_count:
+            total = ranks.all_reduce_sum(sum(counts)) if self.wrapped.is_shared else sum(counts)
+        # The same seed, position, rank and pieces give the same dropout, as in a resume.
+        position = ("step", self.at.step, ranks.rank(), *([self.updates] if self.updates else []))
+        reseed(self.config.seed, *position, device=self.device.type)
+        self.wrapped.before_update()
+        sums: Losses = {}
+        for number, (piece, count) in enumerate(zip(pieces, counts, strict=True), 1):
+            with self.wrapped.gradient_sync(is_last=number == len(pieces)):
+                for name, share in self._backward(loss_fn, piece, count, total).items():
+                    sums[name] = sums[name] + share if name in sums else share
+        self.wrapped.average_gradients(parameters)
+        return sums, total
+
+    def _backward(self, loss_fn: LossFunction, piece: Batch, count: float, total: float) -> Losses:
+        """Add one piece's gradients, and return its share of the update's mean losses."""
         inputs, targets = nested.to_device((piece.inputs, piece.targets), self.device)
         with self.wrapped.autocast():
-            outputs = self.task.forward(self.wrapped.module_for(piece.size), inputs)
-            loss = self.wrapped.mean_over_dp_gpus(self.task.loss(outputs, targets))
-        del outputs  # so that backward can free them
-        loss = self.weighting.mean(loss, count)
+            given = loss_fn(self.wrapped.module_for(piece.size), inputs, targets)
+        losses = self.weighting.means(self.wrapped.mean_over_dp_gpus(given), count)
+        loss = losses["loss"]
         if not count:  # such a loss may be NaN, yet DDP needs a backward pass from every rank
-            with optimizers.discarding_new_gradients(self.parameters):
+            with optimizers.discarding_new_gradients(list(self.model.parameters())):
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
-            return torch.zeros((), device=loss.device)
+            return {"loss": torch.zeros((), device=loss.device)}
         share = count / total
         weight = share * ranks.world_size()  # DDP averages over the ranks, where we need their sum
         weighted = loss if weight == 1 else loss * weight
         (self.scaler.scale(weighted) if self.scaler else weighted).backward()
-        return loss.detach() if share == 1 else loss.detach().float() * share
+        return {
+            k: v.detach() if share == 1 else v.detach().float() * share for k, v in losses.items()
+        }
+
+    def _apply_gradients(self, chosen: dict[str, Any], parameters: list[nn.Parameter]) -> None:
+        if self.scaler:
+            for optimizer in chosen.values():
+                self.scaler.unscale_(optimizer)
+        if self.has_l2:
+            for l2, penalised in self.groups.penalised(parameters).items():
+                optimizers.add_l2_gradient(penalised, l2)
+        if self.config.train.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, self.config.train.clip_norm)
+        if self.scaler:
+            optimizers.step_unless_overflowed(list(chosen.values()), self.scaler)
+        for name, optimizer in chosen.items():
+            if not self.scaler:
+                optimizer.step()
+            self.schedule.updated(name)
+
+    # For a task's own `train_step`
+
+    def _optimizers_named(self, name: str | None) -> dict[str, Any]:
+        if name is None:
+            return self.optimizers
+        if found := {k: v for k, v in self.optimizers.items() if f"{k}.".startswith(f"{name}.")}:
+            return found
+        known = ", ".join(self.optimizers) or "one without a name"
+        raise InputError(
+            f"train_step() names the optimizer {name!r}; build_optimizer() gave {known}."
+        )
+
+    def _between_updates(self) -> None:
+        """Seed all ranks alike, so that a random choice of updates is the same on each."""
+        reseed(self.config.seed, "train_step", self.at.step, self.updates, device=self.device.type)
+
+    def _require_agreement(self, next_move: str | None) -> None:
+        if self.has_train_step and self.wrapped.is_shared and not ranks.agree(next_move):
+            raise RunError(
+                f"In step {self.at.step + 1}, train_step() made other updates on one rank than on "
+                "another. Decide by step.number, a seeded draw or the loss that update() returns."
+            )
+
+    # Before the first step, and in checkpoints
 
     def prepare(self, example: Callable[[], Batch]) -> None:
         """Get ready for the first step: under DDP, agree on a piece size that fits on all ranks."""
@@ -117,28 +190,43 @@ class Stepper:
         self.wrapped.add_ddp_and_compile()
 
     def dry_step(self, batch: Batch) -> None:
-        """Find the piece size that fits on this rank, by a pass that is then taken back."""
+        """Find the piece size that fits on this rank, by passes that are then taken back."""
         # Reserve what comes later: one copy for DDP, and two for Adam unless it has them already.
-        trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
-        reserved = [torch.empty_like(p) for p in trainable * (1 if self.optimizer.state else 3)]
+        copies = 1 if any(each.state for each in self.optimizers.values()) else 3
+        reserved = [
+            torch.empty_like(p) for p in [*self.model.parameters()] * copies if p.requires_grad
+        ]
         batches = [batch] * min(2, self.config.train.accumulate)  # later ones peak higher
+
+        def update(loss_fn: LossFunction, name: str | None) -> Tensor:
+            compute = partial(self._compute_gradients, loss_fn, [], batch.global_size)
+            return self.splitter.run(compute, batches)[0]["loss"]
+
         with Snapshot(self.task, self.model).restoring():
             for module in self.model.modules():
                 if isinstance(module, nn.SyncBatchNorm):
                     module.eval()  # in training it would wait for the other ranks
-            self.splitter.run(partial(self._compute_gradients, -1, batch.global_size), batches)
-        self.optimizer.zero_grad()
+            self._train_step(update)
+        self.model.zero_grad()
         del reserved
 
-    def l2_penalty(self) -> float:
-        """Return the value of the penalty, for the log. A step needs only its gradient."""
-        return optimizers.l2_penalty(self.penalised, self.config.optim.l2)
+    def curves(self) -> dict[str, float]:
+        """Return the latest rates, and the value of the L2 penalty, which no step needs."""
+        if not self.has_l2:
+            return self.schedule.curves()
+        with self.groups.frozen(self.at.epoch):
+            penalised = self.groups.penalised(optimizers.parameters_of(*self.optimizers.values()))
+            penalty = sum(optimizers.l2_penalty(members, l2) for l2, members in penalised.items())
+        return self.schedule.curves() | {"train/l2": penalty}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the stepper's keys of last.pt."""
+        states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": states.get("", states),
+            "schedule": self.schedule.state_dict(),
             "scaler": self.scaler.state_dict() if self.scaler else {},
+            "losses": self.losses.sums,
             "micro_batch": self.splitter.limit,
             "micro_batch_asked": self.config.hardware.micro_batch,
             "requires_grad": self.wrapped.requires_grad_changes(),
@@ -146,7 +234,12 @@ class Stepper:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from last.pt. A new `hardware.micro_batch` replaces the saved piece size."""
-        optimizers.restore_optimizer(self.optimizer, state["optimizer"])
+        with_groups = bool(defines(self.task, "build_optimizer") or self.schedule.schedulers)
+        for name, optimizer in self.optimizers.items():
+            saved = state["optimizer"][name] if name else state["optimizer"]
+            optimizers.restore(optimizer, saved, with_groups)
+        self.schedule.load_state_dict(state["schedule"])
+        self.losses.sums = state["losses"]
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_batch_asked"] == self.config.hardware.micro_batch:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from engine.config.sections import Hardware
+from engine.task.supervised import Loss
 from engine.training.devices import ranks
 from engine.training.model import device_of, has_batch_norm
 
 
 class WrappedModel:
-    """Holds the wrappers, so that everything else, checkpoints included, sees the bare model."""
+    """Holds the wrappers, so that everything else, checkpoints included, sees the bare model.
 
-    def __init__(self, model: nn.Module, hardware: Hardware, strategy: str) -> None:
+    A task's own `train_step` calls the model's parts, past any wrapper. So with `is_bare` there is
+    none, and the ranks' gradients are averaged after the backward pass.
+    """
+
+    def __init__(self, model: nn.Module, hardware: Hardware, strategy: str, is_bare: bool) -> None:
         self.model, self.hardware, self.device = model, hardware, device_of(model)
+        self.is_bare = is_bare
+        self.is_shared = False  # with other ranks, once training has started
         is_data_parallel = (strategy, self.device.type) == ("dp", "cuda")
         self.gpus = torch.cuda.device_count() if is_data_parallel else 0
         self.outermost: Any = nn.DataParallel(model) if self.gpus else model
@@ -31,14 +38,17 @@ class WrappedModel:
 
     def add_ddp_and_compile(self) -> None:
         """Add DDP and torch.compile. Until then, a pass needs no other rank."""
-        if ranks.world_size() > 1:
+        self.is_shared, self.averaged_by_us = ranks.world_size() > 1, [*self.model.parameters()]
+        if self.is_shared and self.is_bare:
+            ranks.share(self.model.parameters())
+        elif self.is_shared:
             # DDP's buckets decide the order of its sums, which an exact resume must keep. So it is
             # shown the parameters as they were built. Looking for unused ones stops it regrouping.
             changed = self.requires_grad_changes()
             self.set_requires_grad(self.built)
             gpu = [self.device.index] if self.device.type == "cuda" else None
             self.ddp = DistributedDataParallel(self.model, gpu, find_unused_parameters=True)
-            self.unknown_to_ddp = [p for p in self.model.parameters() if not p.requires_grad]
+            self.averaged_by_us = [p for p in self.model.parameters() if not p.requires_grad]
             self.set_requires_grad(changed)
             self.outermost = self.ddp
         if self.hardware.compile:
@@ -50,17 +60,28 @@ class WrappedModel:
         is_lone = self.gpus > 1 and (each == 1 or size % each == 1)
         return self.model if is_lone and has_batch_norm(self.model) else self.outermost
 
-    def mean_over_dp_gpus(self, loss: Tensor) -> Tensor:
+    def mean_over_dp_gpus(self, loss: Loss) -> Loss:
         """Average the losses of a model that computes its own on each of DataParallel's GPUs."""
-        return loss.mean() if self.gpus > 1 and loss.shape == (self.gpus,) else loss
+        if self.gpus > 1 and isinstance(loss, Mapping):
+            return {name: self.mean_over_dp_gpus(part) for name, part in loss.items()}
+        if self.gpus > 1 and isinstance(loss, Tensor) and loss.shape == (self.gpus,):
+            return loss.mean()
+        return loss
 
-    @contextlib.contextmanager
-    def gradient_sync(self, is_last: bool) -> Iterator[None]:
-        """Have DDP average the gradients in a step's last backward pass, and in no earlier one."""
-        with self.ddp.no_sync() if self.ddp and not is_last else contextlib.nullcontext():
-            yield
-        if self.ddp and is_last:
-            ranks.average_gradients(self.unknown_to_ddp)  # any that have been thawed since
+    def before_update(self) -> None:
+        """Give all ranks rank 0's buffers, as DDP does by itself."""
+        if self.is_shared and self.is_bare:
+            ranks.share(self.model.buffers())
+
+    def gradient_sync(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Have DDP average the gradients in an update's last backward pass, and in no earlier."""
+        return self.ddp.no_sync() if self.ddp and not is_last else contextlib.nullcontext()
+
+    def average_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Average the gradients that DDP has not: a bare model's, or those of thawed layers."""
+        if self.is_shared:
+            ours = set(self.averaged_by_us)
+            ranks.average_gradients([p for p in parameters if p in ours])
 
     def requires_grad_changes(self) -> dict[str, bool]:
         """Return `requires_grad` for the parameters where it has changed since `build_model`."""

@@ -24,6 +24,7 @@ class BatchIndices(NamedTuple):
     rows: Rows
     global_size: int = 0  # samples in the whole batch, over all ranks
     filler: bool = False  # a rank without samples still has to take part in the step
+    repeats: Rows | None = None  # how often each row has come before in this pass
 
 
 class Batch(NamedTuple):
@@ -63,20 +64,31 @@ def batch_starts(samples: int, batch_size: int) -> range:
     return range(0, samples - lone, batch_size)
 
 
-def training_order(config: Config, samples: int, epoch: int) -> list[BatchIndices]:
-    """Shuffle the training set for an epoch, and return this rank's part of each batch."""
-    generator = torch.Generator().manual_seed(derive(config.seed, "order", epoch))
-    shuffled = torch.randperm(samples, generator=generator).numpy()
-    rank, count, batch_size = ranks.rank(), ranks.world_size(), config.loader.batch_size
-    smallest = 2 if batch_size >= 2 * count else 1
-    order = []
-    for start, end in itertools.pairwise([*batch_starts(samples, batch_size), samples]):
-        size = end - start
-        parts = max(1, min(count, size // smallest))
-        part = rank if rank < parts else 0
-        rows = shuffled[start + size * part // parts : start + size * (part + 1) // parts]
-        order.append(BatchIndices("train", epoch, rows, size, filler=rank >= parts))
-    return order
+def own_part(size: int, batch_size: int) -> tuple[slice, bool]:
+    """Return this rank's part of `size` samples, and whether it is only a filler."""
+    rank, count = ranks.rank(), ranks.world_size()
+    parts = max(1, min(count, size // (2 if batch_size >= 2 * count else 1)))
+    part = rank if rank < parts else 0
+    return slice(size * part // parts, size * (part + 1) // parts), rank >= parts
+
+
+def training_order(
+    config: Config, samples: int, epoch: int, order: Rows | None = None
+) -> list[BatchIndices]:
+    """Return this rank's part of each batch of a pass, in the task's `order` or else shuffled."""
+    repeats, batch_size, batches = None, config.loader.batch_size, []
+    if order is None:
+        generator = torch.Generator().manual_seed(derive(config.seed, "order", epoch))
+        order = torch.randperm(samples, generator=generator).numpy()
+    else:  # a sample that comes twice must be augmented anew
+        by_row, repeats = order.argsort(kind="stable"), np.empty_like(order)
+        repeats[by_row] = np.arange(len(order)) - order[by_row].searchsorted(order[by_row])
+    for start, end in itertools.pairwise([*batch_starts(len(order), batch_size), len(order)]):
+        part, filler = own_part(end - start, batch_size)
+        again = None if repeats is None else repeats[start:end][part]
+        rows = order[start:end][part]
+        batches.append(BatchIndices("train", epoch, rows, end - start, filler, again))
+    return batches
 
 
 def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> list[list[BatchIndices]]:

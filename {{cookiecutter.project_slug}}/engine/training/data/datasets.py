@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from engine.errors import InputError
 from engine.process import forks
@@ -14,6 +14,7 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.task.source import BatchSource
 from engine.task.supervised import SupervisedHooks
+from engine.training.data import streams
 from engine.training.data.batch import Batch, BatchIndices, Rows
 from engine.training.data.seeding import reseed
 from engine.training.devices import ranks
@@ -32,6 +33,9 @@ class Datasets:
         self.source: BatchSource | None = None
         if isinstance(self.splits["train"], BatchSource):
             self.source = self.splits.pop("train")
+        self.streams = {k for k, each in self.splits.items() if isinstance(each, IterableDataset)}
+        self.divided: dict[str, bool] = {}  # the streams that give each rank other samples
+        self.has_validation = "val" in self.splits or defines(task, "score")
         self.in_memory = {
             split: found
             for split, dataset in self.splits.items()
@@ -42,14 +46,38 @@ class Datasets:
 
     def __str__(self) -> str:
         own = [f"{len(self.source):,} batches an epoch from the task"] if self.source else []
-        return ", ".join(own + [f"{self.size(split):,} {split}" for split in self.splits])
+        sizes = {k: "streamed" if k in self.streams else f"{self.size(k):,}" for k in self.splits}
+        return ", ".join(own + [f"{size} {split}" for split, size in sizes.items()])
 
     def example(self) -> Batch:
         """Return two samples, to call a new model with."""
-        if self.source and "val" not in self.splits:
+        split = "val" if "val" in self.splits.keys() - self.streams else "train"
+        if self.source and split == "train":
             return Batch.whole(self.source.example())
-        split = "val" if "val" in self.splits else "train"
-        return self[BatchIndices(split, 0, np.arange(min(2, self.size(split))))]
+        if (batch := self.head(split, 2)) is None:
+            raise InputError(f"The {split} set is empty.")
+        return batch
+
+    def head(self, split: str, count: int, epoch: int = 0) -> Batch | None:
+        """Return a batch of a split's first samples, unless it is a stream that has none."""
+        if split not in self.streams:
+            return self[BatchIndices(split, epoch, np.arange(min(count, self.size(split))))]
+        samples = streams.peek(self.splits[split], (self.task.config.seed, split, epoch), count)
+        return self.batch_of(samples, split, epoch) if samples else None
+
+    def reader(self, split: str, is_divided: bool) -> streams.Reader:
+        """Return a reader for a split that is a stream."""
+        return streams.Reader(
+            self.splits[split], self.task.config, split, self.batch_of, is_divided
+        )
+
+    def batch_of(self, samples: list[Any], split: str, *position: int) -> Batch:
+        """Collate a stream's samples, and augment them for training."""
+        with streams.one_thread():
+            reseed(self.task.config.seed, "collate", split, *position)
+            pair = nested.as_pair(self.task.collate(samples), "collate()")
+            pair = self._augmented(pair, *position) if split == "train" else pair
+        return Batch(*pair, len(samples), len(samples))
 
     def without_trace(self, reading: Callable[[], T]) -> T:
         """Read samples in a fork, so that no data set here opens a file or advances a counter."""
@@ -60,23 +88,25 @@ class Datasets:
         return reading()
 
     def size(self, split: str) -> int:
-        """Return the number of samples in a split."""
+        """Return the number of samples in a split that is no stream."""
         return len(self.splits[split])
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
-        augmenting = self.augments and indices.split == "train"
-        threads = torch.get_num_threads()
-        if runs_task_code := augmenting or indices.split not in self.in_memory:
-            torch.set_num_threads(1)  # as in a worker: the thread count changes how sums round
-        try:
-            inputs, targets = self.read(indices)
-            if augmenting:
-                reseed(self.task.config.seed, "augment", indices.epoch, int(indices.rows[0]))
-                inputs, targets = nested.as_pair(self.task.augment(inputs, targets), "augment()")
-        finally:
-            if runs_task_code:
-                torch.set_num_threads(threads)
-        return Batch(inputs, targets, len(indices.rows), indices.global_size, indices.filler)
+        split, epoch, rows = indices[:3]
+        if split in self.in_memory and not (self.augments and split == "train"):
+            pair = self.read(indices)
+        else:
+            with streams.one_thread():
+                pair = self.read(indices)
+                if split == "train":
+                    pair = self._augmented(pair, epoch, int(rows[0]), *_repeat(indices, 0))
+        return Batch(*pair, len(rows), indices.global_size, indices.filler)
+
+    def _augmented(self, pair: tuple[Any, Any], *position: int) -> tuple[Any, Any]:
+        if not self.augments:
+            return pair
+        reseed(self.task.config.seed, "augment", *position)
+        return nested.as_pair(self.task.augment(*pair), "augment()")
 
     def read(self, indices: BatchIndices) -> tuple[Any, Any]:
         """Read and collate the samples, each under its own seed, without `augment`."""
@@ -85,19 +115,18 @@ class Datasets:
             index = torch.from_numpy(indices.rows if rows is None else rows[indices.rows])
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[indices.split], []
-        _set_epoch(dataset, indices.epoch)
-        for number in indices.rows.tolist():
-            reseed(self.task.config.seed, indices.split, indices.epoch, number)
-            samples.append(dataset[number])
+        streams.set_epoch(dataset, indices.epoch)
+        for place, row in enumerate(indices.rows.tolist()):
+            reseed(
+                self.task.config.seed, indices.split, indices.epoch, row, *_repeat(indices, place)
+            )
+            samples.append(dataset[row])
         return nested.as_pair(self.task.collate(samples), "collate()")
 
 
-def _set_epoch(dataset: Any, epoch: int) -> None:
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
-    elif isinstance(dataset, Subset | ConcatDataset):
-        for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
-            _set_epoch(inner, epoch)
+def _repeat(indices: BatchIndices, place: int) -> list[int]:
+    """Return what a sample's seed gains when the sample has come before in the same pass."""
+    return [] if indices.repeats is None or not (n := int(indices.repeats[place])) else [n]
 
 
 def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Rows | None] | None:
@@ -111,9 +140,14 @@ def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Rows | None]
 
 
 def _check_splits(splits: Mapping[str, Any], task: SupervisedHooks) -> None:
-    name, needed = task.config.task, {"train"} if defines(task, "score") else {"train", "val"}
-    if not needed <= set(splits) <= {"train", "val", "test"}:
-        raise InputError(f'tasks/{name}: load_data() must give "train", "val" and perhaps "test".')
+    name = task.config.task
+    if not {"train"} <= set(splits) <= {"train", "val", "test"}:
+        raise InputError(
+            f'tasks/{name}: load_data() must give "train", and perhaps "val" and "test". '
+            f"It gave {', '.join(map(repr, splits)) or 'nothing'}."
+        )
+    if defines(task, "sample_order") and isinstance(splits["train"], BatchSource | IterableDataset):
+        raise InputError(f"tasks/{name}: sample_order() needs a train set that is read by index.")
     if isinstance(splits["train"], BatchSource) and ranks.world_size() > 1:
         raise InputError(
             f"The {name} task makes its batches in one process, so it cannot train with ddp. "
@@ -121,6 +155,11 @@ def _check_splits(splits: Mapping[str, Any], task: SupervisedHooks) -> None:
         )
     for split, dataset in splits.items():
         if isinstance(dataset, IterableDataset):
-            raise InputError(f"tasks/{name}: the {split} set needs a length and access by index.")
+            continue
+        if not hasattr(dataset, "__len__"):
+            raise InputError(
+                f"tasks/{name}: the {split} set needs a length and access by index, or to be an "
+                f"IterableDataset. It is a {type(dataset).__name__}."
+            )
         if not len(dataset):
             raise InputError(f"The {split} set is empty.")

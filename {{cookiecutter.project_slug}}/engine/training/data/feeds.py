@@ -8,77 +8,152 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from engine.errors import InputError
 from engine.task import nested
-from engine.task.source import BatchSource
+from engine.task.base import defines
 from engine.training import checkpoint
-from engine.training.data import loader, seeding
-from engine.training.data.batch import Batch, batch_starts, training_order
+from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts, training_order
 from engine.training.data.datasets import Datasets
+from engine.training.data.loader import Loader
+from engine.training.data.seeding import reseed
 from engine.training.data.workers import StepTime, WorkerTuner
 from engine.training.devices import ranks
-from engine.training.devices.choosing import Placement
+from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
 
 class Feed(ABC):
-    """Gives the batches of each step from any position. Its `loader` serves evaluation too."""
+    """Gives the batches of each step from any position. Its `loader` serves evaluation too.
 
-    def __init__(self, datasets: Datasets, device: torch.device, batches_per_epoch: int) -> None:
-        self.datasets, self.config, self.device = datasets, datasets.task.config, device
-        self.loader = loader.Loader(datasets, 0, device)
-        self.steps_per_epoch = math.ceil(batches_per_epoch / self.config.train.accumulate)
+    The data is read in passes. An epoch is one pass, or else `train.steps_per_epoch` steps.
+    """
+
+    def __init__(
+        self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any], length: int | None
+    ) -> None:
+        """`length` is the number of batches in the first pass, if that is known."""
+        self.datasets, self.config, self.run = datasets, datasets.task.config, run
+        self.device, self.length, train = torch.device(run.device), length, self.config.train
+        self.loader = Loader(datasets, 0, self.device)
+        steps_per_pass = length and math.ceil(length / train.accumulate)
+        self.steps_per_epoch = train.steps_per_epoch or steps_per_pass
+        self.passes = self.taken = 0  # finished passes, and the batches taken from the next
+        if "feed" in saved:
+            self.passes, self.taken = saved["feed"]["passes"], saved["feed"]["taken"]
+        elif "step" in saved and length and steps_per_pass:  # an older checkpoint
+            steps = saved["step"] - saved["epoch"] * steps_per_pass
+            self.passes, self.taken = saved["epoch"], min(length, steps * train.accumulate)
         self.tuner: WorkerTuner | None = None
         self.timings: dict[str, float] = {}  # of the last epoch
 
-    def steps(self, epoch: int, step: int) -> Iterator[list[Batch]]:
-        """Yield the batches of each of the epoch's steps, from the run's step number `step` on."""
-        size = self.config.train.accumulate
-        batches = self._batches(epoch, (step - epoch * self.steps_per_epoch) * size)
+    @abstractmethod
+    def start(self, model: nn.Module) -> None:
+        """Get ready to give batches to this model, which is on its device."""
+
+    def steps(self, epoch: int, step: int) -> Iterator[tuple[list[Batch], bool]]:
+        """Yield the batches of each step that is left of an epoch, and whether it is the last."""
+        fixed, size = self.config.train.steps_per_epoch, self.config.train.accumulate
+        if not fixed and self.passes < epoch:
+            self._next_pass()
+        left = (epoch + 1) * fixed - step if fixed else math.inf
+        batches = self._batches(is_endless=bool(fixed))
         started, waited = time.perf_counter(), 0.0
-        for _ in range(step, (epoch + 1) * self.steps_per_epoch):
+        while left:
             asked = time.perf_counter()
-            group = list(itertools.islice(batches, size))
+            if not (group := list(itertools.islice(batches, size))):
+                break
             loaded = time.perf_counter()
-            waited += loaded - asked
-            yield group
+            waited, left = waited + loaded - asked, left - 1
+            yield group, not left if fixed else self.taken == self.length
             if self.tuner and self.tuner.is_measuring:
                 torch.zeros((), device=self.device).item()  # waits for the device
                 self.tuner.add(StepTime(loaded - asked, time.perf_counter() - loaded))
         seconds = time.perf_counter() - started
         self.timings = {"time/epoch_seconds": seconds, "time/data_wait_share": waited / seconds}
 
+    def _batches(self, is_endless: bool) -> Iterator[Batch]:
+        while True:
+            for batch in self._rest_of_pass():
+                self.taken += 1
+                yield batch
+            if not self.taken:
+                raise InputError(
+                    f"The train stream gave no samples in pass {self.passes + 1}. Its __iter__ "
+                    "must start over each time that the one before has ended."
+                )
+            if not is_endless:
+                return
+            self._next_pass()
+
     @abstractmethod
-    def _batches(self, epoch: int, first: int) -> Iterator[Batch]: ...
+    def _rest_of_pass(self) -> Iterator[Batch]: ...
+
+    def _next_pass(self) -> None:
+        self.passes, self.taken = self.passes + 1, 0
 
     def example(self, devices: int = 1) -> Batch:
         """Return one device's part of a full training batch, for a step that is only a trial."""
-        return next(self._batches(0, 0))
+        return next(self._rest_of_pass())
+
+    def choices(self) -> dict[str, Any]:
+        """Return what run.json is to say about how the data is read."""
+        return {"num_workers": self.loader.workers}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the feed's keys of last.pt: what does not follow from the seed and the step."""
-        return {}
+        """Return the feed's keys of last.pt: what does not follow from the seed."""
+        return {"feed": {"passes": self.passes, "taken": self.taken}}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:  # noqa: B027
-        """Continue from last.pt."""
+        """Continue from last.pt, after `start`."""
 
 
-class _IndexedFeed(Feed):
-    """A data set with a length, shuffled anew for each epoch."""
+class IndexedFeed(Feed):
+    """Reads a data set with a length, shuffled anew for each pass or in the task's order."""
 
-    def __init__(self, datasets: Datasets, device: torch.device, placement: Placement) -> None:
-        self.samples, size = datasets.size("train"), datasets.task.config.loader.batch_size
-        super().__init__(datasets, device, len(batch_starts(self.samples, size)))
-        self.tuner = WorkerTuner(self.loader, placement, self.steps_per_epoch)
+    def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
+        # The task's order is saved, since it may depend on a state that has moved on.
+        state, self.samples = saved.get("feed", {}), datasets.size("train")
+        self.order: Rows | None = state.get("order") if "step" in saved else _ask_order(datasets, 0)
+        size = self.samples if self.order is None else len(self.order)
+        self.first_size: int = state.get("first_size", size)
+        batch_size = datasets.task.config.loader.batch_size
+        super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
+        self.indices: list[BatchIndices] = []  # of this pass's batches
+        self.has_warned = (
+            self.config.schedule.name == "constant" or self.config.train.steps_per_epoch
+        )
 
-    def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
-        return self.loader.load(training_order(self.config, self.samples, epoch)[first:])
+    def start(self, model: nn.Module) -> None:
+        """Choose the number of workers, or begin to measure it."""
+        self.tuner = WorkerTuner(self.loader, self.run.placement, self.steps_per_epoch or 1)
+
+    def _batch_indices(self) -> list[BatchIndices]:
+        if not self.indices:
+            self.indices = training_order(self.config, self.samples, self.passes, self.order)
+            self.length = len(self.indices)
+        return self.indices
+
+    def _rest_of_pass(self) -> Iterator[Batch]:
+        return self.loader.load(self._batch_indices()[self.taken :])
+
+    def _next_pass(self) -> None:
+        super()._next_pass()
+        self.order, self.indices = _ask_order(self.datasets, self.passes), []
+        if self.order is not None and len(self.order) != self.first_size and not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                "sample_order() gives epochs of different lengths, and the schedule goes by the "
+                "first. To make them equal, set train.steps_per_epoch."
+            )
 
     def example(self, devices: int = 1) -> Batch:
-        order = training_order(self.config, self.samples, 0)
+        """Return one device's part of the pass's largest batch."""
+        order = self._batch_indices()
         if (busy := max(indices.global_size for indices in order)) < (count := ranks.world_size()):
             log.warning(f"Only {busy} of {count} ranks get work. See loader.batch_size.")
         largest = max(order, key=lambda indices: len(indices.rows))
@@ -86,33 +161,54 @@ class _IndexedFeed(Feed):
         part = largest._replace(rows=rows, global_size=len(rows))
         return self.datasets.without_trace(lambda: self.datasets[part])
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, and the order if the task gave it."""
+        own = {} if self.order is None else {"order": self.order, "first_size": self.first_size}
+        return {"feed": super().state_dict()["feed"] | own}
 
-class _SourceFeed(Feed):
-    """A task's `BatchSource`, whose batches depend on the model."""
 
-    def __init__(self, datasets: Datasets, device: torch.device, source: BatchSource) -> None:
-        super().__init__(datasets, device, len(source))
-        self.source = source
+def _ask_order(datasets: Datasets, number: int) -> Rows | None:
+    """Return what the task's `sample_order` gives for a pass on rank 0, if it has that hook."""
+    task, size = datasets.task, datasets.size("train")
+    if not defines(task, "sample_order"):
+        return None
+    reseed(task.config.seed, "order", number)
+    given = task.sample_order(number)
+    given = given.tolist() if hasattr(given, "tolist") else given
+    order = np.array([*given] if hasattr(given, "__iter__") else [])
+    if order.ndim != 1 or order.dtype.kind not in "iu" or order.min() < 0 or order.max() >= size:
+        raise InputError(
+            f"tasks/{task.config.task}: sample_order() must give whole numbers from 0 to "
+            f"{size - 1} in one flat sequence, got {order!r:.80}. Or rename your own."
+        )
+    return ranks.gather(order.astype(np.int64))[0]
 
-    def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
-        for number in range(epoch * len(self.source) + first, (epoch + 1) * len(self.source)):
-            seeding.reseed(self.config.seed, "source", number, device=self.device.type)
+
+class SourceFeed(Feed):
+    """Asks a task's `BatchSource`, whose batches depend on the model."""
+
+    def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
+        assert datasets.source
+        self.source = datasets.source
+        super().__init__(datasets, run, saved, len(self.source))
+
+    def start(self, model: nn.Module) -> None:
+        """Hand the model to the source."""
+        self.source.start(model)
+
+    def _rest_of_pass(self) -> Iterator[Batch]:
+        first = self.passes * len(self.source)
+        for number in range(first + self.taken, first + len(self.source)):
+            reseed(self.config.seed, "source", number, device=self.device.type)
             batch = nested.as_pair(self.source.next_batch(number), "next_batch()")
             if number == 0:  # its state may be empty until now
                 checkpoint.portable(self.source.state_dict(), "The BatchSource's state_dict()")
             yield Batch.whole(*batch)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"source": self.source.state_dict()}
+        """Return the position, and the source's own state."""
+        return super().state_dict() | {"source": self.source.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Restore the source's own state."""
         self.source.load_state_dict(saved["source"])
-
-
-def feed_for(datasets: Datasets, model: nn.Module, placement: Placement) -> Feed:
-    """Return the feed for whatever `load_data` gave as "train"."""
-    device = next(model.parameters()).device
-    if datasets.source is None:
-        return _IndexedFeed(datasets, device, placement)
-    datasets.source.start(model)
-    return _SourceFeed(datasets, device, datasets.source)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.training.data.batch import BatchIndices
+from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
+from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,11 @@ def refuse_other_checksum(now: str | None, then: str | None) -> None:
 
 def _fingerprint(datasets: Datasets) -> Fingerprint:
     parts = sums_of("info", datasets.task.info)
-    for split in datasets.splits:
+    for split in datasets.streams if ranks.rank() == 0 else ():
+        # Only the first sample of the first rank is the same however a stream divides itself.
+        first, second = (sums_of_batch(split, datasets.head(split, 1, epoch)) for epoch in (0, 1))
+        parts |= {name: sums for name, sums in first.items() if sums == second.get(name)}
+    for split in [split for split in datasets.splits if split not in datasets.streams]:
         size, in_memory = datasets.size(split), split in datasets.in_memory
         count = min(size, ROWS_IN_MEMORY if in_memory else SAMPLES)
         groups = np.array_split(np.linspace(0, size - 1, count, dtype="i8"), min(count, SAMPLES))
@@ -70,6 +75,14 @@ def _sample(datasets: Datasets, split: str, groups: list[Any], epoch: int) -> Fi
     batches = [datasets.read(BatchIndices(split, epoch, rows)) for rows in groups]
     inputs, targets = zip(*batches, strict=True)
     return sums_of(f"{split} inputs", inputs) | sums_of(f"{split} targets", targets)
+
+
+def sums_of_batch(name: str, batch: Batch | None) -> Fingerprint:
+    """Sum up a batch's inputs and its targets, each by itself."""
+    parts = {} if batch is None else {"inputs": batch.inputs, "targets": batch.targets}
+    return {
+        k: v for part, data in parts.items() for k, v in sums_of(f"{name} {part}", data).items()
+    }
 
 
 def sums_of(name: str, data: Any) -> Fingerprint:

@@ -1,5 +1,6 @@
 """Reading batches, in this process or through a pool of workers that serves every split."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from engine.errors import InputError, RunError
 from engine.hardware import budget
@@ -19,8 +20,10 @@ from engine.process import forks, stop, trees
 from engine.task import nested
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
+from engine.training.data.streams import Reader
 
 PREFETCH = 2  # batches that each worker keeps ready
+_STREAM = -1  # among the pools, which are known by their worker counts
 
 
 class ReadCost(NamedTuple):
@@ -49,7 +52,7 @@ class Loader:
         done = 0
         while done < len(order):
             workers = self.workers
-            for unused in self._pools.keys() - {workers, self.spare}:
+            for unused in self._pools.keys() - {workers, self.spare, _STREAM}:
                 self._pools.pop(unused).close()
             for batch in self._read(order[done:]):
                 yield batch
@@ -63,11 +66,24 @@ class Loader:
                 yield nested.map_leaves(_pin, batch) if self._pinned else batch
             return
         if self.workers not in self._pools:
-            self._pools[self.workers] = _Pool(self.datasets, self.workers, self._pinned)
+            self._pools[self.workers] = _Pool(_InWorker(self.datasets), self.workers, self._pinned)
         (pool := self._pools[self.workers]).start(order)
         for _ in order:
             batch, self.last_cost = pool.next()
             yield batch
+
+    def stream(self, reader: Reader, workers: int) -> Iterator[tuple[Batch | None, Any]]:
+        """Yield what a reader gives in its next pass, here or through workers of its own."""
+        if not workers:
+            for batch, origin in reader:
+                yield nested.map_leaves(_pin, batch) if self._pinned else batch, origin
+            return
+        if _STREAM not in self._pools:
+            self._pools[_STREAM] = _Pool(_StreamInWorker(reader), workers, self._pinned)
+        self._pools[_STREAM].start([])
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield self._pools[_STREAM].next()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         had_workers = bool(self._pools)
@@ -78,22 +94,25 @@ class Loader:
             raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
 
 
-class _QuietDataLoader(DataLoader[Any]):
+class QuietDataLoader(DataLoader[Any]):
+    """Workers that mostly wait may outnumber the cores, so this does not warn of that."""
+
     def check_worker_number_rationality(self) -> None:
-        """Workers that mostly wait may outnumber the cores, so torch need not warn of it."""
+        """Accept any number."""
 
 
 class _Pool:
     """Keeps a DataLoader's workers alive, to read whichever batches they are given next."""
 
-    def __init__(self, datasets: Datasets, workers: int, pinned: bool) -> None:
+    def __init__(self, dataset: Any, workers: int, pinned: bool) -> None:
         self.order: list[BatchIndices] = []
         self.processes: set[Any] = set()
         self.iterator: Any = None
-        self.loader: Any = _QuietDataLoader(
-            _InWorker(datasets),
+        self.loader: Any = QuietDataLoader(
+            dataset,
             batch_size=None,
-            sampler=self.order,
+            sampler=None if isinstance(dataset, IterableDataset) else self.order,
+            generator=torch.Generator().manual_seed(dataset.seed),  # for get_worker_info().seed
             collate_fn=tuple,
             num_workers=workers,
             prefetch_factor=PREFETCH,
@@ -110,7 +129,7 @@ class _Pool:
             self.iterator = iter(self.loader)
         self.processes |= set(multiprocessing.active_children()) - others
 
-    def next(self) -> tuple[Batch, ReadCost]:
+    def next(self) -> tuple[Batch, Any]:
         batch, cost = next(self.iterator)
         if isinstance(batch, InputError):
             raise batch
@@ -139,7 +158,7 @@ class _Pool:
 
 class _InWorker(torch.utils.data.Dataset[Any]):
     def __init__(self, datasets: Datasets) -> None:
-        self.datasets = datasets
+        self.datasets, self.seed = datasets, datasets.task.config.seed
 
     def __getitem__(self, indices: BatchIndices) -> tuple[Batch | InputError, ReadCost | None]:
         waits = psutil.Process().num_ctx_switches().voluntary
@@ -151,11 +170,26 @@ class _InWorker(torch.utils.data.Dataset[Any]):
         wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
         # Time lost to other people's jobs is not waiting: more workers would not win it back.
         has_waited = psutil.Process().num_ctx_switches().voluntary > waits
-        dense = [each for each in nested.tensors(batch) if each.layout == torch.strided]
-        for tensor in dense:  # left to the queue's thread, a full /dev/shm would hang the run
-            tensor.share_memory_()
-        megabytes = sum(tensor.nbytes for tensor in dense) / budget.MB
-        return batch, ReadCost(wall, min(1.0, cpu / wall) if has_waited else 1.0, megabytes)
+        return batch, ReadCost(wall, min(1.0, cpu / wall) if has_waited else 1.0, _share(batch))
+
+
+class _StreamInWorker(IterableDataset[Any]):
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.seed = reader, reader.config.seed
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for batch, origin in self.reader:
+                _share(batch)
+                yield batch, origin
+        except InputError as error:
+            yield error, None
+
+
+def _share(batch: Batch | None) -> float:
+    """Move a batch to /dev/shm and return its MiB. In the queue's thread, a full one would hang."""
+    dense = [each for each in nested.tensors(batch) if each.layout == torch.strided]
+    return sum(tensor.share_memory_().nbytes for tensor in dense) / budget.MB
 
 
 def _start_worker(parent_pid: int, worker_id: int) -> None:

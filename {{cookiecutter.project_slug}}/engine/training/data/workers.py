@@ -21,7 +21,6 @@ from engine.errors import InputError, RunError
 from engine.hardware import budget
 from engine.process import forks, trees
 from engine.storage import files, locks
-from engine.training.data.batch import BatchIndices
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import sums_of
 from engine.training.data.loader import PREFETCH, Loader
@@ -149,19 +148,29 @@ def why_no_workers(datasets: Datasets, split: str) -> str:
     """Read a small batch twice in a fork, as a worker would, and return what speaks against one."""
 
     def look() -> str:
-        indices = BatchIndices(split, 0, np.arange(min(2, datasets.size(split))))
-        first = sums_of("batch", batch := datasets[indices])
+        first = sums_of("batch", batch := datasets.head(split, 2))
         try:
             pickle.dumps(batch)
         except Exception:  # a worker would lose such a batch, and the run would wait for ever
             return _UNPICKLABLE
-        is_same = sums_of("batch", datasets[indices]) == first
+        is_same = split in datasets.streams or sums_of("batch", datasets.head(split, 2)) == first
         return "" if is_same else "the data set has a random generator or other state of its own"
 
     if split in datasets.in_memory or split not in datasets.splits or not forks.SUPPORTED:
         return ""
     why = forks.in_fork(look, patient=True) if datasets.can_fork else None
     return "the data set cannot be read in a forked process" if why is None else why
+
+
+def for_evaluation(datasets: Datasets, split: str) -> int:
+    """Return the workers for passes over a split that are too few to repay a measurement."""
+    if split not in datasets.splits.keys() - datasets.streams:
+        return 0
+    if (asked := datasets.task.config.loader.num_workers) != "auto":
+        return asked
+    spare = budget.cpu_cores() // ranks.world_size() - 1
+    is_useful = spare > 0 and split not in datasets.in_memory
+    return min(4, spare) if is_useful and not why_no_workers(datasets, split) else 0
 
 
 def worker_limit(cores: int, busy: float, batch_mb: float, batches: int) -> tuple[int, str]:

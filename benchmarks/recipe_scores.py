@@ -1,0 +1,130 @@
+"""The recipes' scores on the data in REAL_DATA. KEEP names a folder for the last sample images."""
+
+import csv
+import json
+import os
+import random
+import re
+import shutil
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.svm import SVC
+
+from comparison import in_turn, show
+from scratch import PEERS, harness, in_project, parse_arguments, timed
+
+DATA = Path(os.environ["REAL_DATA"]).absolute()
+DIGITS, PLAYS = DATA / "mnist_5k.csv.gz", DATA / "tinyshakespeare.txt"
+
+
+def train(recipe: str, data: Path | str, *keys: str) -> dict[str, float]:
+    shutil.rmtree("run", ignore_errors=True)
+    arguments = ["-c", f"recipes/{recipe}.yaml", f"data.path={data}", *keys]
+    seconds = timed("train.py", "--run-dir", "run", *arguments)
+    metrics: dict[str, float] = harness.record(Path("run"))["metrics"]
+    shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    print(f"{recipe} {' '.join(keys)}: {shown}  in {seconds:.0f} s", flush=True)
+    if keep := os.environ.get("KEEP"):
+        for path in sorted(Path("run").glob("media/*")):
+            shutil.copy(path, Path(keep, f"{recipe}-{path.name.partition('-')[2]}"))
+    return metrics
+
+
+def swept(recipe: str, data: Path, space: str, metric: str) -> None:
+    timed(
+        "sweep.py",
+        "-c",
+        f"recipes/{recipe}.yaml",
+        "--sweep-dir",
+        recipe,
+        f"data.path={data}",
+        space,
+    )
+    scores = [float(row[metric]) for row in harness.results(Path(recipe))]
+    mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
+    print(f"{recipe} {space}: {metric} {mean:.4f} ± {deviation:.4f}, from", sorted(scores))
+
+
+def language_model() -> None:
+    for seed in range(3):
+        train("language_model", PLAYS, f"seed={seed}")
+
+
+def language_step() -> None:
+    """Each side times its second hundred steps."""
+
+    def ours(seed: int) -> float:
+        train("language_model", PLAYS, "train={steps_per_epoch: 100, epochs: 2}", f"seed={seed}")
+        rows = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+        return 10 * float([*rows][-1]["time/epoch_seconds"])
+
+    def plain(seed: int) -> float:
+        timed(PEERS / "language_loop.py", PLAYS, 100, env={"PYTHONPATH": os.getcwd()})
+        return 1e3 * float(Path("stdout.txt").read_text())
+
+    figures = in_turn({"ours": ours, "a plain loop": plain}, 5)
+    show("A step of the language model (ms)", figures, targets={"a plain loop": 1})
+
+
+def link_prediction() -> None:
+    swept("link_prediction", DATA / "Cora", "seed=range(5)", "test/auc")
+
+
+def graph_classification() -> None:
+    swept("graph_classification", DATA / "MUTAG", "data.fold=range(10)", "test/accuracy")
+
+
+def finetune() -> None:
+    """Five of the ten digits keep only a fifth of their images."""
+    harness.write_mnist_pngs(Path("digits"))
+    for folder in sorted(Path("digits").iterdir())[:5]:
+        for path in sorted(folder.iterdir())[100:]:
+            path.unlink()
+    train("finetune", "digits", "data.size=64")
+
+
+def text_classifier() -> None:
+    """Which of four characters, from four plays, has this speech?"""
+    speeches: dict[str, list[str]] = {
+        k: [] for k in ["ROMEO", "GLOUCESTER", "MENENIUS", "PETRUCHIO"]
+    }
+    for speaker, speech in re.findall(r"(?m)^([A-Z]+):\n((?:.+\n)+)", PLAYS.read_text()):
+        speeches.get(speaker, []).append(speech)
+    count = min(map(len, speeches.values()))
+    rows = [
+        (text, k) for k, each in speeches.items() for text in random.Random(0).sample(each, count)
+    ]
+    with open("speeches.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    print(f"{count} speeches of each")
+    train("text_classifier", "speeches.csv", "data.max_tokens=64")
+
+
+def vae() -> None:
+    train("vae", DIGITS)
+
+
+def gan() -> None:
+    """A classifier of the real digits tells whether the generator has lost some of them."""
+    from recipes.gan import Model, Networks
+
+    train("gan", DIGITS)
+    model: Any = Networks(Model()).eval()
+    model.load_state_dict(torch.load("run/best.pt")["model"])
+    torch.manual_seed(0)
+    fake, real = model(torch.zeros(2000)).detach().flatten(1), np.loadtxt(DIGITS, delimiter=",")
+    digits = SVC().fit(real[:, :-1] / 255, real[:, -1].astype(int)).predict(fake.numpy())
+    print("  the share of each digit in 2,000 samples:", np.bincount(digits, minlength=10) / 2000)
+
+
+parts = [language_model, language_step, link_prediction, graph_classification]
+args = parse_arguments(__doc__, *parts, finetune, text_classifier, vae, gan)
+with in_project():
+    sys.path.insert(0, os.getcwd())
+    for part in args.parts:
+        part()

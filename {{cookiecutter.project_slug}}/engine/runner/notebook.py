@@ -1,0 +1,53 @@
+"""`engine.train`: what train.py does, as a function for notebooks and scripts."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from engine.config import load, syntax
+from engine.config.layers import read_layers
+from engine.config.sections import Config
+from engine.errors import Interrupted
+from engine.process.isolation import call_isolated
+from engine.process.request import RunRequest
+from engine.runner import train as runner
+from engine.runner.saved_run import LoadedRun, load_run
+from engine.storage import provenance
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def train(
+    config: Source, *overrides: str, run_dir: str | os.PathLike[str] | None = None
+) -> LoadedRun:
+    """Train from a YAML file, a dict or a config, with `KEY=VALUE` overrides, and load the run.
+
+    Training has a process of its own, so it chooses its GPU afresh and gives all memory back. An
+    interrupt makes it save and stop, and the same call with the same `run_dir` continues it.
+    """
+    if isinstance(config, Mapping | Config):
+        text = syntax.dump(
+            to_jsonable_python(config if isinstance(config, Config) else dict(config))
+        )
+        layers, originals = read_layers(Path("given.yaml"), overrides, text.encode())
+    else:
+        layers, originals = read_layers(Path(config), overrides)
+    load.check_engine_keys(layers)
+    folder = None if run_dir is None else Path(run_dir).expanduser()
+    request = RunRequest(
+        layers, originals, provenance.provenance(), provenance.requirements(), folder
+    )
+    try:
+        trained = call_isolated(runner.train, (request,), None, saves_on_interrupt=True)
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    # The task may have been edited since this process imported it. Load the code that has trained.
+    for name in [name for name in sys.modules if name.startswith(("tasks.", "recipes."))]:
+        del sys.modules[name]
+    importlib.invalidate_caches()
+    return load_run(trained.path)

@@ -1,0 +1,126 @@
+"""The feed for an `IterableDataset`, in which each sample goes to one worker of one rank."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from engine.errors import InputError
+from engine.training import checkpoint
+from engine.training.data import streams, workers
+from engine.training.data.batch import Batch, batch_starts
+from engine.training.data.datasets import Datasets
+from engine.training.data.feeds import Feed
+from engine.training.data.stream_probes import (
+    divides_among_ranks,
+    divides_among_workers,
+    why_not_exact,
+)
+from engine.training.devices import ranks
+from engine.training.run import TrainingRun
+
+log = logging.getLogger(__name__)
+
+
+class StreamFeed(Feed):
+    """Reads a stream, and remembers each reader's place as of the last batch that was used."""
+
+    def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
+        self.stream, batches = datasets.splits["train"], None
+        self.is_divided = divides_among_ranks(datasets, "train")
+        with contextlib.suppress(TypeError):  # most streams have no length
+            size = datasets.task.config.loader.batch_size
+            batches = None if self.is_divided else len(batch_starts(len(self.stream), size))
+        super().__init__(datasets, run, saved, batches)
+        self.length = None  # what it declares is only an estimate, for the schedule
+        self.saved = saved.get("feed", {})
+        self.workers, self.turn, self.places = 0, 0, dict[int, streams.Place]()
+        self.reader: streams.Reader | None = None
+        self.batches: Iterator[tuple[Batch | None, Any]] | None = None  # the rest of the pass
+        self.filler: Batch | None = None
+
+    def start(self, model: nn.Module) -> None:
+        """Decide on the workers. With several, the batches depend on their number."""
+        asked, why = self.config.loader.num_workers, ""
+        self.workers = 1 if asked == "auto" else asked
+        if self.workers and (problem := workers.why_no_workers(self.datasets, "train")):
+            self.workers, why = 0, f", since {problem}"
+        elif self.saved and self.workers != self.saved["workers"]:
+            if max(self.workers, self.saved["workers"]) > 1:
+                self.workers, why = self.saved["workers"], ", as before: its batches depend on that"
+        elif self.workers > 1 and not divides_among_workers(self.datasets, self.workers):
+            self.workers, why = 1, ", since it does not divide itself by get_worker_info()"
+        log.info(f"Loader: {self.workers} worker(s) for the stream{why}.")
+        self.loader.workers = workers.for_evaluation(self.datasets, "val")
+        if not self.config.train.steps_per_epoch:
+            log.info(
+                "An epoch lasts until the stream ends, since train.steps_per_epoch is not set."
+            )
+
+    def _rest_of_pass(self) -> Iterator[Batch]:
+        if self.reader is None:
+            self.reader = reader = self.datasets.reader("train", self.is_divided)
+            reader.number, reader.places, reader.turn = self.passes, dict(self.places), self.turn
+        if self.batches is None:
+            self.batches = self.loader.stream(self.reader, self.workers)
+        while True:
+            batch = self._take(self.batches)
+            if self.is_divided:  # a rank whose part has ended must go on with the others
+                self.filler = batch or self.filler
+                if total := int(ranks.all_reduce_sum(batch.size if batch else 0)):
+                    self.filler = self.filler or self.example()
+                    batch = self.filler._replace(global_size=total, filler=batch is None)
+            if batch is None:
+                return
+            yield batch
+
+    def _take(self, batches: Iterator[tuple[Batch | None, Any]]) -> Batch | None:
+        for batch, origin in batches:
+            if batch is not None:
+                worker, place = origin
+                if not self.places:
+                    checkpoint.portable(place.state, "The stream's state_dict()")
+                self.places[worker], self.turn = place, (worker + 1) % max(1, self.workers)
+                return batch
+        return None
+
+    def _next_pass(self) -> None:
+        if self.reader is None and streams.has_state(self.stream):
+            for _ in self._rest_of_pass():  # it was resumed at its end, and resets itself there
+                pass
+        super()._next_pass()
+        self.batches, self.places, self.turn = None, {}, 0
+
+    def example(self, devices: int = 1) -> Batch:
+        """Return a batch of the stream's first samples, without moving the stream."""
+        size = max(2, -(-self.config.loader.batch_size // (devices * ranks.world_size())))
+        if batch := self.datasets.without_trace(lambda: self.datasets.head("train", size)):
+            return batch
+        raise InputError(f"The train stream has no samples for rank {ranks.rank()}.")
+
+    def choices(self) -> dict[str, Any]:
+        """Return the conditions of an exact resume, for run.json."""
+        resumes = "state_dict" if streams.has_state(self.stream) else "replay"
+        facts = {"resumes_by": resumes, "divides_itself_among_ranks": self.is_divided}
+        return {"num_workers": self.workers, "stream": facts}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return every reader's place. All ranks must call this together."""
+        own = ({worker: tuple(place) for worker, place in self.places.items()}, self.turn)
+        readers = ranks.gather(own) if self.is_divided else [own]
+        return {"feed": super().state_dict()["feed"] | {"workers": self.workers, "ranks": readers}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Take the readers' places, and find out whether the stream will continue exactly."""
+        readers = self.saved["ranks"]
+        was_divided_alike = len(readers) == (ranks.world_size() if self.is_divided else 1)
+        if was_divided_alike and max(1, self.workers) == max(1, self.saved["workers"]):
+            places, self.turn = readers[ranks.rank() if self.is_divided else 0]
+            self.places = {worker: streams.Place(*place) for worker, place in places.items()}
+        else:
+            self.run.note_inexact("The stream has other readers now, and begins its pass again")
+        is_first = not self.passes and (self.config.train.steps_per_epoch or not self.run.epoch)
+        if ranks.rank() == 0 and (why := why_not_exact(self.datasets, bool(is_first))):
+            self.run.note_inexact(why)

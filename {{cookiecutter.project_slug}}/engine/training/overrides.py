@@ -1,0 +1,93 @@
+"""The optimizers and schedulers that a task builds itself, and the keys that they overrule."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.config import changes
+from engine.errors import InputError
+from engine.task.base import defines
+from engine.task.supervised import SupervisedHooks
+from engine.training import optimizers
+from engine.training.groups import Groups
+
+log = logging.getLogger(__name__)
+
+
+def build_optimizers(task: SupervisedHooks, model: nn.Module, groups: Groups) -> dict[str, Any]:
+    """Return the task's optimizers by name. A single one has the name ""."""
+    if not any(p.requires_grad for p in model.parameters()):
+        raise InputError("The model has no parameter to train.")
+    if groups.penalised(optimizers.sparse_tables(model)):
+        raise InputError("Sparse gradients cannot have an l2 penalty. Set sparse=False.")
+    if not defines(task, "build_optimizer"):
+        return _by_name(optimizers.from_config(model, task.config.optim, groups))
+
+    vars(task)["_groups"] = groups  # for `super().build_optimizer`
+    with watching(task, "optim") as read:
+        built = _by_name(task.build_optimizer(model))
+    place = f"tasks/{task.config.task}: build_optimizer()"
+    if not built or not all(isinstance(each, Optimizer) for each in built.values()):
+        raise InputError(f"{place} must give an optimizer, or a dict of them. Or rename your own.")
+    updated = set(optimizers.parameters_of(*built.values()))
+    if not updated <= set(model.parameters()):
+        raise InputError(
+            f"{place} has a parameter that is not the model's. Make it part of the model, so that "
+            "it is moved, saved and shared between ranks."
+        )
+    if left := [n for n, p in model.named_parameters() if p.requires_grad and p not in updated]:
+        more = f" and {len(left) - 8} more" if left[8:] else ""
+        log.warning(f"{place} leaves out {', '.join(left[:8])}{more}, which will not learn.")
+
+    # The step applies these with any optimizer.
+    read |= {"l2", "match", "frozen", "frozen_epochs"}
+    read |= {"exempt_bias_and_norm"} if groups.penalised(updated) else set()
+    idle = set_keys(task.config.optim, "optim", read | {"groups"})
+    if "groups" not in read:
+        for name, group in task.config.optim.groups.items():
+            idle += set_keys(group, f"optim.groups.{name}", read - {"weight_decay"})
+    warn_of_idle_keys("build_optimizer", idle)
+    return built
+
+
+def _by_name(built: Any) -> dict[str, Any]:
+    """A pair such as Muon's inside a task's dict gets dotted names, as in `generator.muon`."""
+    return changes.flatten(dict(built)) if isinstance(built, Mapping) else {"": built}
+
+
+class _Watched:
+    def __init__(self, section: Any, read: set[str]) -> None:
+        self._section, self._read = section, read
+
+    def __getattr__(self, name: str) -> Any:
+        keys = type(self._section).model_fields
+        self._read.update([name] if name in keys else keys)  # a method may read all of them
+        return getattr(self._section, name)
+
+
+@contextlib.contextmanager
+def watching(task: SupervisedHooks, section: str) -> Iterator[set[str]]:
+    """Collect the keys of a section that the task reads during the block."""
+    config, read = task.config, set[str]()
+    task.config = config.model_copy(update={section: _Watched(getattr(config, section), read)})
+    try:
+        yield read
+    finally:
+        task.config = config
+
+
+def set_keys(section: Any, prefix: str, read: set[str]) -> list[str]:
+    """Return the keys that were not read, though they differ from their defaults."""
+    keys = section.model_dump(exclude_defaults=True).keys() - {"name"}
+    keys |= {"name"} if getattr(section, "name", "adam") not in ("adam", "constant") else set()
+    return [f"{prefix}.{key}" for key in sorted(keys - read)]
+
+
+def warn_of_idle_keys(hook: str, keys: list[str]) -> None:
+    """Report keys that are set and have no effect."""
+    if keys:
+        log.warning(f"The task's {hook}() does not read {', '.join(keys)}, so that has no effect.")

@@ -1,0 +1,104 @@
+"""The `Run` that a task is given, and how far its training has come."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+from engine.storage import media
+from engine.storage.curves import Curves
+from engine.storage.folders import RunFolder
+from engine.task.base import Run
+from engine.task.supervised import SupervisedHooks
+from engine.training.devices.choosing import Placement
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Position:
+    """This is how far a run has come. Its field names are keys of last.pt, so they must stay."""
+
+    epoch: int = 0  # epochs that are finished, with their validation
+    step: int = 0  # optimizer steps that are finished
+    best: dict[str, Any] = field(default_factory=dict)  # best.pt's epoch, step and metrics
+    validations_since_best: int = 0
+    best_test: dict[str, float] = field(default_factory=dict)  # if its validation gave them too
+    pending_metrics: dict[str, float] | None = None  # that `after_validation` has yet to get
+    total_steps: int | None = None  # None for a stream of unknown length
+    uses_total_steps: bool = False  # then the task would have trained otherwise in a longer run
+
+
+@dataclass(frozen=True)
+class TrainingRun(Run):
+    """The `Run` that the runner gives every task. Its further fields are for the engine alone."""
+
+    placement: Placement
+    curves: Curves
+    notes: RunFolder | None = None  # whose run.json takes the notes below; only rank 0 has it
+    at: Position = field(default_factory=Position)
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps that are finished."""
+        return self.at.step
+
+    @property
+    def epoch(self) -> int:
+        """The epochs that are finished."""
+        return self.at.epoch
+
+    @property
+    def total_steps(self) -> int:
+        """The steps of the whole run."""
+        if self.at.total_steps is None:
+            raise InputError(
+                "A SupervisedTask knows its total steps once build_model() has run. With a stream "
+                "of unknown length, that also takes train.steps_per_epoch."
+            )
+        self.at.uses_total_steps = True
+        return self.at.total_steps
+
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Add a point to the curves, by default at the current step."""
+        row = {"step": self.step if step is None else int(step)}
+        self.curves.append(row | {name: float(value) for name, value in metrics.items()})
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Save an image at the current step, or in a general task at the last logged one."""
+        self.curves.add_media(name, self.step or self.curves.last_step, ".png", media.to_png(image))
+
+    def log_text(self, name: str, text: str) -> None:
+        """Save a text, at the same step as an image."""
+        content = str(text).encode(errors="backslashreplace")
+        self.curves.add_media(name, self.step or self.curves.last_step, ".txt", content)
+
+    def note_resolved(self, **resolved: Any) -> None:
+        """Record in run.json what an `auto` has become."""
+        if self.notes and (old := self.notes.record()["resolved"]) != old | resolved:
+            self.notes.update(resolved=old | resolved)
+
+    def note_inexact(self, why: str) -> None:
+        """Record that this resume will not end as an uninterrupted run does."""
+        if self.notes:
+            log.warning(f"{why}, so this resume is not exact.")
+            self.notes.update(exact=False)
+
+
+def silent_run(run_dir: Path, placement: Placement) -> TrainingRun:
+    """Return a run that writes nothing, for a task that is only tried or evaluated."""
+    curves = Curves(run_dir, is_writer=False)
+    return TrainingRun(run_dir, placement.device, placement.threads, placement, curves)
+
+
+def position_in(saved: Mapping[str, Any]) -> Position:
+    """Return where a run stood while it validated the model of a checkpoint."""
+    return Position(max(0, saved["epoch"] - 1), saved["step"], total_steps=saved.get("total_steps"))
+
+
+def attach(task: SupervisedHooks, run: Run) -> None:
+    """Set `task.run`, unless the task uses that name for something of its own."""
+    if isinstance(getattr(task, "run", run), Run):
+        task.run = run

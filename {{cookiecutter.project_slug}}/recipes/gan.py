@@ -1,0 +1,110 @@
+"""A DCGAN (Radford et al. 2016) on 28x28 images.
+
+Result: RESULT
+
+It shows two optimizers, a `train_step` of its own, and training without a validation set.
+
+    python train.py -c recipes/gan.yaml data.path=mnist.csv.gz
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+from torch.utils.data import TensorDataset
+
+from engine import Config, InputError, Section, Step, SupervisedTask
+
+
+class Data(Section):
+    path: Path
+    """A CSV file without a header, perhaps gzipped. Each row begins with 784 pixels, 0 to 255."""
+
+
+class Model(Section):
+    latent: PositiveInt = 32
+    width: PositiveInt = 32
+
+
+class GanConfig(Config):
+    data: Data
+    model: Model = Model()
+
+
+class Networks(nn.Module):
+    """Both networks are one model, so that they are moved and saved together."""
+
+    def __init__(self, size: Model) -> None:
+        super().__init__()
+        self.latent, width = size.latent, size.width
+        self.generator = nn.Sequential(
+            nn.Linear(size.latent, 2 * width * 49),
+            nn.Unflatten(1, (2 * width, 7, 7)),
+            nn.BatchNorm2d(2 * width),
+            nn.ReLU(),
+            nn.ConvTranspose2d(2 * width, width, 4, stride=2, padding=1),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            nn.ConvTranspose2d(width, 1, 4, stride=2, padding=1),
+            nn.Sigmoid(),
+        )
+        self.discriminator = nn.Sequential(
+            nn.Conv2d(1, width, 4, stride=2, padding=1),
+            nn.LeakyReLU(0.2),
+            nn.Conv2d(width, 2 * width, 4, stride=2, padding=1),
+            nn.LeakyReLU(0.2),
+            nn.Flatten(),
+            nn.Linear(2 * width * 49, 1),
+        )
+
+    def forward(self, real: Tensor) -> Any:
+        """Return as many fake images as there are real ones."""
+        return self.generator(torch.randn(len(real), self.latent, device=real.device))
+
+
+def discriminator_loss(model: Networks, real: Tensor, _: Any) -> dict[str, Tensor]:
+    with torch.no_grad():
+        fake = model(real)
+    on_real, on_fake = model.discriminator(real), model.discriminator(fake)
+    return {
+        "loss": softplus(-on_real) + softplus(on_fake),
+        "belief_in_real": on_real.sigmoid(),
+        "belief_in_fake": on_fake.sigmoid(),
+    }
+
+
+def generator_loss(model: Networks, real: Tensor, _: Any) -> Tensor:
+    return softplus(-model.discriminator(model(real)))
+
+
+class Gan(SupervisedTask):
+    config: GanConfig
+
+    def load_data(self) -> dict[str, Any]:
+        try:
+            rows = np.loadtxt(self.config.data.path, "float32", delimiter=",", usecols=range(784))
+        except (OSError, ValueError) as error:
+            raise InputError(f"data.path must hold rows of 784 pixels: {error}") from None
+        images = torch.from_numpy(rows).view(-1, 1, 28, 28) / 255
+        return {"train": TensorDataset(images, torch.zeros(len(images)))}  # the targets are unused
+
+    def build_model(self) -> nn.Module:
+        return Networks(self.config.model)
+
+    def build_optimizer(self, model: Any) -> dict[str, Any]:
+        from_config = super().build_optimizer  # or build any torch optimizer yourself
+        return {name: from_config(network) for name, network in model.named_children()}
+
+    def train_step(self, step: Step) -> None:
+        step.update(discriminator_loss, "discriminator")
+        step.update(generator_loss, "generator")
+
+    def after_validation(self, model: Any, metrics: Mapping[str, float]) -> None:
+        fixed = torch.Generator().manual_seed(0)  # the same codes in every epoch
+        codes = torch.randn(64, model.latent, generator=fixed)
+        self.run.log_image("samples", model.generator(codes.to(self.run.device)))

@@ -1,0 +1,95 @@
+"""Classifying whole graphs with a GIN (Xu et al. 2019), in folds. It needs torch_geometric.
+
+Result: RESULT
+
+It shows PyG's batches, and cross-validation as a sweep. results.csv has each fold's test accuracy.
+
+    python sweep.py -c recipes/graph_classification.yaml data.path=MUTAG "data.fold=range(10)"
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch_geometric.data import Batch, InMemoryDataset
+from torch_geometric.io import read_tu_data
+from torch_geometric.nn import MLP, GINConv, global_add_pool
+
+from engine import Config, InputError, Section, SupervisedTask
+
+
+class Data(Section):
+    path: Path
+    """A folder in the layout of the TU data sets, with NAME_A.txt in it or in its raw/."""
+    folds: int = Field(default=10, ge=3)
+    fold: NonNegativeInt = 0
+    """This fold is the test set, and the next one the validation set."""
+
+
+class Model(Section):
+    layers: PositiveInt = 4
+    width: PositiveInt = 32
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+
+
+class GraphsConfig(Config):
+    data: Data
+    model: Model = Model()
+
+
+class Gin(nn.Module):
+    def __init__(self, features: int, classes: int, size: Model) -> None:
+        super().__init__()
+        widths = [features] + [size.width] * size.layers
+        self.layers = nn.ModuleList(
+            GINConv(MLP([inputs, size.width, size.width], plain_last=False))
+            for inputs in widths[:-1]
+        )
+        self.head = nn.Sequential(nn.Dropout(size.dropout), nn.Linear(sum(widths), classes))
+
+    def forward(self, graphs: Any) -> Any:
+        states = [graphs.x]
+        for layer in self.layers:
+            states.append(layer(states[-1], graphs.edge_index))
+        return self.head(global_add_pool(torch.cat(states, dim=1), graphs.batch))
+
+
+class GraphClassification(SupervisedTask):
+    config: GraphsConfig
+
+    def load_data(self) -> dict[str, Any]:
+        data = self.config.data
+        if data.fold >= data.folds:
+            raise InputError(f"data.fold must be below data.folds, {data.folds}.")
+        if not (edges := [*data.path.glob("*_A.txt"), *data.path.glob("raw/*_A.txt")]):
+            raise InputError(f"data.path: there is no NAME_A.txt in {data.path} or in its raw/.")
+        name, stored = edges[0].name.removesuffix("_A.txt"), InMemoryDataset()
+        stored.data, stored.slices, _ = read_tu_data(str(edges[0].parent), name)
+        graphs = list(stored)
+        for graph in graphs:  # where nodes have no features, only the structure tells
+            graph.x = torch.ones(graph.num_nodes, 1) if graph.x is None else graph.x
+        labels = torch.cat([graph.y for graph in graphs])
+        self.info |= {"features": graphs[0].x.shape[1], "classes": int(labels.max()) + 1}
+
+        # Shuffle, sort by class, and deal out in turn, so that the folds have equal classes.
+        order = torch.randperm(len(graphs), generator=torch.Generator().manual_seed(0))
+        splits: dict[str, list[Any]] = {"train": [], "val": [], "test": []}
+        for turn, index in enumerate(order[labels[order].argsort(stable=True)].tolist()):
+            split = {0: "test", 1: "val"}.get((turn - data.fold) % data.folds, "train")
+            splits[split].append(graphs[index])
+        return splits
+
+    def collate(self, samples: list[Any]) -> tuple[Any, Tensor]:
+        batch = Batch.from_data_list(samples)
+        return batch, batch.y
+
+    def build_model(self) -> nn.Module:
+        return Gin(self.info["features"], self.info["classes"], self.config.model)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(outputs, targets)
+
+    def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"accuracy": outputs.argmax(1) == targets}

@@ -1,0 +1,10 @@
+task: graph_classification
+data:
+  path: data/MUTAG # any of the TU data sets, unzipped
+  folds: 10
+  fold: 0
+model: {layers: 4, width: 32, dropout: 0.5}
+loader: {batch_size: 32, num_workers: 0}
+optim: {name: adam, lr: 1e-2}
+schedule: {name: cosine}
+train: {epochs: 100, eval_every_epochs: 5}
