@@ -1,4 +1,4 @@
-"""Peak memory of evaluate.py and predict.py over a few batches and over thousands."""
+"""Peak memory of evaluate.py and predict.py over a few batches and over many."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,18 @@ from pathlib import Path
 from PIL import Image
 
 from scratch import in_project, start, timed
+
+# The manual's task for IoU, on masks of 512x512 pixels that are made as they are read.
+LARGE_MASKS = """
+class Generated(list):
+    def __getitem__(self, index):
+        return (image := torch.randn(CLASSES, 512, 512)), image.argmax(0)
+
+
+class LargeMasks(Masks):
+    def load_data(self):
+        return {"train": Generated(range(8)), "test": Generated(range(self.config.seed))}
+"""
 
 
 def peak_mb(*arguments: object) -> float:
@@ -25,3 +37,10 @@ with in_project():
             Image.new("L", (8, 8), index % 256).save(folder / f"{index}.png")
         evaluating, predicting = peak_mb("evaluate.py", run), peak_mb("predict.py", "image", folder)
         print(f"{batches} batches: evaluate {evaluating:.0f} MiB, predict {predicting:.0f} MiB")
+
+    example = Path("docs/tasks.md").read_text().partition("# tasks/masks.py")[2].partition("```")[0]
+    Path("tasks/masks.py").write_text(example + LARGE_MASKS)
+    Path("masks.yaml").write_text("task: masks\nloader: {batch_size: 8, num_workers: 0}\n")
+    for count in (40, 400):  # the seed doubles as the number of masks
+        timed("train.py", "-c", "masks.yaml", "--run-dir", count, f"seed={count}", "train.epochs=1")
+        print(f"IoU of {count} masks: evaluate {peak_mb('evaluate.py', count):.0f} MiB")

@@ -36,6 +36,8 @@ def test_it_trains_from_a_file_a_dict_or_a_config_and_sees_edits(cli, own, refer
 
 def test_an_interrupt_saves_the_run(cli, own):
     code = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         try:
             engine.train({str(cli.config("toy"))!r}, "train.epochs=9999", run_dir="run")
         except KeyboardInterrupt:

@@ -238,7 +238,8 @@ def test_without_validation_the_last_model_is_tested(cli, own):
 
 def test_a_search_that_needs_scores_is_refused_without_validation(cli, own):
     own(like("Plain", NO_VAL))
-    done = cli.sweep("own", "sweep", "seed=0,1", "sweep.pruner=median", status=2)
+    keys = ["seed=0,1", "sweep.pruner=median"]
+    done = cli.sweep("own", "sweep", *keys, status=2, PYTHONPATH=ROOT / "tests")
     assert "the trials have no score" in done.err
 
 

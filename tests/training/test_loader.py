@@ -129,6 +129,7 @@ def test_workers_stay_inside_the_budgets():
 
 PINNED = """
 import contextlib
+from types import SimpleNamespace
 import torch
 from engine.training.data.batch import Batch
 from engine.training.data.loader import Loader
@@ -140,7 +141,9 @@ torch.accelerator.set_device_index = lambda index: None
 torch.Tensor.pin_memory = torch.Tensor.clone
 
 class Texts:
-    def __getitem__(self, ticket):
+    task = SimpleNamespace(config=SimpleNamespace(seed=0))
+
+    def __getitem__(self, indices):
         return Batch([str(row) * 2000 for row in range(64)], torch.zeros(64), 64)
 
 for attempt in range(20):

@@ -47,9 +47,8 @@ def main(argv: list[str]) -> None:
         case "schema":
             _write_schemas(project.task_names())
         case "task":
-            new_task.copy_task(
-                name := os.environ.get("NAME", ""), os.environ.get("FROM") or "starter"
-            )
+            name = os.environ.get("NAME", "")
+            new_task.copy_task(name, os.environ.get("FROM") or "starter")
             try:
                 _write_schemas([name])
             except InputError as error:  # a package is missing

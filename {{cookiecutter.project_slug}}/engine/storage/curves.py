@@ -86,8 +86,8 @@ class Curves:
         if self.is_writer:
             self._open()
             assert self.events
-            path = media.save(self.run_dir, name, step, suffix, content)
-            _append(self.events, _tensorboard_records([], [path]))
+            if path := media.save(self.run_dir, name, step, suffix, content):
+                _append(self.events, _tensorboard_records([], [path]))
 
     def _open(self) -> None:
         if self.events is None:

@@ -11,8 +11,11 @@ from engine.errors import InputError
 from engine.storage import files
 
 
-def save(run_dir: Path, name: str, step: int, suffix: str, content: bytes) -> Path:
+def save(run_dir: Path, name: str, step: int, suffix: str, content: bytes) -> Path | None:
+    """Write the file and return its path, unless a killed attempt has left the very same."""
     path = run_dir / "media" / f"{step:08}-{quote(name, safe=' ')}{suffix}"
+    if path.exists() and path.read_bytes() == content:
+        return None
     with files.writing(path):
         path.parent.mkdir(exist_ok=True)
     with files.atomic_write(path) as partial:

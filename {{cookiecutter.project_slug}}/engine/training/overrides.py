@@ -59,21 +59,19 @@ def _by_name(built: Any) -> dict[str, Any]:
     return changes.flatten(dict(built)) if isinstance(built, Mapping) else {"": built}
 
 
-class _Watched:
-    def __init__(self, section: Any, read: set[str]) -> None:
-        self._section, self._read = section, read
-
-    def __getattr__(self, name: str) -> Any:
-        keys = type(self._section).model_fields
-        self._read.update([name] if name in keys else keys)  # a method may read all of them
-        return getattr(self._section, name)
-
-
 @contextlib.contextmanager
-def watching(task: SupervisedHooks, section: str) -> Iterator[set[str]]:
+def watching(task: SupervisedHooks, name: str) -> Iterator[set[str]]:
     """Collect the keys of a section that the task reads during the block."""
     config, read = task.config, set[str]()
-    task.config = config.model_copy(update={section: _Watched(getattr(config, section), read)})
+    section = getattr(config, name)
+
+    def get(watched: object, key: str) -> Any:
+        read.update(type(section).model_fields if key == "__dict__" else [key])
+        return object.__getattribute__(watched, key)
+
+    kind: Any = type(type(section).__name__, (type(section),), {"__getattribute__": get})
+    task.config = config.model_copy(update={name: kind.model_construct(**dict(section))})
+    read.clear()
     try:
         yield read
     finally:

@@ -24,8 +24,9 @@ class SupervisedTask(SupervisedHooks):
 
     def build_optimizer(self, model: nn.Module) -> Optimizer | Mapping[str, Any]:
         """Build the `optim` section's optimizer. An override can call this for a model's part."""
-        groups = vars(self).get("_groups") or Groups(model, self.config.optim)
-        return optimizers.from_config(model, self.config.optim, groups)
+        optim = self.config.optim.model_copy()  # so all of its keys count as read
+        groups = vars(self).get("_groups") or Groups(model, optim)
+        return optimizers.from_config(model, optim, groups)
 
     def infer(self, model: nn.Module, inputs: Any) -> Any:
         """Call `forward` in evaluation mode without gradients, and return outputs on the CPU.

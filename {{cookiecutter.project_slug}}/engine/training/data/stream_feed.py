@@ -87,11 +87,8 @@ class StreamFeed(Feed):
         return None
 
     def _next_pass(self) -> None:
-        if self.reader is None and streams.has_state(self.stream):
-            for _ in self._rest_of_pass():  # it was resumed at its end, and resets itself there
-                pass
         super()._next_pass()
-        self.batches, self.places, self.turn = None, {}, 0
+        self.batches, self.turn = None, 0
 
     def example(self, devices: int = 1) -> Batch:
         """Return a batch of the stream's first samples, without moving the stream."""

@@ -22,6 +22,7 @@ class Place(NamedTuple):
     used: int = 0  # samples that have gone into batches
     state: Any = None  # what the stream's `state_dict` gave
     state_at: int = 0  # after so many samples
+    number: int = 0  # of the pass
 
 
 def has_state(stream: Any) -> bool:
@@ -106,6 +107,11 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
         if is_training and self.is_divided:
             size = max(1, size * (rank + 1) // count - size * rank // count)
         identity = (worker, rank * self.is_divided)
+        if place.number < number:  # its state is that of a pass which it has to run out first
+            position = (self.config.seed, self.split, place.number)
+            for _ in samples(self.stream, position, place, identity) if place.state_at else ():
+                pass
+            place = Place(number=number)
         source = samples(self.stream, (self.config.seed, self.split, number), place, identity)
         for turn, (chunk, place) in enumerate(self._chunks(source, size, place)):  # noqa: B020
             part, filler = slice(None), False
@@ -126,7 +132,7 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
                 chunk = ahead + list(itertools.islice(source, size - len(ahead)))
                 if len(chunk) == size and self.split == "train" and has_state(self.stream):
                     state = copy.deepcopy(self.stream.state_dict())
-                    place = Place(place.used, state, place.used + size)
+                    place = place._replace(state=state, state_at=place.used + size)
                 ahead = list(itertools.islice(source, 2 if size > 1 else 0))
             if len(ahead) == 1:  # a last sample joins the batch before: BatchNorm needs two
                 chunk, ahead = chunk + ahead, []
