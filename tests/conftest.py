@@ -161,6 +161,22 @@ def own(cli):
     return write
 
 
+@pytest.fixture
+def gated(cli):
+    """Gives `cli` a project of its own for the gated task, and returns a function that edits it."""
+    cli.project = project = Path(shutil.copytree(cli.project, "project")).absolute()
+    (project / "gated.yaml").write_text("task: gated\nhardware: {device: cpu}\n")
+    (project / "helper.py").write_text("TENS = 1\n")
+    (project / "data").mkdir()
+    (project / "data" / "hundreds.txt").write_text("1")
+
+    def edit(name, old, new):
+        assert old in (text := (project / name).read_text())
+        (project / name).write_text(text.replace(old, f"{new} "))  # Python's cache goes by the size
+
+    return edit
+
+
 @pytest.fixture(scope="module")
 def once(project, warm, tmp_path_factory):
     """For a module's fixture: commands in a new folder, whose outcome several tests look at."""

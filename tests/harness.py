@@ -223,3 +223,20 @@ def edit_starter(cli, old, new):
     task = cli.project / "tasks" / "starter.py"
     assert old in task.read_text()
     task.write_text(task.read_text().replace(old, new))
+
+
+def open_gates(*gates):
+    for gate in gates:
+        Path(f"open-{gate}").touch()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def commit(project):
+    """Commit all of a project, and return the commit."""
+    git = ["git", "-C", project, "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "-"]):
+        subprocess.run([*git, *arguments], check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()

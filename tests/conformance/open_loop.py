@@ -176,6 +176,12 @@ class OwnScheduler(Open):
         self.schedulers = [self.build_scheduler(self.optimizers[0], 15)]
 
 
+class OwnSchedulersInSequence(OwnScheduler):
+    def build_scheduler(self, optimizer, total_steps):
+        parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [2, 4])]
+        return lr_scheduler.SequentialLR(optimizer, parts, [10])
+
+
 class OwnOptimizerWithTheConfigsSchedule(Open):
     keys, tolerance = ["schedule={name: step, every_epochs: 1, factor: 0.5}"], 1e-6
 
@@ -217,6 +223,13 @@ class MovingAverageOfNormStatistics(MovingAverage):
         norm = nn.BatchNorm1d(6)
         norm.num_batches_tracked = None  # torch would average even this counter
         return zoo.mlp(norm)
+
+
+class MovingAverageOfComplexWeights(MovingAverage):
+    def build_model(self):
+        layer = zoo.Layer(lambda module, x: (x * module.turn).real + (x * module.turn).imag)
+        layer.turn = nn.Parameter(torch.randn(6, dtype=torch.complex64))
+        return zoo.mlp(layer)
 
 
 # The step
@@ -281,6 +294,27 @@ class TwoOptimizersInTurn(Open):
             self.schedulers[name].step()
 
 
+class FrozenGroupThatTheStepThaws(Open):
+    keys = ["optim.groups.first={match: '0', frozen: true}"]
+
+    def train_step(self, step):
+        step.update(lambda m, inputs, targets: self.loss(m.requires_grad_()(inputs), targets))
+
+    def plain_epoch(self, model):
+        model[0].requires_grad_(False)
+
+
+class UpdateOfOnlyFrozenLayers(Open):
+    keys = ["optim.groups.all={match: '*', frozen_epochs: 1}"]
+
+    def train_step(self, step):
+        step.update(self.plain_loss)
+
+    def plain_step(self, model, inputs, targets):
+        if self.run.epoch:
+            super().plain_step(model, inputs, targets)
+
+
 class GradientPenaltyInForward(Open):
     """Under DDP this differentiates through the wrapper, twice."""
 
@@ -323,6 +357,21 @@ class OrderThatFollowsTheState(HooksWithState):
         seed("order", number)
         order = torch.tensor(list(self.sample_order(number)))
         return [default_collate([data["train"][n] for n in rows]) for rows in order.split(BATCH)]
+
+
+class AugmentationThatFollowsTheStep(Open):
+    keys, steps = ["train.steps_per_epoch=4"], 4
+
+    def augment(self, inputs, targets):
+        return inputs * (1 + self.run.step / 9), targets
+
+    def plain_step(self, model, inputs, targets):
+        super().plain_step(model, *self.augment(inputs, targets))
+
+
+class AugmentationThatFollowsTheState(HooksWithState, AugmentationThatFollowsTheStep):
+    def augment(self, inputs, targets):
+        return inputs * self.heat, targets
 
 
 class EpochsOfFewerSteps(Open):

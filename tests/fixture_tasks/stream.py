@@ -18,9 +18,10 @@ class Data(Section):
     size: int = 45
     by_worker: bool = False
     by_rank: bool = False
-    state: Literal["none", "whole", "lossy"] = "none"
+    state: Literal["none", "whole", "lossy", "late", "unloadable"] = "none"
     noise: Literal["global", "own", "unseeded"] = "global"
     one_shot: bool = False
+    norm: bool = False
 
 
 class StreamConfig(Config):
@@ -54,7 +55,10 @@ class WithState(Numbers):
         return {"done": self.done, "own": self.own.getstate()}
 
     def load_state_dict(self, state):
-        self.done = state["done"]
+        if self.data.state == "unloadable":
+            raise IndexError("as in a shuffled Hugging Face stream with workers")
+        # A shuffle buffer that is lost skips samples, but only once it has been filled.
+        self.done = state["done"] + 3 * (self.data.state == "late" and state["done"] > 9)
         if self.data.state == "whole":
             self.own.setstate(state["own"])
 
@@ -68,7 +72,8 @@ class Stream(SupervisedTask):
         return {"train": kind(data, True), "val": Numbers(data.model_copy(update=PLAIN), False)}
 
     def build_model(self):
-        return nn.Linear(2, 2)
+        norm = [nn.BatchNorm1d(2, momentum=1)] if self.config.data.norm else []
+        return nn.Sequential(*norm, nn.Linear(2, 2))
 
     def loss(self, outputs, targets):
         return nn.functional.cross_entropy(outputs, targets % 2)

@@ -13,7 +13,7 @@ from engine.storage.folders import RunFolder
 from engine.sweep.backends.base import TrialRequest
 from engine.sweep.backends.slurm import SlurmTrial
 from engine.sweep.records.trials import Trial
-from harness import assert_same_run, config_of, record, results, until
+from harness import assert_same_run, config_of, open_gates, record, results, until
 from slurm_cluster import slurm
 
 ON_SLURM = ["sweep.backend=slurm", "slurm.poll_seconds=0.3"]
@@ -191,3 +191,37 @@ def test_without_slurm_nothing_runs_and_the_message_says_so(cli):
 def test_text_cannot_leave_its_line_of_the_job_script(key):
     with pytest.raises(InputError, match="slurm"):
         config_of("starter", key)
+
+
+def test_queued_and_requeued_jobs_run_the_saved_code(cli, cluster, gated, monkeypatch):
+    monkeypatch.chdir(cli.project)  # where today's code would be the first that Python finds
+    held = ["slurm.options.hold=true"]
+    job = cli.train("gated", "run", "--submit", *held).result["job"]
+    sweep = cli.start_sweep("gated", "sweep", "gate=1", "sweep.seeds=[0]", *ON_SLURM, *held)
+    jobs = [job, job_of("sweep/trials/0")]
+    gated("tasks/gated.py", "ONES = 1", "ONES = 2")
+    gated("engine/slurm/job.py", "log = ", "raise SystemExit(3); log =")
+    slurm("scontrol", "release", ",".join(jobs))
+    until(Path("waiting-0").exists)
+    gated("helper.py", "1", "2")
+    slurm("scontrol", "requeue", job)
+    until(lambda: record(Path("run"))["status"] == "interrupted")
+    open_gates(0, 1)
+    until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+    until(lambda: record(Path("run"))["status"] == "completed", seconds=200)
+    assert record(Path("run"))["metrics"] == {"val/loss": 111} and record(Path("run"))["exact"]
+    assert sweep.wait().result["best"]["val/loss"] == 111
+
+
+def test_a_job_that_finds_other_data_stops_the_sweep(cli, cluster, gated):
+    Path("rows").mkdir()
+    Path("rows/a.csv").write_text("1")
+    sweep = cli.start_sweep(
+        "gated", "s", "gate=0,1,2", "data.path=rows", *ON_SLURM, "sweep.parallel=1"
+    )
+    until(Path("waiting-0").exists)
+    Path("rows/b.csv").write_text("2")
+    open_gates(0, 1, 2)
+    assert "The sweep's data has changed" in sweep.wait(2).err
+    assert [row["status"] for row in results(Path("s"))] == ["completed", "interrupted"]

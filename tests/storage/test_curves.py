@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.storage.curves import Tail
 from harness import history
 
 RUN = Path("run")
@@ -29,3 +30,14 @@ def test_a_general_task_shows_each_point_once_whether_it_continues_or_starts_ove
     train()
     for name, steps in (("train/loss", [0, 100, 200, 300]), ("val/loss", [0, 1, 2, 3])):
         assert [row["step"] for row in history(RUN) if name in row] == steps
+
+
+def test_a_tail_gives_each_whole_row_once_and_notices_a_rewrite(tmp_path):
+    tail, path = Tail(tmp_path), tmp_path / "metrics.jsonl"
+    assert tail.read() == ([], False)
+    path.write_text('{"step": 1}\n{"st')
+    assert tail.read() == ([{"step": 1}], True)
+    path.write_text('{"step": 1}\n{"step": 2}\n')
+    assert [tail.read(), tail.read()] == [([{"step": 2}], False), ([], False)]
+    path.write_text('{"step": 1}\n{"step": 3}\n{"step": 4}\n')
+    assert tail.read() == ([{"step": 1}, {"step": 3}, {"step": 4}], True)

@@ -1,12 +1,20 @@
+import json
 import random
+import tempfile
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from engine import InputError, Select
 from engine.config.layers import Layer
+from engine.storage.folders import RunFolder
+from engine.sweep.records.trials import Trial
 from engine.sweep.search.plan import Plan
 from engine.sweep.search.samplers import Sampler
 from engine.sweep.search.space import parse_space
+from engine.sweep.search.study import Study
 
 
 def plan(*arguments, text=""):
@@ -124,3 +132,16 @@ def test_tpe_closes_in_on_the_optimum(mode):
         distances.append(abs(float(point["optim.l2"]) - 0.8))
         sampler.study.tell(point, distances[-1] * (1 if mode == "min" else -1), {})
     assert sum(distances[-20:]) / 20 < 0.17  # half of what random points give, 0.34
+
+
+@given(st.lists(st.floats(0, 1) | st.none(), max_size=6), st.sampled_from(["min", "max"]))
+def test_a_curves_outline_gets_the_verdict_that_optuna_gives_the_whole(values, mode):
+    study = Study(plan("seed=range(9)", "sweep.pruner=median"), Select(mode=mode))
+    for seed in range(5):
+        study.tell({"seed": str(seed)}, 0.5, dict.fromkeys(range(9), seed / 4))
+    with tempfile.TemporaryDirectory() as folder:
+        trial = Trial(0, RunFolder(Path(folder)), {}, 0)
+        for step, value in enumerate(values):
+            with Path(folder, "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "m": value}), file=file)
+            assert study.should_prune(trial.outline("m")) == study.should_prune(trial.curve("m"))

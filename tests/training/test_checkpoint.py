@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from engine.task.nested import leaves
@@ -83,3 +84,13 @@ def test_a_model_that_insists_on_its_version_loads_again():
     torch.testing.assert_close(
         [loaded.state_dict(), started.state_dict()], [source.state_dict()] * 2
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
+@pytest.mark.parametrize("odd", [0, 60000, -torch.inf, torch.nan])
+def test_the_check_of_the_weights_agrees_with_isfinite(dtype, odd):
+    from engine.training.losses import is_finite
+
+    values = torch.full((7, 1001), 60000, dtype=dtype)
+    values[3, 500] = odd
+    assert is_finite(values) == values.isfinite().all() and is_finite(values[:0])

@@ -44,6 +44,19 @@ NO_VAL = "def load_data(self): return {'train': zoo.points('train'), 'test': zoo
         ("def train_step(self, step): step.update(None, 'g')", [], "names the optimizer 'g'"),
         ("def train_step(self, step): ...", ["hardware.compile=true"], "gets the bare model"),
         ("def train_step(self, step): ...", ["hardware.strategy=dp"], "gets the bare model"),
+        ("def build_optimizer(self, m): return torch.optim.LBFGS(m.parameters())", [], "a closure"),
+        (
+            NO_VAL + "def build_scheduler(self, o, n):\n"
+            "    return torch.optim.lr_scheduler.ReduceLROnPlateau(o)",
+            [],
+            "ReduceLROnPlateau goes by validation",
+        ),
+        (
+            "def state_dict(self): return {'seen': __import__('collections').defaultdict(list)}\n"
+            "def load_state_dict(self, state): ...",
+            [],
+            "['seen'] is a defaultdict",
+        ),
         (NO_VAL, ["train.patience=2"], "train.patience goes by validation"),
         (NO_VAL, ["schedule.name=plateau"], "plateau goes by validation"),
         (

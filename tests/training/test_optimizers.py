@@ -129,3 +129,14 @@ def test_a_one_cycle_schedule_is_not_extended(cli, own):
     train()
     assert "OneCycleLR cannot be extended" in train("train.epochs=3", status=2).err
     assert "already complete" in train().err
+
+
+def test_a_one_cycle_schedule_that_runs_out_keeps_its_last_rate(own):
+    twice = "def train_step(self, step): super().train_step(step); super().train_step(step)"
+    assert "more updates than OneCycleLR has steps" in own(like("OwnScheduler", twice))().err
+    assert history(RUN)[0]["train/lr"] > history(RUN)[1]["train/lr"]
+
+
+def test_rprop_takes_no_schedule(cli):
+    done = cli.train("starter", RUN, "optim.name=rprop", "schedule.name=cosine", status=2)
+    assert_refused_before_training(done, "no schedule can change them")

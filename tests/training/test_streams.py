@@ -9,6 +9,7 @@ from harness import (
     history,
     on_two_ranks,
     record,
+    weights,
 )
 
 RUN = Path("run")
@@ -96,6 +97,7 @@ def test_only_a_stream_without_a_state_is_replayed(start, state, replays):
         ("noise: unseeded", "gives other samples when it is replayed"),
         ("noise: own", "gives other samples when it is replayed"),
         ("noise: own, state: lossy", "state_dict() lacks some of its state"),
+        ("state: late", "state_dict() lacks some of its state"),
     ],
 )
 def test_a_resume_that_cannot_be_exact_says_so(start, data, why):
@@ -145,3 +147,17 @@ def test_an_empty_stream_is_refused(start):
 def test_ranks_refuse_a_stream_whose_division_unseeded_noise_hides(start):
     done = run(start, 2, "data.noise=unseeded", status=2)
     assert "cannot tell whether it divides itself" in done.err
+
+
+def test_a_stream_that_cannot_load_its_state_is_replayed(start):
+    keys = ["data={by_worker: true, state: unloadable}", "loader.num_workers=2"]
+    run(start, 1, *keys)
+    RUN.rename("unbroken")
+    run(start, 1, *keys, status=-9, STREAM_KILL_AFTER_STEP=4)
+    assert "so it is replayed" in run(start, 1, *keys).err
+    assert_same_run(RUN, Path("unbroken"))
+
+
+def test_norm_statistics_follow_the_data_after_the_first_ranks_part_has_ended(start):
+    run(start, 2, "data={by_rank: true, norm: true}")
+    assert weights(RUN)["0.running_mean"][0] == pytest.approx(42 / 45)  # the last are 40 to 44

@@ -58,6 +58,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if names[8:] else "")
+
+
 def refuse_all(mistakes: Iterable[str]) -> None:
     """Raise one error that lists each of the mistakes once, if there are any."""
     if message := "\n".join(dict.fromkeys(mistakes)):

@@ -4,7 +4,6 @@ import argparse
 import atexit
 import contextlib
 import gc
-import io
 import os
 import re
 import sys
@@ -12,20 +11,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from engine.errors import exit_status
-from engine.process import request, stop
+from engine.errors import RunError, exit_status
+from engine.process import request, stop, streams
+from engine.storage import scratch
 from engine.storage.logs import log_to_stderr
-
-UTF8: Any = {"encoding": "utf-8", "errors": "surrogateescape"}
 
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     log_to_stderr()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # results are JSON and CSV, whatever the locale
-        sys.stdout.reconfigure(**UTF8)
+    streams.protect()
+    scratch.remove_abandoned()
     atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
     with stop.listening(), _own_environment():
-        status = exit_status(lambda: _quiet_on_closed_pipe(main))
+        status = exit_status(lambda: _delivering(main))
     sys.exit(status)
 
 
@@ -41,17 +39,11 @@ def _own_environment() -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _quiet_on_closed_pipe(main: Callable[[list[str]], None]) -> None:
-    try:
-        main(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        try:
-            os.write(1, b"\n")
-        except BrokenPipeError:  # it is stdout that was closed, as by `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        else:
-            raise
+def _delivering(main: Callable[[list[str]], None]) -> None:
+    main(sys.argv[1:])
+    sys.stdout.flush()
+    if streams.lost:
+        raise RunError(f"The work is done, but stdout failed: {streams.lost.pop().strerror}.")
 
 
 def parser_for(program: str, description: str | None) -> argparse.ArgumentParser:

@@ -10,6 +10,7 @@ from pathlib import Path
 from engine.cli import command
 from engine.config import layers, load
 from engine.errors import InputError
+from engine.process.streams import UTF8
 from engine.storage import files, tables
 from engine.sweep.records.results import winning_runs
 
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> None:
             raise InputError(f"There is nothing to predict in {', '.join(args.inputs)}.")
         if args.output:
             partial = stack.enter_context(files.atomic_write(args.output))
-            out = stack.enter_context(partial.open("w", newline="", **command.UTF8))
+            out = stack.enter_context(partial.open("w", newline="", **UTF8))
         tables.write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
 
 

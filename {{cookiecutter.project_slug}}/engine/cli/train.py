@@ -15,6 +15,7 @@ from engine.slurm import queue
 from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
+from engine.storage.sources import todays
 from engine.task.discovery import load_config, new_task
 
 
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> None:
             RunFolder(run_dir).refuse_live()
             _refuse_queued(name, run_dir)
 
+    # Read before the task is imported, so that a later edit is not taken for what has run.
+    sources, origin = ({}, {}) if args.dry_run else (todays(), provenance())
     config = load_config(layers)  # imports the task and torch, so the quick checks are above
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config
@@ -57,7 +60,7 @@ def main(argv: list[str]) -> None:
     from engine.runner import submit, train
     from engine.training.devices import ranks
 
-    request = RunRequest(layers, originals, provenance(), requirements(), run_dir)
+    request = RunRequest(layers, originals, origin, requirements(), sources, run_dir)
     if args.submit:
         return print(to_json(submit.submit_run(request)))
     folder = train.train(request)

@@ -41,7 +41,8 @@ def _is_typo(key: str, node: syntax.Node) -> bool:
     if not inner or not inner <= set(annotations.dotted_keys(Config)):
         return False
     word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(key)))
-    sources = [*project.PROJECT.glob("tasks/**/*.py"), *project.PROJECT.glob("recipes/*.py")]
+    packages = [root / package for root in project.roots() for package in ("tasks", "recipes")]
+    sources = [path for package in packages for path in package.rglob("*.py")]
     return not any(word.search(path.read_bytes()) for path in sources)
 
 

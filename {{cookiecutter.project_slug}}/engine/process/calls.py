@@ -7,7 +7,6 @@ import contextlib
 import pickle
 import pkgutil
 import signal
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ import cloudpickle
 
 from engine.process.entry_points import ANSWER_CALL
 from engine.process.launcher import Launcher
+from engine.storage.scratch import temporary_folder
 
 
 class ChildTraceback(Exception):
@@ -33,7 +33,7 @@ class Call:
         output: tuple[Path, Path] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """Start the child. `folder` must be empty, and takes the call's files."""
+        """Start the child. `folder` is its alone, and takes the call's files."""
         self.launcher, self.folder = launcher, folder
         with (folder / "call").open("wb") as file:
             cloudpickle.dump(function, file)
@@ -46,10 +46,10 @@ class Call:
         passes_interrupt: bool = False,
     ) -> Any:
         """Return the result. Ctrl-C kills the child, unless the first is to be passed on to it."""
-        started = time.monotonic()
+        started = 0.0 if timeout is None else self.launcher.clock()
         try:
             while self.child.exit_status is None:
-                if timeout is not None and time.monotonic() - started > timeout:
+                if timeout is not None and self.launcher.clock() - started > timeout:
                     if self.ended_at():  # only a thread of its own keeps it alive
                         break
                     raise TimeoutError(f"The child process was ended after {timeout:g} s.")
@@ -84,8 +84,9 @@ class Call:
 
 def call(launcher: Launcher, target: str, *arguments: Any, timeout: float | None = None) -> Any:
     """Call "module:function" in a child and return its result, without importing it here."""
-    with tempfile.TemporaryDirectory(prefix="call-") as folder:
-        started = Call(launcher, Path(folder), lambda: pkgutil.resolve_name(target)(*arguments))
+    launcher.warm_up()  # first, since the supervisor is who tidies up after a kill
+    with temporary_folder() as folder:
+        started = Call(launcher, folder, lambda: pkgutil.resolve_name(target)(*arguments))
         return started.wait(timeout)
 
 

@@ -10,10 +10,13 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
+from engine.config.project import CODE, PROJECT
 from engine.errors import exit_status
-from engine.process import stop, trees
+from engine.process import stop, streams, trees
+from engine.storage import locks
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Request:
     environment: dict[str, str]
     cwd: str
     sys_path: list[str]
+    pins: dict[Path, int]  # the folders that it may write in only while they are the same
 
 
 def run(request: Request, supervisor_pid: int) -> NoReturn:
@@ -59,15 +63,18 @@ def _finish_threads(seconds: float) -> None:
 def _call(request: Request, supervisor_pid: int) -> None:
     trees.die_with(supervisor_pid)
     trees.adopt_orphans()
+    streams.protect()
+    locks.pins.update(request.pins)
+    locks.verify()
     for descriptor, path in enumerate(request.output or (), 1):
         with open(path, "ab") as file:
             os.dup2(file.fileno(), descriptor)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()  # a segfault leaves its Python stack in the log
     os.chdir(request.cwd)
     os.environ.clear()
     os.environ.update(request.environment)
-    sys.path[:] = request.sys_path
+    # A copy comes first, for the sake of processes that multiprocessing starts with this path.
+    sys.path[:] = [*([str(CODE)] if CODE != PROJECT else []), *request.sys_path]
     stop.listen()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)

@@ -2,16 +2,15 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine.hardware import budget
 from engine.process.calls import Call
 from engine.process.entry_points import TORCH
 from engine.process.launcher import Launcher
+from engine.storage.scratch import temporary_folder
 
 T = TypeVar("T")
 
@@ -37,8 +36,9 @@ def call_isolated(
         launcher = idle.pop()
     except IndexError:
         launcher = Launcher([Call.__module__, *(TORCH if uses_torch else ())])
-    with tempfile.TemporaryDirectory(prefix="isolated-") as name:
-        out, err = Path(name) / "stdout", Path(name) / "stderr"
+    launcher.warm_up()
+    with temporary_folder() as folder:
+        out, err = folder / "stdout", folder / "stderr"
         with out.open("w+", errors="replace") as printed, err.open("w+", errors="replace") as log:
 
             def relay() -> None:
@@ -46,7 +46,7 @@ def call_isolated(
                 print(printed.read(), end="")
                 print(log.read(), end="", file=sys.stderr)
 
-            call = Call(launcher, Path(name), partial(_with_threads, fn, args), (out, err))
+            call = Call(launcher, folder, partial(_with_threads, fn, args), (out, err))
             try:
                 return cast(T, call.wait(timeout, relay, saves_on_interrupt))
             finally:

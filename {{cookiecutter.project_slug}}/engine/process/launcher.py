@@ -9,17 +9,19 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from engine.config.project import PROJECT
+from engine.config import project
 from engine.errors import RunError
 from engine.hardware.budget import THREAD_VARIABLES
 from engine.process import trees
 from engine.process.child import Request
 from engine.process.entry_points import SUPERVISOR
+from engine.storage import locks
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,11 @@ class Launcher:
     """With modules to preload, children are forked from a process that has imported them.
 
     Without, or where that is unsafe, each is a fresh interpreter. The caller is never forked.
+    They take their code from `code`, the project or a saved copy.
     """
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
+    def __init__(self, preload: Sequence[str] = (), code: Path = project.CODE) -> None:
+        self.code = code
         self.preload = tuple(preload) if sys.platform == "linux" else ()
         self._children: dict[int, Child] = {}
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -68,17 +72,27 @@ class Launcher:
     ) -> Child:
         """Call the function "module:function" in a new process."""
         files = output and (str(output[0]), str(output[1]))
-        variables = {**os.environ, **(environment or {})}
-        request = Request(target, pickle.dumps(arguments), files, variables, os.getcwd(), sys.path)
+        variables = {**os.environ, **(environment or {}), **project.environment_for(self.code)}
+        request = Request(
+            target, pickle.dumps(arguments), files, variables, os.getcwd(), sys.path, locks.pins
+        )
         for _ in range(2):  # the supervisor itself may have been killed since its last child
-            if not self._supervisor:
-                self._boot()
+            self.warm_up()
             self._send("start", request)
             while (message := self._receive()) and message[0] != "started":
                 pass
             if message:
                 return self._children.setdefault(message[1], Child(message[1]))
         raise RunError("Cannot start a process: its supervisor keeps dying.")
+
+    def clock(self) -> float:
+        """Return seconds that stand still while Ctrl-Z holds this process and its children."""
+        if self._supervisor:
+            self._send("clock")
+            while message := self._receive():
+                if message[0] == "clock":
+                    return float(message[1])
+        return time.monotonic()
 
     def wait(self, seconds: float) -> None:
         """Wait until a child has ended with all its descendants, but no longer than this."""
@@ -112,18 +126,23 @@ class Launcher:
             trees.kill_group(child.pid)
             child.exit_status = -9
 
-    def _boot(self) -> None:
+    def warm_up(self) -> None:
+        """Start the supervisor, unless it is running, and wait until it is ready."""
+        if self._supervisor:
+            return
+        locks.verify()  # the code may lie in a folder that has been moved
         self._pipe, theirs = multiprocessing.Pipe()
         handle = theirs.fileno()
         if sys.platform == "win32":
             os.set_handle_inheritable(handle, True)
         inherit: Any = {"close_fds": False} if sys.platform == "win32" else {"pass_fds": [handle]}
+        arguments = [str(handle), str(os.getpid()), os.getcwd(), *self.preload]
         with theirs:
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-m", SUPERVISOR, str(handle), str(os.getpid()), *self.preload],
+                [sys.executable, "-m", SUPERVISOR, *arguments],
                 stdin=subprocess.DEVNULL,
-                cwd=PROJECT,
-                env=os.environ | _STAY_FIT_TO_FORK,
+                cwd=self.code,
+                env=os.environ | _STAY_FIT_TO_FORK | project.environment_for(self.code),
                 start_new_session=True,
                 **inherit,
             )
@@ -134,7 +153,7 @@ class Launcher:
                 raise RunError("Cannot start the supervisor process.")
             log.warning(f"Starting fresh interpreters, which is slower, because {message[1]}.")
             self.preload = ()
-            self._boot()
+            self.warm_up()
 
     def _send(self, *message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):  # `_receive` notices a dead supervisor

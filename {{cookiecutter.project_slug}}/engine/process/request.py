@@ -19,11 +19,13 @@ class RunRequest:
     originals: dict[Path, bytes]
     provenance: dict[str, Any]
     requirements: str
+    sources: dict[str, bytes]  # the code to save; none for a process that runs from a saved copy
     run_dir: Path | None = None  # None asks for a new folder under output_dir
     cores: int | None = None  # a trial's share; None is all that we may use
     sweep_dir: Path | None = None
     # The data that a sweep has prepared already, and what `Task.prepare` said of each.
     prepared: dict[str, str | None] = field(default_factory=dict)
+    first_data: dict[str, Any] = field(default_factory=dict)  # as in runner/shared_data.py
 
 
 @dataclass(frozen=True)

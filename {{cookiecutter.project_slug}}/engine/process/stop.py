@@ -1,4 +1,4 @@
-"""Handling SIGINT, SIGTERM and SIGUSR1. One signal asks for a clean stop; a second forces it.
+"""Handling SIGINT, SIGTERM, SIGHUP and SIGUSR1. One asks for a clean stop; a second forces it.
 
 The first raises `Interrupted` on the spot, except inside `deferred()`, where the code looks at
 `requested()` at the points where it can stop cleanly.
@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 
 from engine.errors import Interrupted
 
-SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+SIGNALS = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "USR1")]
+_HANGUP = getattr(signal, "SIGHUP", None)
 ECHO_SECONDS = 0.05  # `timeout` and make pass on a signal that their group has had already
 
 _first = 0
@@ -25,7 +26,8 @@ _on_second: list[Callable[[int], None]] = [lambda signum: os._exit(128 + signum)
 def listen() -> None:
     """Handle the signals for the life of a child process. Its starter answers a second signal."""
     for signum in SIGNALS:
-        signal.signal(signum, _handle)
+        if signum != _HANGUP or signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signum, _handle)
 
 
 @contextlib.contextmanager
@@ -54,9 +56,9 @@ def listening() -> Iterator[None]:
 
 def _stop_listening() -> None:
     """Reset the handlers in a task's own forks, such as a Pool's, so that SIGTERM ends them."""
-    if any(signal.getsignal(signum) is _handle for signum in SIGNALS):
-        signal.set_wakeup_fd(-1)
-        for signum in SIGNALS:
+    for signum in SIGNALS:
+        if signal.getsignal(signum) is _handle:
+            signal.set_wakeup_fd(-1)
             signal.signal(signum, signal.SIG_DFL)
 
 
@@ -75,7 +77,7 @@ def _handle(signum: int, frame: object) -> None:
 def _await_second(reader: socket.socket) -> None:
     first_at = None
     while signum := reader.recv(1)[0]:
-        if signum in SIGNALS:
+        if signum in SIGNALS and signum != _HANGUP:  # a closing terminal sends that several times
             first_at = first_at or time.monotonic()
             if time.monotonic() - first_at > ECHO_SECONDS:
                 _on_second[-1](signum)
@@ -109,6 +111,19 @@ def on_second(action: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         _on_second.pop()
+
+
+@contextlib.contextmanager
+def on_continue(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` before any other code, whenever the process goes on after a suspension."""
+    if not hasattr(signal, "SIGCONT"):
+        yield
+        return
+    before = signal.signal(signal.SIGCONT, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCONT, before or signal.SIG_DFL)
 
 
 @contextlib.contextmanager

@@ -13,13 +13,16 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from multiprocessing import connection
 from typing import Any
 
 import psutil
 
-from engine.process import child, stop, trees
+from engine.config.project import CODE
+from engine.process import child, stop, streams, trees
+from engine.storage import scratch
 
 
 def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
@@ -32,11 +35,13 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
     trees.adopt_orphans()
     pipe.send(("ready",))
     children: dict[int, subprocess.Popen[bytes] | None] = {}
-    waiter = _Waiter(pipe)
+    waiter, pauses = _Waiter(pipe), _Pauses(launcher_pid)
     try:
         # The pipe closes when the launcher dies, unless a fork of the launcher still holds it.
         while os.getppid() == launcher_pid:
-            if waiter.has_request():
+            has_request = waiter.has_request()
+            pauses.follow()
+            if has_request:
                 match pipe.recv():
                     case ("start", request):
                         process = None if preload else _spawn(request)
@@ -47,6 +52,8 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
                         os.kill(pid, signum)
                     case ("kill", pid) if pid in children:
                         trees.kill_tree(pid)
+                    case ("clock",):
+                        pipe.send(("clock", time.monotonic() - pauses.seconds))
                     case ("close",):
                         break
             for pid, process in list(children.items()):
@@ -60,6 +67,29 @@ def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
         for pid in children:
             trees.kill_tree(pid)
         _end_strays(keep=set())
+
+
+class _Pauses:
+    """Stops all descendants while the launcher is stopped. Ctrl-Z does not reach their sessions."""
+
+    def __init__(self, launcher_pid: int) -> None:
+        self.launcher = psutil.Process(launcher_pid)
+        self.stopped: set[psutil.Process] = set()
+        self.seconds, self.looked = 0.0, time.monotonic()
+
+    def follow(self) -> None:
+        self.seconds += time.monotonic() - self.looked if self.stopped else 0
+        self.looked = time.monotonic()
+        with contextlib.suppress(psutil.Error):  # what a process's end cuts short is done next time
+            if self.launcher.status() != psutil.STATUS_STOPPED:
+                while self.stopped:
+                    self.stopped.pop().resume()
+            elif not self.stopped:
+                while new := set(psutil.Process().children(recursive=True)) - self.stopped:
+                    for process in new:
+                        self.stopped.add(process)
+                        with contextlib.suppress(psutil.Error):
+                            process.suspend()
 
 
 class _Waiter:
@@ -124,7 +154,9 @@ def _fork(request: child.Request, waiter: _Waiter) -> int:
 
 def _spawn(request: child.Request) -> subprocess.Popen[bytes]:
     command, env = [sys.executable, "-m", child.__name__, str(os.getpid())], request.environment
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True)
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, cwd=CODE, env=env, start_new_session=True
+    )
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:
         pickle.dump(request, process.stdin)
@@ -153,6 +185,9 @@ def _end_strays(keep: set[int]) -> None:
 if __name__ == "__main__":
     if hasattr(signal, "pthread_sigmask"):  # a scheduler signals every process of a job
         signal.pthread_sigmask(signal.SIG_BLOCK, stop.SIGNALS)
+    streams.protect()
+    os.chdir(sys.argv[3])  # it was started in the folder of its code
     with contextlib.suppress(EOFError, ConnectionError):
-        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[4:])
+    scratch.remove_abandoned()
     os._exit(0)

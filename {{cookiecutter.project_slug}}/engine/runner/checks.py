@@ -1,11 +1,9 @@
 """Checks that need the task's code: a sweep's, which run in a child process, and doctor.py's."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +14,10 @@ from engine.config.sections import Config, Hardware
 from engine.errors import InputError, refuse_all
 from engine.hardware import budget, gpus
 from engine.process.request import SweepCheck
+from engine.runner import shared_data
 from engine.runner.prepare import data_key, prepare, preparing
 from engine.storage.logs import log_to_stderr
+from engine.storage.scratch import temporary_folder
 from engine.task.base import Task, defines
 from engine.task.discovery import config_type, find_task, load_config, new_task
 from engine.task.supervised import SupervisedHooks
@@ -107,31 +107,35 @@ def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
     return devices, devices * (threads + (0 if workers == "auto" else workers))
 
 
-def try_data(layers: list[Layer], data: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+def try_data(
+    layers: list[Layer], data: dict[str, Any], has_checksum: bool
+) -> tuple[float, dict[str, Any]]:
     """Assemble the task on the CPU, which downloads once and shows mistakes before any trial.
 
-    Returns the memory that this took, and the fingerprint that is to replace the sweep's `data`.
+    `data` is the sweep's fingerprint so far. Returns the memory that this took, and the reference
+    for the trials' data.
     """
     log_to_stderr(logging.WARNING)
     task = new_task(load_config(layers))
     activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
     if isinstance(task, SupervisedHooks):
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             try:
-                parts = assembly.assemble(task, silent_run(Path(folder), placement), {"data": data})
+                parts = assembly.assemble(task, silent_run(folder, placement), {"data": data})
                 loaded, data = parts.feed.datasets, parts.fingerprint
             except InputError:
                 raise
-            except (
-                Exception
-            ):  # perhaps the model needs a GPU; if not, the first trial shows the bug
+            except Exception:  # the model may need a GPU; if not, the first trial shows the bug
                 data = fingerprint.recognise(loaded := datasets.Datasets(task), data)
         if not loaded.has_validation:
             problem = 'load_data() gave no "val" set, so the trials have no score to go by'
             if task.config.sweep.sampler == "tpe" or task.config.sweep.pruner:
                 raise InputError(f"{problem}, which tpe and a pruner need.")
             log.warning(f"{problem}.")
-    return budget.peak_memory_mb(), data
+    elif not has_checksum:
+        fingerprint.refuse_other_data(now := shared_data.of_files(task.config), data)
+        data = now
+    return budget.peak_memory_mb(), shared_data.reference(task.config, data)
 
 
 @memory.explained()
@@ -143,8 +147,8 @@ def try_step(layers: list[Layer]) -> dict[str, Any]:
     placement = choose_devices(config.hardware)
     alone = replace(placement, strategy="single")
     device = activate_device(alone, config)
-    with tempfile.TemporaryDirectory() as folder:
-        run = replace(silent_run(Path(folder), alone), device=str(device))
+    with temporary_folder() as folder:
+        run = replace(silent_run(folder, alone), device=str(device))
         feed, _, model, stepper, _ = assembly.assemble(task, run, {})
         feed.start(model)
         started = time.perf_counter()

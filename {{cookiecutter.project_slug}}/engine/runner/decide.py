@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from engine.config import changes, load
 from engine.config.sections import Config
+from engine.errors import refuse_all
 from engine.storage.folders import RunFolder
 
 
@@ -17,13 +18,15 @@ class Decision:
     saved: Config | None = None  # in the folder now
     resolved: dict[str, Any] = field(default_factory=dict)  # what each `auto` is to become again
     checksum: str | None = None  # of the data that the run has learned from
+    owner: tuple[str | None, int | None] = (None, None)  # as the folder was when this was decided
 
 
 def decide(folder: RunFolder | None, wanted: Config) -> Decision:
     """Compare the wanted config with the folder, and refuse a change that a resume cannot make."""
     if folder is None or not folder.config_file.exists():
-        return Decision("start", wanted)
-    layers, record = folder.saved_layers(), folder.record()
+        return Decision("start", wanted, owner=folder.owner() if folder else (None, None))
+    owner, layers, record = folder.owner(), folder.saved_layers(), folder.record()
+    refuse_all([folder.config_edits()])
     tasks = changes.diff({"task": load.check_engine_keys(layers).task}, {"task": wanted.task})
     changes.refuse_changes(tasks, [], folder.path, "Choose another folder.")
     saved = load.resolve(layers, type(wanted))
@@ -42,4 +45,4 @@ def decide(folder: RunFolder | None, wanted: Config) -> Decision:
     elif old.threads != new.threads:
         resolved.pop("threads", None)
     checksum = record.get("data") if (folder.path / "last.pt").exists() else None
-    return Decision("extend" if is_longer else "resume", config, saved, resolved, checksum)
+    return Decision("extend" if is_longer else "resume", config, saved, resolved, checksum, owner)

@@ -17,7 +17,8 @@ from engine.process.isolation import call_isolated
 from engine.process.request import RunRequest
 from engine.runner import train as runner
 from engine.runner.saved_run import LoadedRun, load_run
-from engine.storage import provenance
+from engine.storage.provenance import provenance, requirements
+from engine.storage.sources import todays
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -39,9 +40,7 @@ def train(
         layers, originals = read_layers(Path(config), overrides)
     load.check_engine_keys(layers)
     folder = None if run_dir is None else Path(run_dir).expanduser()
-    request = RunRequest(
-        layers, originals, provenance.provenance(), provenance.requirements(), folder
-    )
+    request = RunRequest(layers, originals, provenance(), requirements(), todays(), folder)
     try:
         trained = call_isolated(runner.train, (request,), None, saves_on_interrupt=True)
     except Interrupted:

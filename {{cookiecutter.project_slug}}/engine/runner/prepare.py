@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from engine.config.project import PROJECT
 from engine.config.sections import Config
-from engine.storage import locks
+from engine.storage import locks, scratch
 from engine.task.base import Task
 from engine.training.data.fingerprint import refuse_other_checksum
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def preparing(task: Task) -> Iterator[None]:
     """Hold the lock on the task's data, waiting for any other run that has it."""
     path = getattr(getattr(task.config, "data", None), "path", None)
-    lock = locks.cache_file("prepare", path or (PROJECT, task.config.task))
+    lock = scratch.cache_file("prepare", path or (PROJECT, task.config.task))
     if not locks.acquire(lock, wait_seconds=2):
         log.info("Waiting for another run that is preparing this data.")
         locks.acquire(lock, wait_seconds=math.inf)

@@ -6,10 +6,9 @@ import logging
 import os
 import platform
 import shlex
-import shutil
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,28 +16,32 @@ import torch
 
 from engine.config import changes, load
 from engine.config.sections import Config
-from engine.errors import InputError, Interrupted, RunError, describe
+from engine.errors import InputError, Interrupted, RunError, listed
 from engine.hardware import budget
 from engine.process import stop
 from engine.process.request import RunRequest
+from engine.runner.claim import checkpoint_time, has_results
 from engine.runner.decide import Decision
-from engine.storage import curves, files, logs, status
+from engine.storage import code, curves, files, status
 from engine.storage.folders import RunFolder
 from engine.training.devices.choosing import Placement
 
 log = logging.getLogger(__name__)
-
-_BEFORE_TRAINING = {"config.yaml", "original", "run.json", "train.log", "summary.txt"}
-_BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", "requirements.txt", ".run.lock"}
 
 
 class RunRecord:
     """Records one attempt as a context manager. Enter it with the folder's lock held."""
 
     def __init__(
-        self, request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement
+        self,
+        request: RunRequest,
+        folder: RunFolder,
+        decision: Decision,
+        placement: Placement,
+        copy: Path,
     ) -> None:
-        self.request, self.folder, self.placement = request, folder, placement
+        """`copy` is the saved code that is running."""
+        self.request, self.folder, self.placement, self.copy = request, folder, placement, copy
         self.config, self.saved, self.checksum = decision.config, decision.saved, decision.checksum
         self.before = folder.record() if self.saved and "resolved" in folder.record() else {}
         # With the config, these decide the weights.
@@ -46,26 +49,24 @@ class RunRecord:
         self.resolved = {k: getattr(placement, k) for k in ("device", "devices", "strategy")}
         self.resolved |= {"gpus": list(placement.gpus), "threads": placement.threads}
         self.resolved |= {"precision": self.config.hardware.precision, "torch": version}
-        self.last_saved = self._last_checkpoint_time()
         self.started = time.monotonic()
+        self.next_tick = self.started + 0.1
         self.exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         folder = self.folder
-        if self.saved is None and folder.config_file.exists():
-            raise InputError(f"Another run has just taken {folder.path}.")
         log.info(f"Training in {folder.path} on {self.placement}.")
         now: dict[str, Any] = {"host": platform.node(), "pid": os.getpid(), "data": self.checksum}
-        now["resolved"] = self.resolved
+        now |= {"resolved": self.resolved, "code": os.path.relpath(self.copy, folder.path)}
         with stop.deferred():
             if self.saved and self.before:
                 # The status first: a kill in between must not leave a raised run "completed".
                 status.running(folder, **now, **self._resumed(self.saved))
-                files.write_text(folder.config_file, load.to_yaml(self.config))
+                folder.write_config(load.to_yaml(self.config))
             else:
                 folder.save_originals(self.request.originals)
                 files.write_text(folder.path / "requirements.txt", self.request.requirements)
-                files.write_text(folder.config_file, load.to_yaml(self.config))
+                folder.write_config(load.to_yaml(self.config))
                 first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
                 first |= self.request.provenance
                 status.running(folder, **now, exact=True, resumes=[], **first)
@@ -94,14 +95,30 @@ class RunRecord:
             rows = curves.read_rows(self.folder.path)
             if any("train/loss" in row and row.get("epoch") == epochs for row in rows):
                 inexact.append(f"a longer run would not have validated after epoch {epochs}")
-        restarts = self.last_saved is None
-        if inexact and not restarts:
+        if checkpoint_time(self.folder) is None:  # it starts over, as far as these matter
+            inexact = []
+        if edited := self._edited_code():
+            inexact.append(f"the code has changed in {listed(edited)}")
+        if inexact:
             log.warning(f"This resume is not exact: {', '.join(inexact)}.")
         provenance = self.request.provenance
         entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
-        is_exact = restarts or (self.before["exact"] and not inexact)
+        entry |= {"earlier_code": self.before["code"], "changed_files": edited} if edited else {}
+        is_exact = not inexact and (self.before["exact"] or not has_results(self.folder))
         return {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
+
+    def _edited_code(self) -> list[str]:
+        earlier = self.folder.saved_code()
+        if not earlier or earlier == self.copy or not has_results(self.folder):
+            return []
+        return code.differences(code.read(earlier), code.read(self.copy), self.config.task)
+
+    def tick(self) -> None:
+        """Record the time so far, which a kill would lose. This takes a hundredth of the time."""
+        if (began := time.monotonic()) >= self.next_tick:
+            self.folder.update(**self._usage())
+            self.next_tick = began + (time.monotonic() - began) * 100
 
     def _usage(self) -> dict[str, float]:
         usage = {
@@ -124,7 +141,7 @@ class RunRecord:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.exits.close()
-        if error is None or (isinstance(error, InputError) and self._undo()):
+        if error is None:
             return
         with stop.deferred():
             status.raised(self.folder, error, **self._usage())
@@ -138,51 +155,12 @@ class RunRecord:
         else:
             log.critical("".join(traceback.format_exception(error)).rstrip())
 
-    def _last_checkpoint_time(self) -> int | None:
-        last = self.folder.path / "last.pt"
-        return last.stat().st_mtime_ns if last.exists() else None
-
-    def _undo(self) -> bool:
-        """After a mistake found before any training, leave the folder as it was, or remove it."""
-        folder = self.folder
-        if self.request.sweep_dir:
-            return False
-        if self.saved and self.before:
-            if self.last_saved != self._last_checkpoint_time():
-                return False
-            files.write_text(folder.config_file, load.to_yaml(self.saved))
-            files.write_record(folder.record_file, self.before)
-            return True
-        if curves.read_rows(folder.path) or set(os.listdir(folder.path)) - _BEFORE_TRAINING:
-            return False
-        for path in folder.path.iterdir():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if folder.path != Path.cwd():
-            folder.path.rmdir()
-        return True
-
 
 def announced(metrics: Mapping[str, float]) -> dict[str, float]:
     """Log the final metrics, and return them as floats."""
     metrics = {name: float(value) for name, value in metrics.items()}
     log.info("  ".join(["Completed:", *(f"{k} {v:.4g}" for k, v in metrics.items())]))
     return metrics
-
-
-@contextlib.contextmanager
-def amend_after_ranks(folder: RunFolder, placement: Placement) -> Iterator[None]:
-    """Record the ranks' first failure, since rank 0 may have died or seen only its consequence."""
-    pid_before = folder.record().get("pid")
-    try:
-        yield
-    except BaseException as error:
-        began = placement.starts_ranks and folder.record().get("pid") != pid_before
-        if began and not folder.is_live():
-            if folder.record()["error"] != describe(error):
-                with logs.log_to_file(folder.log_file):
-                    log.critical(f"The first failure among the ranks: {describe(error)}")
-            status.raised(folder, error)
-        raise
 
 
 def _timestamp() -> str:

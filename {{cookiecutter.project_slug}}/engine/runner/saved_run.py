@@ -1,8 +1,9 @@
 """Using a trained run. Everything comes from its folder, wherever that is now."""
 
+import logging
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ from torch import nn
 from engine.config import changes
 from engine.config.layers import Layer
 from engine.config.sections import Hardware
-from engine.errors import InputError, RunError
+from engine.errors import InputError, RunError, listed
 from engine.runner.prepare import prepare
 from engine.runner.spawn import on_each_rank
+from engine.storage import code
 from engine.storage.folders import RunFolder
+from engine.storage.sources import todays
 from engine.task.base import Task
 from engine.task.discovery import load_config, new_task
 from engine.training.devices import choosing, memory, ranks
+
+log = logging.getLogger(__name__)
 
 
 class LoadedRun:
@@ -41,13 +46,29 @@ class LoadedRun:
 def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
     """Open a run folder. This needs the task's code, but not its data."""
     folder = RunFolder(Path(dir).expanduser())
-    return LoadedRun(new_task(load_config(folder.saved_layers())), folder)
+    config = load_config(folder.saved_layers())
+    _warn_of_edits([folder], config.task)
+    return LoadedRun(new_task(config), folder)
+
+
+def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:
+    """Say if today's code, or the config in a folder, is not what the model was trained with."""
+    for edits in filter(None, (folder.config_edits() for folder in folders)):
+        log.warning(edits)
+    for copy in sorted(filter(None, {folder.saved_code() for folder in folders})):
+        if edited := code.differences(code.read(copy), todays(), task):
+            log.warning(
+                f"The code has changed in {listed(edited)} since this model was trained. "
+                f"Today's is used. The commands in {copy} use the code of then."
+            )
 
 
 def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Mapping[str, float]:
     """Score a run's best model on a split, for evaluate.py."""
     task = _task_for_here(folder, overrides, "data.path")
     config = task.config
+    if not ranks.is_other_rank():
+        _warn_of_edits([folder], config.task)
     placement = choosing.choose_devices(config.hardware)
     prepare(task, folder.record().get("data"))
     if ranks.under_torchrun() and placement.ranks > 1:
@@ -67,6 +88,7 @@ def predict_rows(
     """Yield predict.py's rows from one run or, with a `key`, from a run for each of its values."""
     tasks = {value: _task_for_here(run, overrides, "data.*") for value, run in runs.items()}
     task = next(iter(tasks.values()))
+    _warn_of_edits(runs.values(), task.config.task)
     try:
         placement = choosing.choose_devices(task.config.hardware)
     except RunError:  # every GPU is full

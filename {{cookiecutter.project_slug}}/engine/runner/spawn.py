@@ -1,20 +1,21 @@
 """Starting the ranks of a DDP run on this machine, and ending them together."""
 
+import contextlib
 import logging
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from engine.config.project import task_module
+from engine.config.project import CODE, task_module
 from engine.errors import Interrupted, RunError
 from engine.process import entry_points, stop
 from engine.process.calls import Call
 from engine.process.launcher import Launcher
 from engine.storage.logs import log_to_stderr
+from engine.storage.scratch import temporary_folder
 from engine.training.devices import ranks
 from engine.training.devices.choosing import Placement
 
@@ -22,22 +23,26 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0  # for the other ranks to end by themselves, once one has failed
 
 
-def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> T:
+def on_each_rank(
+    placement: Placement, task: str, function: Callable[[], T], code: Path = CODE
+) -> T:
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
     if not placement.starts_ranks:
         return function()
     preload = [*entry_points.RANK_IMPORTS, task_module(task)]
-    with tempfile.TemporaryDirectory(prefix="ranks-") as name, Launcher(preload) as launcher:
-        calls = []
+    with contextlib.ExitStack() as stack:
+        (launcher := stack.enter_context(Launcher(preload, code))).warm_up()
+        calls, meeting = [], stack.enter_context(temporary_folder())
+        stack.callback(launcher.close)  # before their folder goes
         # They meet through a file, as torch's TCP store would listen on every interface. Their
         # own connections then take free ports on loopback.
-        joined = partial(_as_rank, placement, str(Path(name) / "store"), function)
+        joined = partial(_as_rank, placement, str(meeting / "store"), function)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
         shared["WORLD_SIZE"] = str(placement.ranks)
         for rank in range(placement.ranks):
             environment = shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-            (folder := Path(name) / str(rank)).mkdir()
+            (folder := meeting / str(rank)).mkdir()
             calls.append(Call(launcher, folder, joined, environment=environment))
         with stop.deferred(), stop.on_second(lambda _: launcher.kill_all()):
             ended = _wait_for(launcher, calls)

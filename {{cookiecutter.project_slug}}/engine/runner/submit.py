@@ -11,12 +11,13 @@ from engine.config.sections import Config
 from engine.errors import InputError
 from engine.process import entry_points
 from engine.process.request import RunRequest
+from engine.runner.claim import save_code
 from engine.runner.decide import decide
 from engine.runner.prepare import prepare
 from engine.runner.train import require_shared_loop, train
 from engine.slurm import queue, submit
 from engine.slurm.job import on_this_node
-from engine.storage import files, status
+from engine.storage import status
 from engine.storage.folders import RunFolder, new_folder
 from engine.task.discovery import load_config, new_task
 from engine.training.devices import ranks
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def submit_run(request: RunRequest) -> dict[str, Any]:
     """Submit the run unless it is queued or complete, and return the result for stdout at once."""
-    folder = RunFolder(request.run_dir.absolute()) if request.run_dir else None
+    folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
     decision = decide(folder, load_config(request.layers))
     config, task = decision.config, new_task(decision.config)
     submit.require(config, folder.path if folder else config.output_dir)
@@ -44,10 +45,12 @@ def submit_run(request: RunRequest) -> dict[str, Any]:
     with folder.owned():
         if decision.action == "start":  # so that it can be resumed even if the job never starts
             folder.save_originals(request.originals)
-            files.write_text(folder.config_file, to_yaml(config))
+            folder.write_config(to_yaml(config))
+        copy = save_code(folder, request.sources)
         status.queued(folder)
-    name, request = queue.job_name(config.task, folder.path), replace(request, run_dir=folder.path)
-    id = submit.submit(config, name, folder.path, entry_points.SUBMITTED_RUN, request, config)
+    name = queue.job_name(config.task, folder.path)
+    call = (entry_points.SUBMITTED_RUN, replace(request, run_dir=folder.path, sources={}), config)
+    id = submit.submit(config, name, folder.path, copy, *call)
     follow = shlex.join(["tail", "-F", str(submit.output_of(folder.path, id))])
     log.info(f"Submitted Slurm job {id}. Follow it with: {follow}")
     return {"run": str(folder.path), "job": id}

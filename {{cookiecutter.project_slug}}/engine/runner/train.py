@@ -7,13 +7,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from engine.config import project
 from engine.config.load import check_saves, warn_of_surprises
 from engine.config.sections import Config, Sweep
 from engine.errors import InputError, RunError
 from engine.process import stop
 from engine.process.request import RUN_VARIABLE, RunRequest
-from engine.runner import prepare, record, spawn
+from engine.runner import prepare, record, shared_data, spawn
+from engine.runner.claim import amend_after_ranks, claimed
 from engine.runner.decide import Decision, decide
+from engine.storage import locks
 from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
@@ -33,7 +36,7 @@ def train(request: RunRequest) -> RunFolder:
     log_to_stderr(logging.ERROR if ranks.is_other_rank() else logging.INFO)
     config = load_config(request.layers)
     config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
-    folder = RunFolder(request.run_dir.absolute()) if request.run_dir else None
+    folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
     decision = decide(folder, config)
     if folder and decision.action == "complete":
         log.info(f"{folder.path} is already complete.")
@@ -47,7 +50,10 @@ def train(request: RunRequest) -> RunFolder:
     key = prepare.data_key(config)
     checksum = decision.checksum or request.prepared.get(key)
     if checksum or key not in request.prepared:
-        checksum = prepare.prepare(task, checksum)
+        with shared_data.blaming_the_sweep(request):
+            checksum = prepare.prepare(task, checksum)
+    if request.first_data and not checksum and not isinstance(task, SupervisedTask):
+        shared_data.require_same(request, config, shared_data.of_files(config))
     if folder and decision.action == "finish":
         _finish(task, folder, replace(placement, devices=1, strategy="single"))
         return folder
@@ -59,9 +65,15 @@ def train(request: RunRequest) -> RunFolder:
         folder = RunFolder(Path(str(ranks.gather(path)[0])))
     ranks.barrier()  # every rank has read the folder before rank 0 writes in it
     os.environ[RUN_VARIABLE] = str(folder.path)
-    with record.amend_after_ranks(folder, placement):
-        fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement)
-        spawn.on_each_rank(placement, config.task, fit)
+    with contextlib.ExitStack() as stack:
+        copy = None if ranks.rank() else stack.enter_context(claimed(request, folder, decision))
+        copy = Path(str(ranks.gather(copy)[0]))
+        if copy != project.CODE:
+            stack.enter_context(project.importing_from(copy))
+        if placement.starts_ranks:
+            stack.enter_context(amend_after_ranks(folder))
+        fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement, copy)
+        spawn.on_each_rank(placement, config.task, fit, copy)
     return folder
 
 
@@ -71,14 +83,17 @@ def require_shared_loop(task: Task) -> None:
         raise InputError(f"The {task.config.task} task trains in its own way, on one device only.")
 
 
-def _fit(request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement) -> None:
+def _fit(
+    request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement, copy: Path
+) -> None:
     """Run the task's `fit` on this rank. Only rank 0 writes in the folder."""
     is_writer, config = ranks.rank() == 0, decision.config
     with contextlib.ExitStack() as stack:
         if is_writer:
-            stack.enter_context(folder.owned())
             stack.enter_context(log_to_file(folder.log_file))
-            run_record = stack.enter_context(record.RunRecord(request, folder, decision, placement))
+            run_record = record.RunRecord(request, folder, decision, placement, copy)
+            stack.enter_context(run_record)
+            stack.enter_context(stop.on_continue(locks.verify))
             warn_of_surprises(config)
         stop.check()
         ranks.barrier()  # the folder is ours
@@ -86,6 +101,9 @@ def _fit(request: RunRequest, folder: RunFolder, decision: Decision, placement: 
         try:
             with memory.explained(advice):
                 run, task = _new_run(config, folder, placement), new_task(config)
+                if is_writer:
+                    run.curves.on_write = run_record.tick
+                    run = replace(run, on_data=partial(shared_data.require_same, request, config))
                 metrics = dict(task.fit(run) or {})
                 if defines(task, "fit"):  # the shared loop sees to this itself
                     require_metric(config.select.metric, list(metrics))

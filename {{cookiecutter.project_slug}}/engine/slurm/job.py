@@ -16,7 +16,7 @@ from engine.errors import RunError, exit_status
 from engine.process import stop
 from engine.process.request import STORE_VARIABLE, RunRequest
 from engine.slurm.queue import ask
-from engine.storage import logs, status
+from engine.storage import locks, logs, status
 from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
 
@@ -32,7 +32,8 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
         id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if int(os.environ["SLURM_NTASKS"]) > 1:
             _become_rank(folder / "slurm" / f"{id}_{restarts}.store")
-        code = exit_status(lambda: _call(target, arguments))
+        with locks.pinned(RunFolder(folder).lock_file):
+            code = exit_status(lambda: _call(target, arguments))
         if code and stop.requested():
             # A rank that failed would have Slurm kill the first, which may still be saving.
             is_first = os.environ["SLURM_PROCID"] == "0"
@@ -64,7 +65,7 @@ def on_this_node(request: RunRequest, config: Config) -> RunRequest:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # not every cluster hides other people's
     elif config.hardware.device == "auto":
         layers.append(Layer("hardware.device=cuda"))  # rather than hold a GPU and use the CPU
-    here = provenance() | {key: request.provenance[key] for key in ("command", "cwd")}
+    here = provenance() | {key: request.provenance[key] for key in ("command", "cwd", "git")}
     return replace(request, layers=layers, provenance=here, requirements=requirements())
 
 

@@ -12,19 +12,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from engine.config.project import PROJECT
+from engine.config.project import environment_for
 from engine.config.sections import Config, Slurm
 from engine.errors import InputError
 from engine.process import stop
 from engine.slurm.job import run
+from engine.storage import locks
 
 _SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # the user's, not a surrounding job's
 _OURS = ["JOB_NAME", "TIMELIMIT", "SIGNAL", "NO_REQUEUE", "OUTPUT", "ERROR", "OPEN_MODE", "GRES"]
 _OURS += ["ARRAY_INX", "WAIT", "CLUSTERS"]
 # With a short time limit, Slurm's warning can come before the job has a handler for it.
+# -P keeps the working folder, which may hold today's code, from going before the saved copy.
 _HOLDING_THE_WARNING = (
     "import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); "
-    "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    "os.execv(sys.executable, [sys.executable, '-P', *sys.argv[1:]])"
 )
 
 
@@ -52,10 +54,14 @@ def output_of(folder: Path, id: str) -> Path:
     return folder / "slurm" / f"{id}_0_log.out"
 
 
-def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any) -> str:
-    """Call "module:function" in a job, whose logs go to `folder`/slurm. Returns the job's id."""
+def submit(config: Config, name: str, folder: Path, code: Path, *call: Any) -> str:
+    """Call a "module:function" of the saved `code` in a job, and return the job's id.
+
+    `call` is that name and the arguments. The job's logs go to `folder`/slurm.
+    """
     import submitit
 
+    locks.verify()
     slurm, gpus = config.slurm, config.slurm.gpus
     tasks = max(1, gpus) if slurm.nodes > 1 else 1  # on one node, we start the ranks
     cpus = slurm.cpus and max(1, slurm.cpus // tasks)
@@ -77,14 +83,17 @@ def submit(config: Config, name: str, folder: Path, target: str, *arguments: Any
             "requeue": True,
             "signal": f"USR1@{slurm.seconds_to_save()}",
         },
-        setup=[f'export PYTHONPATH={shlex.quote(str(PROJECT))}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        setup=[
+            f'export PYTHONPATH={shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+            *(f"export {key}={shlex.quote(text)}" for key, text in environment_for(code).items()),
+        ],
         # Some versions of srun do not inherit the number of cores.
         srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
     )
     try:
         quiet = contextlib.redirect_stderr(io.StringIO())  # submitit would print our error first
         with stop.deferred(), stop.shielding_children(), _own_environment(slurm), quiet:
-            job = executor.submit(run, folder, slurm.max_requeues, target, *arguments)
+            job = executor.submit(run, folder, slurm.max_requeues, *call)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         for left in [*folder.glob(f"slurm/{'?' * 32}.pkl"), *folder.glob("slurm/.submission*")]:
             if not left.is_symlink():

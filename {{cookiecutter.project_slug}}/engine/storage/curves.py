@@ -6,27 +6,57 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.storage import files, media
+from engine.storage import files, locks, media
 
 Row = dict[str, Any]
 _SUFFIX = ".engine"
 
 
 def read_rows(run_dir: Path) -> list[Row]:
+    try:
+        return _parsed((run_dir / "metrics.jsonl").read_bytes().splitlines())
+    except FileNotFoundError:
+        return []
+
+
+def _parsed(lines: list[bytes]) -> list[Row]:
     rows = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (run_dir / "metrics.jsonl").read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # a kill can cut the last line short
-                rows.append(json.loads(line))
+    for line in lines:
+        with contextlib.suppress(ValueError):  # a kill can cut the last line short
+            rows.append(json.loads(line))
     return rows
+
+
+class Tail:
+    """Follows a growing metrics.jsonl, and reads each row once."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.path, self.inode, self.offset, self.last_line = run_dir / "metrics.jsonl", 0, 0, b""
+
+    def read(self) -> tuple[list[Row], bool]:
+        """Return the new rows, and whether they start over because the file has been rewritten."""
+        try:
+            file = self.path.open("rb")
+        except FileNotFoundError:
+            return [], False
+        with file:
+            inode = os.fstat(file.fileno()).st_ino
+            file.seek(self.offset - len(self.last_line))
+            if is_new := inode != self.inode or file.read(len(self.last_line)) != self.last_line:
+                self.inode, self.offset, self.last_line = inode, file.seek(0), b""
+            lines = [line + b"\n" for line in file.read().split(b"\n")[:-1]]  # the whole ones
+        if lines:
+            self.offset, self.last_line = self.offset + sum(map(len, lines)), lines[-1]
+        return _parsed(lines), is_new
 
 
 class Curves:
     def __init__(self, run_dir: Path, is_writer: bool = True) -> None:
+        self.on_write: Callable[[], None] = lambda: None
         self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
         self.writer_pid = os.getpid() if is_writer else None  # neither other ranks nor forks write
         self.events: Path | None = None
@@ -51,7 +81,8 @@ class Curves:
         if self.is_writer:
             for path in media.logged(self.run_dir):
                 if media.step_of(path) > step:
-                    path.unlink()
+                    with files.writing(path):
+                        path.unlink()
             self._rewrite(rows)
 
     def _rewrite(self, rows: list[Row]) -> None:
@@ -80,6 +111,7 @@ class Curves:
         _append(self.path, (files.to_json(row) + "\n").encode())
         _append(self.events, _tensorboard_records([row], []))
         self.rows, self.last_step = self.rows + 1, row["step"]
+        self.on_write()
 
     def add_media(self, name: str, step: int, suffix: str, content: bytes) -> None:
         """Save an image or a text in media/, and show it in TensorBoard."""
@@ -99,10 +131,12 @@ class Curves:
         """Flush the curves to disk, so that a power cut cannot leave a checkpoint ahead of them."""
         with files.writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
+        self.on_write()
 
 
 def _append(path: Path, data: bytes) -> None:
     with files.writing(path), path.open("ab") as file:
+        locks.verify()  # we may have been suspended just before it was opened
         file.write(data)
 
 

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, RunError, refuse_newer
+from engine.storage import locks
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failed write, such as one to a full disk, into a message that names its cause."""
+    """Guard a write: the folder must still be ours, and a failure gets a message with its cause."""
+    locks.verify()
     try:
         yield
     except (OSError, RuntimeError) as error:
+        locks.verify()
         # torch.save hides the OSError behind a RuntimeError of its own.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
@@ -34,6 +37,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
+            locks.verify()
             partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

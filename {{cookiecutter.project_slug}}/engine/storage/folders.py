@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 import os
+import shlex
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine.config.layers import Layer, read_layers
+from engine.config import changes
+from engine.config.layers import Layer, merge, read_layers
 from engine.errors import InputError
 from engine.storage import files, locks
 
@@ -35,6 +38,10 @@ class Folder:
         record = self.record() | fields
         files.write_record(self.record_file, {"format_version": self.format_version} | record)
 
+    def owner(self) -> tuple[str | None, int | None]:
+        """Return the host and the process of the latest attempt."""
+        return (record := self.record()).get("host"), record.get("pid")
+
     def refuse_foreign(self) -> None:
         """Refuse a folder that holds other files than a run's or a sweep's."""
         if self.path.exists() and not self.path.is_dir():
@@ -58,28 +65,44 @@ class Folder:
             raise self._in_use()
 
     def _in_use(self) -> InputError:
-        record = self.record()
+        host, pid = self.owner()
         return InputError(
             f"{self.path} is in use: its {self.kind} is still running "
-            f"(pid {record.get('pid', '?')} on {record.get('host', '?')})."
+            f"(pid {pid or '?'} on {host or '?'})."
         )
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
         """Hold the folder's lock. The wait lets a process that is just now dying let go."""
         self.refuse_foreign()
-        try:
-            acquired = locks.acquire(self.lock_file, wait_seconds=0.5)
-        except OSError as error:
-            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
-        if not acquired:
-            raise self._in_use()
-        try:
-            for partial in self.path.glob(".*.partial"):  # left by a killed `atomic_write`
-                partial.unlink()
+        locks.verify()
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self.lock_file.open("ab").close()
+                stack.enter_context(locks.pinned(self.lock_file))
+                if not locks.acquire(self.lock_file, wait_seconds=0.5):
+                    raise self._in_use()
+            except OSError as error:
+                raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
+            stack.callback(locks.release, self.lock_file)
+            with files.writing(self.path):
+                for partial in self.path.glob(".*.partial"):  # left by a killed write
+                    shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
             yield
-        finally:
-            locks.release(self.lock_file)
+
+    def clear(self, keeping_folder: bool) -> None:
+        """Take back all that a command has written, after a mistake that it found at its start."""
+        with files.writing(self.path):
+            for path in self.path.iterdir():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if not keeping_folder:
+                self.path.rmdir()
+
+    def saved_code(self) -> Path | None:
+        """Return the copy of the code that it last ran, if it has one."""
+        name = self.record().get("code")
+        return copy.resolve() if name and (copy := self.path / name).is_dir() else None
 
     def save_originals(self, originals: Mapping[Path, bytes]) -> None:
         """Copy the YAML files. They keep their relative places, so `base:` still holds."""
@@ -108,6 +131,26 @@ class RunFolder(Folder):
     @property
     def log_file(self) -> Path:
         return self.path / "train.log"
+
+    def write_config(self, text: str) -> None:
+        """Write config.yaml, and the hidden twin by which an edit of it is noticed."""
+        with files.writing(self.path):
+            (self.path / ".config.yaml").unlink(
+                missing_ok=True
+            )  # a kill must not look like an edit
+        files.write_text(self.config_file, text)
+        files.write_text(self.path / ".config.yaml", text)
+
+    def config_edits(self) -> str:
+        """Describe how config.yaml's values have been edited, if they have."""
+        twin = self.path / ".config.yaml"
+        if not twin.exists() or twin.read_bytes() == self.config_file.read_bytes():
+            return ""
+        old, new = (merge(read_layers(path)[0], []).data() for path in (twin, self.config_file))
+        lines = [f"  {key}: {a} -> {b}" for key, (a, b) in changes.diff(old, new).items()]
+        undo = shlex.join(["cp", str(twin), str(self.config_file)])
+        advice = f"Undo that with: {undo}\nThen give any change as KEY=VALUE, or start a new run."
+        return "\n".join([f"{self.config_file} has been edited:", *lines, advice]) if lines else ""
 
     def saved_layers(self) -> list[Layer]:
         if is_sweep(self.path):
@@ -148,4 +191,4 @@ def new_folder(parent: Path, label: str) -> Path:
     except OSError as error:
         message = f"output_dir: cannot make a folder in {parent}: {error.strerror}."
         raise InputError(message) from None
-    return path
+    return path.resolve()

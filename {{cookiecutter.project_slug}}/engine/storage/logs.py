@@ -6,6 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from engine.storage import files
 
 _LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks", "recipes")]
 
@@ -13,16 +16,15 @@ _LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks", "recipes")]
 class _Lines(logging.Handler):
     """Looks up sys.stderr for each line, because a progress bar replaces it while it shows."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, file: BinaryIO | None = None) -> None:
         super().__init__()
-        self.path = path
+        self.file = file
 
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
         with contextlib.suppress(OSError):  # a full disk or a closed terminal must not end a run
-            if self.path:
-                with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    print(text, file=file)
+            if self.file:
+                self.file.write(f"{text}\n".encode(errors="backslashreplace"))
             elif record.levelno < logging.CRITICAL:
                 print(text, file=sys.stderr, flush=True)
 
@@ -36,8 +38,9 @@ def log_to_stderr(level: int = logging.INFO) -> None:
 @contextlib.contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """Log to a file too. CRITICAL lines go there alone, since stderr gets those errors at exit."""
-    handler = _Lines(path)
-    is_stderr = path.exists() and os.path.samestat(path.stat(), os.fstat(2))  # as in a trial
+    with files.writing(path):
+        file = path.open("ab", buffering=0)  # it stays with its folder, wherever that is moved
+    handler, is_stderr = _Lines(file), os.path.sameopenfile(file.fileno(), 2)  # as in a trial
     for logger in [] if is_stderr else _LOGGERS:
         logger.addHandler(handler)
     try:
@@ -45,3 +48,4 @@ def log_to_file(path: Path) -> Iterator[None]:
     finally:
         for logger in _LOGGERS:
             logger.removeHandler(handler)
+        file.close()

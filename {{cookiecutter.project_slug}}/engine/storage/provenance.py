@@ -17,7 +17,7 @@ from engine.hardware import budget
 
 
 def provenance() -> dict[str, Any]:
-    commit, changes = _git("rev-parse", "HEAD"), _git("status", "--porcelain")
+    commit, changes = git("rev-parse", "HEAD"), git("status", "--porcelain")
     packages = {name: version for name, (version, _) in _installed().items()}
     return {
         "command": [Path(sys.executable).name, *sys.argv],
@@ -39,7 +39,7 @@ def requirements() -> str:
     return "\n".join([f"# Python {platform.python_version()}", *pins, ""])
 
 
-def _git(*arguments: str) -> str | None:
+def git(*arguments: str) -> str | None:
     command = ["git", "--no-optional-locks", *arguments]
     try:
         done = subprocess.run(command, cwd=PROJECT, capture_output=True, timeout=10, check=True)

@@ -8,6 +8,7 @@ from engine.storage.folders import RunFolder
 
 FAILURES = ("failed", "timeout", "oom")
 QUEUED = "its Slurm job has not started"  # the `error` of a run until then
+DATA_CHANGED = "The sweep's data has changed"  # so begins the `error` of a trial that finds that
 
 
 def queued(folder: RunFolder) -> None:
@@ -25,10 +26,15 @@ def completed(folder: RunFolder, metrics: dict[str, float], **fields: Any) -> No
 
 def ended(folder: RunFolder, status: str, error: str | None, **fields: Any) -> None:
     """Record any ending, if the disk allows. On a full one, the first error matters more."""
+    status = "interrupted" if has_other_data(error) else status  # through no fault of its own
     with contextlib.suppress(RunError):
         record, fields = folder.record(), fields | {"status": status, "error": error}
         if record | fields != record:
             folder.update(**fields)
+
+
+def has_other_data(error: str | None) -> bool:
+    return (error or "").startswith(DATA_CHANGED)
 
 
 def raised(folder: RunFolder, error: BaseException, **fields: Any) -> None:

@@ -48,7 +48,7 @@ class Display:
         if self.done_before < self.done < self.total:
             pace = (self.last_end - self.started) / (self.done - self.done_before)
             left = max(0, pace * (self.total - self.done) - (time.monotonic() - self.last_end))
-            text += f", ETA {datetime.timedelta(seconds=round(left))}"
+            text += f", ETA {datetime.timedelta(seconds=round(min(left, 1e13)))}"
         return text
 
     def ended(self, trial: Trial, retrying: bool) -> None:
@@ -73,7 +73,7 @@ class Display:
             table.add_row(*map(Text, cells), style="green")
         for each in running[:ROWS]:
             trial = each.request.trial
-            epoch, score = max(trial.curve(self.select.metric).items(), default=(None, None))
+            epoch, score = max(trial.outline(self.select.metric).items(), default=(None, None))
             state = each.state() + (f", epoch {epoch}" if epoch else "")
             cells = [str(trial.number), state, brief(score), described(trial.point)]
             table.add_row(*map(Text, cells))
@@ -85,9 +85,11 @@ class Display:
 def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
     if ranking:
         log.info(f"\nBest by {select.metric} ({select.mode}):")
+    is_mixed = len({trial.code for entry in ranking for trial in entry.trials}) > 1
     for entry in ranking[:ROWS]:
-        trial = entry.trials[0]
-        log.info(f"  trial {trial.number:<4} {entry!s:<8} {described(trial.point)}")
+        trial, copies = entry.trials[0], sorted({each.code or "unsaved" for each in entry.trials})
+        ran = f"  [{', '.join(copies)}]" if is_mixed else ""
+        log.info(f"  trial {trial.number:<4} {entry!s:<8} {described(trial.point)}{ran}")
 
 
 def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None:

@@ -5,13 +5,15 @@ import statistics
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from engine.config.sections import Select
 from engine.config.syntax import parse_value
 from engine.process import stop
 from engine.process.request import RunRequest
-from engine.storage.status import FAILURES
+from engine.storage import locks
+from engine.storage.status import FAILURES, has_other_data
 from engine.sweep.backends import base
 from engine.sweep.backends.base import Backend, RunningTrial, TrialRequest
 from engine.sweep.backends.capacity import Capacity
@@ -19,7 +21,7 @@ from engine.sweep.display import Display
 from engine.sweep.records import results
 from engine.sweep.records.trials import SweepFolder, Trial
 from engine.sweep.search.order import next_trial
-from engine.sweep.search.plan import Plan
+from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
 
 log = logging.getLogger(__name__)
@@ -40,15 +42,19 @@ class Driver:
     def __post_init__(self) -> None:
         plan, self.settings = self.plan, self.plan.settings
         self.seeds = len(plan.seeds)
-        numbers = [n for n in range(plan.trials) if plan.locate(n)[1] not in self.problems]
-        self.total = len(numbers)
+        left_out = set(self.problems)
+        self.total = plan.trials // len(plan.groups) * len(set(plan.groups) - left_out)
         self.trials = self.folder.trials()
         for trial in self.trials.values():
             if self.retry_failed and trial.status in FAILURES:
                 trial.failures = 0
                 if not trial.has_progress():  # it starts over, with the task's defaults of today
+                    locks.verify()
                     trial.folder.config_file.unlink(missing_ok=True)
-        self.waiting = deque(n for n in numbers if not self.is_settled(n))
+        numbers = (n for n in range(plan.trials) if plan.locate(n)[1] not in left_out)
+        self.later = (n for n in numbers if not self.is_settled(n))  # there may be billions
+        self.waiting = deque(islice(self.later, max(self.trials, default=0) + MAX_GRID))
+        self.other_data = ""  # what a trial has said, once the data has changed
         self.running: list[RunningTrial] = []
         self.failed_now: list[Trial] = []
         self.next_write = 0.0
@@ -59,10 +65,10 @@ class Driver:
                 self.tell_study(number)
 
     def run(self, backend: Backend) -> None:
-        display = Display(self.total, self.total - len(self.waiting), self.select)
+        display = Display(self.total, self.settled(), self.select)
         with stop.deferred(), stop.on_second(lambda _: backend.abort()), display:
             self.work_off(backend, display)
-            if not self.waiting and not stop.requested():
+            if not (self.waiting or stop.requested() or self.other_data):
                 best = [entry.trials[0] for entry in self.winners.values()]
                 self.waiting += [trial.number for trial in best if not trial.folder.is_finished()]
                 if self.waiting:
@@ -80,6 +86,7 @@ class Driver:
             while self.may_start() and self.capacity.has_room(len(self.running)):
                 number = next_trial(self.plan, self.waiting, self.trials, self.capacity.parallel)
                 self.waiting.remove(number)
+                self.waiting.extend(islice(self.later, 1))
                 self.running.append(self.start(backend, number))
             if not self.running or (stop.requested() and backend.leave(self.running)):
                 break
@@ -88,6 +95,7 @@ class Driver:
                 self.write_results()
             display.show(self.running, lambda: [] if self.plan.group_key else self.ranking())
             backend.supervise(self.running)
+            locks.verify()
             if self.settings.pruner:
                 self.prune()
             for each in [each for each in self.running if each.has_ended()]:
@@ -97,7 +105,8 @@ class Driver:
         self.write_results()
 
     def may_start(self) -> bool:
-        return bool(self.waiting) and not stop.requested() and not self.has_given_up()
+        is_halted = stop.requested() or self.other_data or self.has_given_up()
+        return bool(self.waiting) and not is_halted
 
     def has_given_up(self) -> bool:
         """Tell whether too many trials have failed and none completed. Each group gets a try."""
@@ -106,6 +115,9 @@ class Driver:
         return len(self.failed_now) >= enough and not any(
             trial.status == "completed" for trial in self.trials.values()
         )
+
+    def settled(self) -> int:
+        return sum(map(self.is_settled, self.trials))
 
     def is_settled(self, number: int) -> bool:
         trial = self.trials.get(number)
@@ -137,12 +149,15 @@ class Driver:
             trial = each.request.trial
             study = self.samplers[trial.group(self.plan.group_key)].study
             if study and trial.status == "running" and not each.has_ended():
-                curve = trial.curve(self.select.metric) if trial.has_logged_more() else {}
-                if curve and study.should_prune(curve):
+                curve = trial.outline(self.select.metric)
+                is_news, trial.judged = curve != trial.judged, curve
+                if curve and is_news and study.should_prune(curve):
                     each.end("pruned", f"behind the median {self.select.metric} at {max(curve)}")
 
     def conclude(self, ended: RunningTrial, display: Display) -> None:
         trial, problem = ended.request.trial, ended.conclude()
+        if problem and has_other_data(problem):
+            self.other_data = problem
         if isinstance(ended.request, base.FinishRequest):
             if not trial.folder.is_finished():
                 group = trial.group(self.plan.group_key)

@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +20,13 @@ from engine.process.calls import call
 from engine.process.launcher import Launcher
 from engine.process.request import RunRequest, SweepCheck
 from engine.slurm import submit
-from engine.storage import files, folders, status
+from engine.storage import code, files, folders, status
+from engine.storage.scratch import temporary_folder
 from engine.sweep.backends import base, capacity, local, slurm
 from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
 from engine.sweep.records.trials import SweepFolder, Trial, shown
-from engine.sweep.search.plan import Plan
+from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
 
 log = logging.getLogger(__name__)
@@ -48,34 +50,36 @@ def sweep(
             for trial in trials:  # the last driver's supervisor may still be ending some
                 if trial.status == "running" and not on_slurm:
                     trial.folder.refuse_live(wait_seconds=10)
-        elif folder:
-            folder.refuse_foreign()
+        else:
+            folder = stack.enter_context(_new_sweep(folder, plan))
+        copy = code.save(folder.path, request.sources)
         preload = [*entry_points.TRIAL_IMPORTS, task_module(plan.config.task)]
-        launcher = stack.enter_context(Launcher(preload if plan.settings.start == "fork" else ()))
+        launcher = Launcher(preload if plan.settings.start == "fork" else (), copy)
+        stack.enter_context(launcher)
         plan, checked = _check(launcher, plan, earlier, dry=False)
         skipped = checked.skipped
         for group, reason in skipped.items():
             log.warning(f"{plan.group_key}={shown(group)} is left out: {reason}")
         groups = [group for group in plan.groups if group not in skipped]
-        data_mb, data = _try_data(launcher, plan, groups[0], earlier)
+        data_mb, first_data = _try_data(launcher, plan, groups[0], earlier, bool(checked.checksum))
         total = plan.trials // len(plan.groups) * len(groups)
         backend: base.Backend = local.LocalBackend(launcher, plan.settings)
-        backend = slurm.SlurmBackend(plan.config) if on_slurm else backend
+        backend = slurm.SlurmBackend(plan.config, copy) if on_slurm else backend
         room = capacity.divide(plan.settings, total, checked, data_mb)
 
-        label = f"{plan.config.task}-sweep"
-        folder = folder or SweepFolder(folders.new_folder(plan.config.output_dir, label))
         if not saved:
-            stack.enter_context(folder.owned())
-            if folder.record():
-                raise InputError(f"Another sweep has just taken {folder.path}.")
             folder.save_originals(request.originals)
+        if not earlier:  # no trial has learned from the data that these describe
+            shutil.rmtree(folder.path / "fingerprints", ignore_errors=True)
         log.info(f"Sweeping in {folder.path}.")
         record = {"host": platform.node(), "pid": os.getpid(), "select": dict(checked.select)}
-        record |= {"first_config": checked.first_config, "data": data, "checksum": checked.checksum}
+        record |= {"first_config": checked.first_config, "checksum": checked.checksum}
+        record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
+        record |= {"code": copy.name, "git": request.provenance["git"]}
         folder.update(**record, skipped=skipped, **plan.to_record())
-        request = replace(request, layers=plan.layers, originals=folder.originals())
+        request = replace(request, layers=plan.layers, originals=folder.originals(), sources={})
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)
+        request = replace(request, first_data=first_data)
         driver = Driver(folder, plan, checked.select, room, request, dict(skipped), retry_failed)
         driver.run(backend)
 
@@ -89,6 +93,29 @@ def sweep(
             stop.check()
         call(launcher, entry_points.WRITE_REPORT, folder.path)
         return _outcome(driver, resume)
+
+
+@contextlib.contextmanager
+def _new_sweep(folder: SweepFolder | None, plan: Plan) -> Iterator[SweepFolder]:
+    """Own a new sweep's folder, and remove it again if the checks fail."""
+    place = folder.path if folder else plan.config.output_dir.resolve() / "new"
+    missing = [path for path in place.parents if not path.exists()]
+    existed = bool(folder) and place.exists()
+    label = f"{plan.config.task}-sweep"
+    folder = folder or SweepFolder(folders.new_folder(plan.config.output_dir, label))
+    with folder.owned():
+        if folder.record():
+            raise InputError(f"Another sweep has just taken {folder.path}.")
+        for copy in code.copies(folder.path):  # of a start that was killed
+            shutil.rmtree(copy)
+        try:
+            yield folder
+        finally:
+            if not folder.record():
+                folder.clear(keeping_folder=existed)
+                with contextlib.suppress(OSError):
+                    for parent in missing:
+                        parent.rmdir()
 
 
 def _continuing(
@@ -121,25 +148,33 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
         raise RunError(f"Importing or preparing tasks/{plan.config.task} failed. {error}") from None
 
 
-def _try_data(launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any]) -> Any:
+def _try_data(
+    launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any], has_checksum: bool
+) -> Any:
     point = plan.in_group(group, next(plan.corners()))
-    layers, data = [*plan.layers, *plan.overrides(point)], earlier.get("data", {})
+    arguments = [*plan.layers, *plan.overrides(point)], earlier.get("data", {}), has_checksum
     try:
-        return call(launcher, entry_points.TRY_DATA, layers, data, timeout=plan.settings.timeout)
+        return call(launcher, entry_points.TRY_DATA, *arguments, timeout=plan.settings.timeout)
     except InputError:
         raise
     except Exception:  # the first trial will meet it too, and record it properly
-        return 0.0, data
+        return 0.0, {}
 
 
 def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     trials = [driver.trials[number] for number in sorted(driver.trials)]
     failed = [trial for trial in trials if trial.status in status.FAILURES]
+    if driver.other_data:
+        raise InputError(
+            f"{driver.other_data}\nNo further trial was started, since its score would not compare."
+            f" Start a new sweep, or put the data back and go on with: {resume}"
+        )
     if all(trial.status == "interrupted" for trial in trials):
         raise RunError(f"Every trial was stopped from outside. To finish them: {resume}")
     if not any(trial.status == "completed" for trial in trials):
         first = (failed or trials)[0]
-        left = f"{len(driver.waiting)} were not started (sweep.give_up_after). To go on: {resume}\n"
+        unstarted = driver.total - driver.settled()
+        left = f"{unstarted} were not started (sweep.give_up_after). To go on: {resume}\n"
         raise RunError(
             f"{len(failed)} trial(s) failed and none completed. Trial {first.number}: {first.error}"
             f"\nThe end of {first.folder.log_file}:\n{files.tail(first.folder.log_file, 25)}\n"
@@ -152,6 +187,8 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     for group, entry in driver.winners.items():
         if not entry.trials[0].folder.is_finished():
             log.warning(f"{driver.problems.get(group, 'No final model')}\nTo try again: {resume}")
+    if len({trial.code for trial in trials if trial.status == "completed"}) > 1:
+        log.warning("The trials ran different code. The code column of results.csv says which.")
     if not driver.winners:
         log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")
     key, path = driver.plan.group_key, driver.folder.path
@@ -171,17 +208,20 @@ def _summary(driver: Driver, group: str) -> dict[str, Any] | None:
     return {"run": str(trial.folder.path), "point": point, **scores}
 
 
-def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
+def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) -> Iterator[str]:
     """Validate as a sweep does, and yield a line for each trial, for --dry-run."""
     trials = folder.trials() if folder else {}
     earlier: dict[str, Any] = {}
     if folder and folder.record():
         plan, earlier = _continuing(folder, plan, list(trials.values()))
-    with Launcher() as launcher:
+    with (
+        temporary_folder() as scratch,
+        Launcher((), code.save(scratch, request.sources)) as launcher,
+    ):
         plan, _ = _check(launcher, plan, earlier, dry=True)
     known = {number // len(plan.seeds): trial.point for number, trial in trials.items()}
     samplers = samplers_for(plan, trials.values(), None)
-    for number in range(plan.trials):
+    for number in range(min(plan.trials, MAX_GRID)):
         index, group, seed = plan.locate(number)
         if (slot := number // len(plan.seeds)) not in known and plan.settings.sampler != "tpe":
             known[slot] = plan.in_group(group, samplers[group].point(index))
@@ -189,10 +229,12 @@ def planned_trials(plan: Plan, folder: SweepFolder | None) -> Iterator[str]:
         if slot not in known:
             words += [f"{plan.sources[key].text} (TPE's choice)" for key in plan.dimensions]
         yield " ".join([f"trial {number}:", *words, *([] if seed is None else [f"seed={seed}"])])
+    if plan.trials > MAX_GRID:
+        yield f"and {plan.trials - MAX_GRID:,} more"
 
 
 def existing(path: Path) -> SweepFolder:
     if not folders.is_sweep(path):
         hint = " It is a run: use train.py --resume." if (path / "run.json").exists() else ""
         raise InputError(f"{path} is not a sweep folder: it has no sweep.json.{hint}")
-    return SweepFolder(path.absolute())
+    return SweepFolder(path.resolve())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from engine.errors import InputError
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
 from engine.training.data import feeds, fingerprint, stream_feed
@@ -30,7 +31,10 @@ def assemble(task: SupervisedHooks, run: TrainingRun, saved: dict[str, Any]) -> 
     attach(task, run)
     checks.check_hooks(task, run.placement.strategy)
     datasets, device = Datasets(task), torch.device(run.device)
-    sums = fingerprint.recognise(datasets, saved.get("data", {}))
+    sums = fingerprint.recognise(datasets, {})
+    if run.on_data:
+        run.on_data(sums)
+    fingerprint.refuse_other_data(sums, saved.get("data", {}))
     task.info = saved.get("info", task.info)
     checks.check_task(datasets)
     model, kept_in_eval = new_model(datasets, saved.get("model"), run.dir)
@@ -44,5 +48,7 @@ def assemble(task: SupervisedHooks, run: TrainingRun, saved: dict[str, Any]) -> 
     if task.config.hardware.channels_last:
         model.to(memory_format=torch.channels_last)
     stepper = Stepper(task, model, run, feed.steps_per_epoch)
+    if stepper.schedule.has_plateau() and not datasets.has_validation:
+        raise InputError('ReduceLROnPlateau goes by validation, and load_data() gave no "val" set.')
     evaluator = Evaluator(task, model, kept_in_eval, stepper.weighting)
     return Parts(feed, sums, model, stepper, evaluator)

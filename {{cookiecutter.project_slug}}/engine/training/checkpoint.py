@@ -6,7 +6,7 @@ import logging
 import pickle
 import re
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -32,6 +32,10 @@ _HARMLESS += [
 ]
 
 
+class Damaged(InputError):
+    """Says that a checkpoint is not as it was written."""
+
+
 def save(path: Path, state: dict[str, Any]) -> None:
     """Write a checkpoint, which replaces the old one only once it is whole."""
     state = {key: portable(value, f"{path.name}: {key}") for key, value in state.items()}
@@ -39,16 +43,24 @@ def save(path: Path, state: dict[str, Any]) -> None:
         torch.save({"format_version": FORMAT_VERSION, **state}, file)
 
 
-def portable(value: Any, name: str) -> Any:
-    """Return `value` in a form that plain `torch.load` opens on any machine, or refuse it."""
+def portable(value: Any, name: str, is_state: bool = False) -> Any:
+    """Return `value` in a form that plain `torch.load` opens on any machine, or refuse it.
+
+    A defaultdict becomes a plain dict, which will not do where it `is_state` to continue from.
+    """
     if type(value) in (int, float, bool, str, type(None)):
         return value
     if isinstance(value, Tensor):
         return value.cpu().contiguous() if value.layout == torch.strided else value.cpu()
     if type(value) in (list, tuple):
-        return type(value)(portable(item, f"{name}[{n}]") for n, item in enumerate(value))
+        return type(value)(portable(v, f"{name}[{n}]", is_state) for n, v in enumerate(value))
+    if is_state and isinstance(value, defaultdict):
+        raise InputError(f"{name} is a defaultdict, which a checkpoint cannot hold. Give dict(it).")
     if isinstance(value, dict):
-        items = {_loadable(k, name): portable(v, f"{name}[{k!r}]") for k, v in value.items()}
+        items = {
+            _loadable(k, name): portable(v, f"{name}[{k!r}]", is_state) for k, v in value.items()
+        }
+        items = type(value)(items) if type(value) in (Counter, OrderedDict) else items
         if hasattr(value, "_metadata"):  # a state dict, with the versions of its modules
             vars(items := OrderedDict(items)).update(_metadata=value._metadata)
         return items
@@ -114,7 +126,7 @@ def load(path: Path) -> dict[str, Any]:
                 f"{path} holds a Python object ({name}), and loading that could run code. If you "
                 "trust the file, allow it with torch.serialization.add_safe_globals in the task."
             ) from None
-        raise InputError(
+        raise Damaged(
             f"{path} is damaged ({str(error).partition(chr(10))[0]}). Restore it from a copy, or "
             "start a new run; train.init_from can take the weights of a checkpoint that is whole."
         ) from None

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from engine.training.losses import is_finite
+
 log = logging.getLogger(__name__)
 
 
@@ -21,8 +23,9 @@ class MovingAverage:
         self.average: dict[str, Tensor] = {}  # it begins as the weights after the first step
         # Counters and masks that hold infinity are not averaged. Their present values serve.
         weights = model.state_dict().items() if decay else ()
-        floats = {k: v for k, v in weights if isinstance(v, Tensor) and v.is_floating_point()}
-        self.names = {k for k, v in floats.items() if not v.is_sparse and v.isfinite().all()}
+        tensors = {k: v for k, v in weights if isinstance(v, Tensor) and not v.is_sparse}
+        floats = {k: v for k, v in tensors.items() if v.is_floating_point() or v.is_complex()}
+        self.names = {k for k, v in floats.items() if is_finite(v)}
         if decay and total_steps and (share := decay**total_steps) > 0.05:
             log.warning(
                 f"After this run's {total_steps:,} steps, {share:.0%} of the average is still the "

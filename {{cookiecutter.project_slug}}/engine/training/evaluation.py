@@ -133,7 +133,7 @@ def _own_batches(loader: Loader, split: str) -> Iterator[tuple[int, Batch | None
         for batch, (_, place) in loader.stream(reader, workers=0):
             yield place.used - (batch.size if batch else 0), batch
     else:
-        own = evaluation_order(datasets.task, datasets.size(split), split)[ranks.rank()]
+        own = evaluation_order(datasets.task, datasets.size(split), split)
         yield from zip((int(indices.rows[0]) for indices in own), loader.load(own), strict=True)
 
 

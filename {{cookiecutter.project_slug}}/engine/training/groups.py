@@ -66,14 +66,14 @@ class Groups:
         return {l2: members for l2, members in found.items() if l2}
 
     @contextlib.contextmanager
-    def frozen(self, epoch: int) -> Iterator[None]:
-        """Hold the groups that are frozen in this epoch still, for the length of the block."""
+    def frozen(self, epoch: int) -> Iterator[set[nn.Parameter]]:
+        """Hold the groups that are frozen in this epoch still, and give their parameters."""
         names = [k for k, g in self.config.groups.items() if g.frozen or epoch < g.frozen_epochs]
         parameters = [p for name in names for p in self.members[name] if p.requires_grad]
         norms = [m for m, name in self.norms.items() if name in names and m.training]
         try:
             _set_learning(parameters, norms, False)
-            yield
+            yield {p for name in names for p in self.members[name]}
         finally:
             _set_learning(parameters, norms, True)
 

@@ -98,7 +98,7 @@ class Trainer:
         self.stepper.losses.read()  # ends the run here if a loss was not finite
         is_time = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
         scores = self._validate() if is_time and self.feed.datasets.has_validation else {}
-        tested = {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}
+        tested = _take_test_scores(scores)
         metrics = self.stepper.losses.take_epoch() | scores
         row = metrics | self._training_row() | self.feed.timings
         if not self.feed.datasets.has_validation or (is_time and self._is_new_best(scores)):
@@ -151,6 +151,8 @@ class Trainer:
         if not self.at.best:
             metric = self.config.select.metric
             raise RunError(f"{metric} was never finite, so no model is the best.")
+        if not ranks.gather((self.run.dir / "best.pt").exists())[0]:
+            self._replace_lost_best()
         metrics: dict[str, float] = self.at.best["metrics"]
         if self.feed.datasets.has_validation:
             log.info(f"The best model is that of epoch {self.at.best['epoch']}.")
@@ -164,9 +166,22 @@ class Trainer:
         attach(self.task, replace(self.run, at=position_in(best)))  # as evaluate.py will have it
         return metrics | self.evaluator.score(self.feed.loader, "test")
 
+    def _replace_lost_best(self) -> None:
+        at, scores = self.at, self._validate() if self.feed.datasets.has_validation else {}
+        self.run.note_inexact("The last model takes the place of the lost best.pt")
+        at.best_test = _take_test_scores(scores)
+        at.best = {"epoch": at.epoch, "step": at.step, "metrics": scores}
+        self.saver.save_last()
+        self.saver.save_if_best()
+
     def _training_row(self) -> dict[str, float]:
         recent = self.stepper.losses.take_mean("recent")
         return ({} if math.isnan(recent) else {"train/recent_loss": recent}) | self.stepper.curves()
 
     def _log(self, row: dict[str, float]) -> None:
         self.run.curves.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
+
+
+def _take_test_scores(scores: dict[str, float]) -> dict[str, float]:
+    """Remove and return those that a task's own `score` gave early, so that they stay unseen."""
+    return {name: scores.pop(name) for name in list(scores) if name.startswith("test/")}

@@ -60,7 +60,8 @@ class Weighting:
                 f"{place} has a part {min(taken)}, which is a curve of ours. Rename it."
             )
         device = given["loss"].device
-        return {k: self._mean(torch.as_tensor(v, device=device), count) for k, v in given.items()}
+        parts = {k: torch.as_tensor(v, device=device) for k, v in given.items() if v is not None}
+        return {name: self._mean(part, count) for name, part in parts.items()}
 
     def _mean(self, loss: Tensor, count: float) -> Tensor:
         """Padding adds zeros to an unreduced loss, and does not count."""
@@ -131,6 +132,12 @@ class LossMeter:
         means = {"train/loss": self.take_mean("epoch")}
         parts = [key for key in self.sums if key.startswith("part ")]
         return means | {f"train/{key.removeprefix('part ')}": self.take_mean(key) for key in parts}
+
+
+def is_finite(values: Tensor) -> bool:
+    """Tell whether all values are finite. `isfinite` would take twice their memory for that."""
+    largest = torch.linalg.vector_norm(values.detach(), math.inf) if values.numel() else 0.0
+    return math.isfinite(largest)
 
 
 def diverged(what: str) -> RunError:

@@ -107,7 +107,8 @@ def sparse_tables(model: nn.Module) -> set[Any]:
 
 def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
     """Return every parameter that the optimizers update."""
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    found = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    return list(dict.fromkeys(found)) if optimizers[1:] else found
 
 
 def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from engine.config import changes
-from engine.errors import InputError
+from engine.errors import InputError, listed
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import optimizers
@@ -33,6 +33,8 @@ def build_optimizers(task: SupervisedHooks, model: nn.Module, groups: Groups) ->
     place = f"tasks/{task.config.task}: build_optimizer()"
     if not built or not all(isinstance(each, Optimizer) for each in built.values()):
         raise InputError(f"{place} must give an optimizer, or a dict of them. Or rename your own.")
+    if any(isinstance(each, LBFGS) for each in built.values()):
+        raise InputError(f"{place}: LBFGS needs a closure, which the shared loop does not give.")
     updated = set(optimizers.parameters_of(*built.values()))
     if not updated <= set(model.parameters()):
         raise InputError(
@@ -40,8 +42,7 @@ def build_optimizers(task: SupervisedHooks, model: nn.Module, groups: Groups) ->
             "it is moved, saved and shared between ranks."
         )
     if left := [n for n, p in model.named_parameters() if p.requires_grad and p not in updated]:
-        more = f" and {len(left) - 8} more" if left[8:] else ""
-        log.warning(f"{place} leaves out {', '.join(left[:8])}{more}, which will not learn.")
+        log.warning(f"{place} leaves out {listed(left)}, which will not learn.")
 
     # The step applies these with any optimizer.
     read |= {"l2", "match", "frozen", "frozen_epochs"}

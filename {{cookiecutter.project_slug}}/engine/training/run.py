@@ -1,13 +1,13 @@
 """The `Run` that a task is given, and how far its training has come."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
-from engine.storage import media
+from engine.storage import locks, media
 from engine.storage.curves import Curves
 from engine.storage.folders import RunFolder
 from engine.task.base import Run
@@ -39,6 +39,12 @@ class TrainingRun(Run):
     curves: Curves
     notes: RunFolder | None = None  # whose run.json takes the notes below; only rank 0 has it
     at: Position = field(default_factory=Position)
+    on_data: Callable[[Any], None] | None = None  # compares the data's fingerprint with a sweep's
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "dir":  # the task may be about to write there by itself
+            locks.verify()
+        return object.__getattribute__(self, name)
 
     @property
     def step(self) -> int:
@@ -55,8 +61,8 @@ class TrainingRun(Run):
         """The steps of the whole run."""
         if self.at.total_steps is None:
             raise InputError(
-                "A SupervisedTask knows its total steps once build_model() has run. With a stream "
-                "of unknown length, that also takes train.steps_per_epoch."
+                "run.total_steps is known only after build_model() and the first sample_order(). "
+                "With a stream of unknown length, it also takes train.steps_per_epoch."
             )
         self.at.uses_total_steps = True
         return self.at.total_steps

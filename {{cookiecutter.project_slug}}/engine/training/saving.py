@@ -6,6 +6,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from engine.storage import files
 from engine.storage.curves import read_rows
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
@@ -13,7 +14,7 @@ from engine.training import checkpoint, modes
 from engine.training.assembly import Parts
 from engine.training.devices import ranks
 from engine.training.ema import MovingAverage
-from engine.training.losses import diverged
+from engine.training.losses import diverged, is_finite
 from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Saver:
         self.resumed_with: dict[str, Any] | None = None  # the piece size, until it changes
         self.has_state = defines(task, "state_dict")
         if self.has_state:
-            checkpoint.portable(task.state_dict(), f"tasks/{task.config.task}: state_dict()")
+            checkpoint.portable(task.state_dict(), f"tasks/{task.config.task}: state_dict()", True)
 
     def is_due(self) -> bool:
         """Tell whether last.pt is to be written within the epoch."""
@@ -43,7 +44,7 @@ class Saver:
     def save_last(self) -> None:
         """Write all that a resume needs, unless training has diverged."""
         self.stepper.losses.read()
-        if not all(p.isfinite().all() for p in self.model.parameters() if p.requires_grad):
+        if not all(is_finite(p) for p in self.model.parameters() if p.requires_grad):
             raise diverged(f"The weights are not finite after step {self.at.step}")
         self.note_choices()
         state = self.feed.state_dict()  # a stream gathers it from all ranks
@@ -100,11 +101,26 @@ class Saver:
         is_as_scored = at.pending_metrics is not None or not defines(self.task, "after_validation")
         if at.best.get("step") == at.step and is_as_scored:
             self.save_if_best()
-        elif at.best and ranks.rank() == 0:
-            checkpoint.load(self.run.dir / "best.pt")  # if it is damaged, say so before training
+        elif at.best and ranks.rank() == 0 and self.feed.datasets.has_validation:
+            self._set_aside_damaged_best()
         if was_shorter and at.uses_total_steps:
             self.run.note_inexact("The task went by total_steps, which has changed")
         rows = read_rows(self.run.dir)[: saved.get("curve_rows")]
         if "curve_rows" not in saved:  # an epoch's row (train/loss) needs the whole epoch
             rows = [r for r in rows if r[k := "epoch" if "train/loss" in r else "step"] <= saved[k]]
         self.run.curves.rewind(rows, at.step)
+
+    def _set_aside_damaged_best(self) -> None:
+        """Training needs only last.pt, and a later epoch may well be the best."""
+        best = self.run.dir / "best.pt"
+        try:
+            if best.exists():
+                checkpoint.load(best)
+                return
+        except checkpoint.Damaged:
+            with files.writing(best):
+                best.replace(best.with_suffix(".pt.damaged"))
+        log.warning(
+            f"best.pt is damaged or missing, so epoch {self.at.best['epoch']}'s model is lost. "
+            "Unless a later one is better, the last model will take its place."
+        )

@@ -1,17 +1,20 @@
 """The learning rate of each step: the `schedule` section's, or that of the task's schedulers."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Optimizer, Rprop
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from engine.config.sections import Config, Decay, TimedSchedule
 from engine.errors import InputError
 from engine.task.base import Run, defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import checkpoint, overrides
+
+log = logging.getLogger(__name__)
 
 
 class RateFactor:
@@ -67,6 +70,9 @@ class Schedule:
         self.scaled = (
             [] if is_flat else [v for k, v in optimizers.items() if k not in self.schedulers]
         )
+        if any(isinstance(each, Rprop) for each in self.scaled):
+            raise InputError("Rprop adapts its own step sizes, so no schedule can change them.")
+        self.ended: set[str] = set()  # the schedulers that have run out
         self.rates: list[Any] = []  # of each group, in the latest step
 
     def start_step(self, step: int, epoch: int) -> None:
@@ -77,10 +83,21 @@ class Schedule:
                 group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
         self.rates = [g.get("lr") for each in self.optimizers.values() for g in each.param_groups]
 
+    def has_plateau(self) -> bool:
+        """Tell whether a scheduler of the task's goes by validation."""
+        return any(isinstance(each, ReduceLROnPlateau) for each in self.schedulers.values())
+
     def updated(self, name: str) -> None:
         """Step the task's scheduler for an optimizer that has just made an update."""
-        if name in self.schedulers and not isinstance(self.schedulers[name], ReduceLROnPlateau):
-            self.schedulers[name].step()
+        scheduler = self.schedulers.get(name)
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
+            if name not in self.ended:  # a further step would raise
+                log.warning(
+                    "There are more updates than OneCycleLR has steps. Its last rate stays."
+                )
+            self.ended.add(name)
+        elif scheduler and not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
 
     def validated(self, score: float, validations_since_best: int) -> None:
         """Reduce the rates if a plateau has lasted long enough."""

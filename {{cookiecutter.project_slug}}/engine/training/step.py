@@ -55,12 +55,13 @@ class Stepper:
         self.snapshots = defaultdict[str | None, Snapshot](lambda: Snapshot(task, model))
         self.has_l2 = bool(self.groups.penalised(model.parameters()))
         self.updates = 0  # so far in this step
+        self.frozen: set[nn.Parameter] = set()  # by `optim.groups`, in this step
 
     def step(self, batches: Sequence[Batch]) -> None:
         """Take the step at the run's position, and note its losses in `self.losses`."""
         self.weighting.warn_of_uncounted_padding(batches[0])
         self.schedule.start_step(self.at.step, self.at.epoch)
-        with self.groups.frozen(self.at.epoch):
+        with self.groups.frozen(self.at.epoch) as self.frozen:
             self._train_step(partial(self._update, batches))
 
     def _train_step(self, update: Callable[[LossFunction, str | None], Tensor]) -> None:
@@ -77,6 +78,7 @@ class Stepper:
         """Compute the gradients of one loss, and have the optimizers of that name apply them."""
         chosen = self._optimizers_named(name)
         parameters = optimizers.parameters_of(*chosen.values())
+        parameters = [p for p in parameters if p not in self.frozen] if self.frozen else parameters
         samples = sum([batch.global_size for batch in batches])
         compute = partial(self._compute_gradients, loss_fn, parameters, samples)
         if ranks.world_size() > 1:  # no rank can retry alone, so lack of memory ends the run
@@ -127,6 +129,8 @@ class Stepper:
             given = loss_fn(self.wrapped.module_for(piece.size), inputs, targets)
         losses = self.weighting.means(self.wrapped.mean_over_dp_gpus(given), count)
         loss = losses["loss"]
+        if self.frozen and not loss.requires_grad:  # all that it depends on is frozen for now
+            loss = loss.detach().requires_grad_()
         if not count:  # such a loss may be NaN, yet DDP needs a backward pass from every rank
             with optimizers.discarding_new_gradients(list(self.model.parameters())):
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
@@ -140,6 +144,8 @@ class Stepper:
         }
 
     def _apply_gradients(self, chosen: dict[str, Any], parameters: list[nn.Parameter]) -> None:
+        for parameter in self.frozen:  # a GAN's step may have set their `requires_grad` again
+            parameter.grad = None
         if self.scaler:
             for optimizer in chosen.values():
                 self.scaler.unscale_(optimizer)

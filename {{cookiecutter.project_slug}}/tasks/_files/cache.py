@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import linecache
 import logging
 import zlib
 from collections.abc import Callable, Iterable
@@ -28,7 +29,9 @@ def cached(
     """
     sources = list(sources)
     path = FOLDER / f"{hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:24]}.pt"
-    stamp = [*map(_stamp, sources), *(zlib.crc32(file.read_bytes()) for file in code)]
+    # linecache has the code that is running, which in a sweep may be a saved copy.
+    texts = ("".join(linecache.getlines(str(file))).encode() for file in code)
+    stamp = [*map(_stamp, sources), *map(zlib.crc32, texts)]
     with contextlib.suppress(Exception):  # missing or damaged
         if (found := _load(path))["stamp"] == stamp:
             return found

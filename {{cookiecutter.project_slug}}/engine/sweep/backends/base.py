@@ -25,10 +25,12 @@ class TrialRequest:
         return self.trial.folder.record().get("status") == "completed"
 
     def has_result(self) -> bool:
-        return self.trial.folder.record().get("status") in ("completed", *status.FAILURES)
+        record = self.trial.folder.record()
+        has_ended = record.get("status") in ("completed", *status.FAILURES)
+        return has_ended or status.has_other_data(record.get("error"))
 
     def end(self, outcome: str, error: str | None, **usage: Any) -> None:
-        if outcome in status.FAILURES:
+        if outcome in status.FAILURES and not status.has_other_data(error):
             self.trial.failures = self.failures_if_it_fails
             self.trial.save()
         status.ended(self.trial.folder, outcome, error, **usage)

@@ -66,14 +66,18 @@ class LocalTrial:
         self.verdict: tuple[str, str] | None = None  # the status and cause, if we ended it
         self.kill_at: float | None = None
         self.peak_mb = self.descendants_mb = 0.0
-        before, log_file = self.folder.record(), self.folder.log_file
-        self.owner_before, self.seconds_before = _owner(before), before.get("seconds", 0)
+        self.owner_before, log_file = self.folder.owner(), self.folder.log_file
+        self.seconds_before = self.folder.record().get("seconds", 0)
         request.begin()
         self.child = launcher.start(entry_points.TRAIN, request.run, output=(log_file, log_file))
-        self.started = time.monotonic()
+        self.started = launcher.clock()
+
+    def seconds(self) -> float:
+        """Return how long it has run, without the time for which Ctrl-Z has held the sweep."""
+        return self.launcher.clock() - self.started
 
     def state(self) -> str:
-        return f"running {time.monotonic() - self.started:.0f} s"
+        return f"running {self.seconds():.0f} s"
 
     def has_ended(self) -> bool:
         return self.child.exit_status is not None
@@ -84,7 +88,7 @@ class LocalTrial:
         """Stop the trial with this status. With grace, it may save before it is killed."""
         if self.verdict is None:
             self.verdict = (status, cause)
-            self.kill_at = time.monotonic() + self.settings.grace_seconds
+            self.kill_at = self.seconds() + self.settings.grace_seconds
             self.launcher.signal(self.child, signum)
         if not grace:
             self.kill_at = 0.0
@@ -92,7 +96,7 @@ class LocalTrial:
     def enforce(self) -> None:
         settings = self.settings
         is_alive = self.child.exit_status is None
-        if is_alive and settings.timeout and time.monotonic() - self.started > settings.timeout:
+        if is_alive and settings.timeout and self.seconds() > settings.timeout:
             self.end("timeout", f"ran longer than sweep.timeout, {settings.timeout:g} s")
         if settings.memory_limit_mb and self.peak_mb > settings.memory_limit_mb:
             cause = f"held {self.peak_mb:,.0f} MiB, past sweep.memory_limit_mb"
@@ -100,7 +104,7 @@ class LocalTrial:
         if self.is_flooding():
             limit = f"sweep.output_limit_mb, {settings.output_limit_mb} MiB"
             self.end("failed", f"printed more output than {limit}", grace=False)
-        if self.kill_at is not None and time.monotonic() >= self.kill_at:
+        if self.kill_at is not None and self.seconds() >= self.kill_at:
             self.kill_at = None
             self.launcher.kill(self.child)
 
@@ -121,7 +125,7 @@ class LocalTrial:
         status, error = self.outcome(record)
         usage = {"peak_memory_mb": max(self.peak_mb, record.get("peak_memory_mb", 0))}
         if record.get("status") in (None, "running"):
-            usage["seconds"] = round(record.get("seconds", 0) + time.monotonic() - self.started, 3)
+            usage["seconds"] = round(self.seconds_before + self.seconds(), 3)
         self.request.end(status, error, **usage)
         return error
 
@@ -132,7 +136,7 @@ class LocalTrial:
         # Work that was finished within its limits counts, though we told its process to stop.
         if self.verdict and (not (completed and in_time) or self.verdict[0] in ("oom", "failed")):
             return self.verdict
-        began = _owner(record) != self.owner_before  # or else the record is an earlier attempt's
+        began = self.folder.owner() != self.owner_before  # or the record is an earlier attempt's
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
         if not began and self.child.exit_status in (1, 2):
@@ -146,7 +150,3 @@ class LocalTrial:
             file.seek(KEPT_LOG_BYTES)
             file.write(b"\n[... cut ...]\n" + end)
             file.truncate()
-
-
-def _owner(record: dict[str, Any]) -> tuple[Any, Any]:
-    return record.get("host"), record.get("pid")

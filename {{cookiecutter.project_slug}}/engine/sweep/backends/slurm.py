@@ -28,9 +28,9 @@ _DEATHS = ("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 
 class SlurmBackend:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, code: Path) -> None:
         """Read the queue. Read the trials later, so that one with no job has its final record."""
-        self.config = config
+        self.config, self.code = config, code
         self.earlier = queue.jobs()
         self.next_poll, self.complaint = 0.0, ""
         self.refusals = MAX_REFUSALS  # until a job has been accepted, a refusal is a mistake
@@ -56,7 +56,7 @@ class SlurmBackend:
     def submit(self, trial: "SlurmTrial", alone: bool) -> None:
         """Submit a trial. If a queue limit or a busy controller refuses it, it is tried later."""
         try:
-            trial.submit()
+            trial.submit(self.code)
             self.refusals, self.is_refused = 0, False
         except InputError as error:
             self.refusals, self.is_refused = self.refusals + 1 if alone else 0, True
@@ -120,10 +120,10 @@ class SlurmTrial:
         if job.state == "COMPLETING":  # cancelled just before this resume, which asks for it again
             self.evictions.add("CANCELLED")
 
-    def submit(self) -> None:
+    def submit(self, code: Path) -> None:
         status.queued(folder := self.trial.folder)
         call = (entry_points.SUBMITTED_TRIAL, self.trial.number, self.request.run, self.config)
-        self.id = submit.submit(self.config, self.name, folder.path, *call)
+        self.id = submit.submit(self.config, self.name, folder.path, code, *call)
         self.seen, self.submissions = Queued(self.id, "PENDING", ""), self.submissions + 1
 
     def observe(self, job: Queued | None) -> None:

@@ -122,11 +122,13 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
         | {"trial": trial.number, "status": trial.status, "seed": trial.seed}
         | {key: shown(text) for key, text in trial.point.items()}
         | {"seconds": trial.seconds, "peak_memory_mb": trial.peak_memory_mb}
-        | {"error": _first_line(trial.error)}
+        | {"code": trial.code, "error": _first_line(trial.error)}
         for trial in trials
     ]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
-    columns = ["trial", "status", "seed", *keys, *metrics, "seconds", "peak_memory_mb", "error"]
+    is_mixed = len({trial.code for trial in trials if trial.code or trial.metrics}) > 1
+    columns = ["trial", "status", *(["code"] if is_mixed else []), "seed", *keys, *metrics]
+    columns += ["seconds", "peak_memory_mb", "error"]
     return list(dict.fromkeys(columns)), rows
 
 

@@ -1,17 +1,19 @@
 """The sweep folder. Its trial folders are the only record of what has run."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine.config.syntax import parse_value, scalar
 from engine.storage import files
-from engine.storage.curves import read_rows, scalars
+from engine.storage.curves import Row, Tail, read_rows, scalars
 from engine.storage.folders import Folder, RunFolder
 from engine.storage.status import FAILURES
 
 Point = dict[str, str]  # for each swept key, a value as it would be typed
+Curve = dict[int, float]
 
 
 @dataclass
@@ -26,7 +28,10 @@ class Trial:
     seconds: float | None = None
     peak_memory_mb: float | None = None
     error: str = ""
-    logged_bytes: int = 0
+    code: str = ""  # the saved copy that it ran, or all of them if it was continued with another
+    judged: Curve = field(default_factory=dict)  # the outline that the pruner saw last
+    _outline: Curve = field(default_factory=dict)
+    _tail: Tail | None = None
 
     def save(self) -> None:
         with files.writing(self.folder.path):
@@ -41,7 +46,12 @@ class Trial:
         self.status = self.folder.status() or "interrupted"
         self.metrics = scalars(record.get("metrics", {})) if self.status == "completed" else {}
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
-        self.error = record.get("error") or ""
+        self.error, self._tail = record.get("error") or "", None
+        copies = [each.get("earlier_code") for each in record.get("resumes", [])]
+        copies = [self.folder.path / name for name in [*copies, record.get("code")] if name]
+        self.code = " + ".join(
+            os.path.relpath(each, self.folder.path.parents[1]) for each in copies
+        )
 
     def group(self, key: str | None) -> str:
         return self.point[key] if key else ""
@@ -49,20 +59,27 @@ class Trial:
     def has_progress(self) -> bool:
         return self.status == "completed" or (self.folder.path / "last.pt").exists()
 
-    def has_logged_more(self) -> bool:
-        """Tell whether its curves have grown since the last call."""
-        before = self.logged_bytes
-        self.logged_bytes = files.size(self.folder.path / "metrics.jsonl")
-        return self.logged_bytes != before
-
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric, math.nan)
         return value if math.isfinite(value) else None
 
-    def curve(self, metric: str) -> dict[int, float]:
+    def curve(self, metric: str) -> Curve:
         """Return a metric by epoch, or else by step. Steps differ with the batch size."""
-        rows = [row for row in read_rows(self.folder.path) if metric in row]
-        return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
+        return _curve(read_rows(self.folder.path), metric)
+
+    def outline(self, metric: str) -> Curve:
+        """Return the curve's lowest, highest and last point, reading only the rows that are new."""
+        self._tail = self._tail or Tail(self.folder.path)
+        rows, is_new = self._tail.read()
+        points = ({} if is_new else self._outline) | _curve(rows, metric)
+        ranked = sorted((x for x in points if not math.isnan(points[x])), key=points.__getitem__)
+        self._outline = {x: points[x] for x in [*ranked[:1], *ranked[-1:], *sorted(points)[-1:]]}
+        return self._outline
+
+
+def _curve(rows: list[Row], metric: str) -> Curve:
+    rows = [row for row in rows if metric in row]
+    return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
 
 
 class SweepFolder(Folder):

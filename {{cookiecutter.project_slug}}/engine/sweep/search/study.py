@@ -9,11 +9,9 @@ from optuna import distributions
 from optuna.trial import TrialState, create_trial
 
 from engine.config.sections import Select
-from engine.sweep.records.trials import Point
+from engine.sweep.records.trials import Curve, Point
 from engine.sweep.search.plan import Plan
 from engine.sweep.search.space import Choice, Dimension, Interval, Range
-
-Curve = dict[int, float]
 
 
 class Study:

@@ -1,6 +1,7 @@
 """A batch, and which samples make up each one. That follows from the seed and the position."""
 
 import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,33 +73,55 @@ def own_part(size: int, batch_size: int) -> tuple[slice, bool]:
     return slice(size * part // parts, size * (part + 1) // parts), rank >= parts
 
 
-def training_order(
-    config: Config, samples: int, epoch: int, order: Rows | None = None
-) -> list[BatchIndices]:
+class Batches(Sequence[BatchIndices]):
+    """Makes each batch's indices when they are asked for. A list of millions takes seconds."""
+
+    def __init__(self, make: Callable[[int], BatchIndices], starts: range) -> None:
+        self.make, self.starts = make, starts
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[BatchIndices]:
+        return map(self.make, self.starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        starts = self.starts[index]
+        return Batches(self.make, starts) if isinstance(starts, range) else self.make(starts)
+
+
+def training_order(config: Config, samples: int, epoch: int, order: Rows | None = None) -> Batches:
     """Return this rank's part of each batch of a pass, in the task's `order` or else shuffled."""
-    repeats, batch_size, batches = None, config.loader.batch_size, []
+    repeats, batch_size = None, config.loader.batch_size
     if order is None:
         generator = torch.Generator().manual_seed(derive(config.seed, "order", epoch))
         order = torch.randperm(samples, generator=generator).numpy()
-    else:  # a sample that comes twice must be augmented anew
+    elif np.bincount(order).max() > 1:  # a sample that comes twice must be augmented anew
         by_row, repeats = order.argsort(kind="stable"), np.empty_like(order)
         repeats[by_row] = np.arange(len(order)) - order[by_row].searchsorted(order[by_row])
-    for start, end in itertools.pairwise([*batch_starts(len(order), batch_size), len(order)]):
-        part, filler = own_part(end - start, batch_size)
+    starts = batch_starts(len(order), batch_size)
+    last, full = starts[-1], own_part(batch_size, batch_size)
+
+    def batch(start: int) -> BatchIndices:
+        end = len(order) if start == last else start + batch_size
+        part, filler = own_part(end - start, batch_size) if start == last else full
         again = None if repeats is None else repeats[start:end][part]
-        rows = order[start:end][part]
-        batches.append(BatchIndices("train", epoch, rows, end - start, filler, again))
-    return batches
+        return BatchIndices("train", epoch, order[start:end][part], end - start, filler, again)
+
+    return Batches(batch, starts)
 
 
-def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> list[list[BatchIndices]]:
-    """Return each rank's batches of a split. No sample is repeated to even them out."""
-    loader, count = task.config.loader, ranks.world_size()
+def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> Batches:
+    """Return this rank's batches of a split. No sample is repeated to even the ranks out."""
+    loader, rank, count = task.config.loader, ranks.rank(), ranks.world_size()
     size = loader.eval_batch_size or loader.batch_size
     if not task.splittable:  # the ranks take turns, so that the batches are those of one device
-        whole = np.split(np.arange(samples), range(size, samples, size))
-        shares = [whole[rank::count] for rank in range(count)]
+        starts = range(rank * size, samples, count * size)
     else:
-        size, parts = max(1, size // count), np.array_split(np.arange(samples), count)
-        shares = [[part[n : n + size] for n in range(0, len(part), size)] for part in parts]
-    return [[BatchIndices(split, 0, rows) for rows in share] for share in shares]
+        size, (each, more) = max(1, size // count), divmod(samples, count)
+        first, end = (each * n + min(n, more) for n in (rank, rank + 1))
+        starts = range(first, end, size)
+    return Batches(
+        lambda start: BatchIndices(split, 0, np.arange(start, min(start + size, starts.stop))),
+        starts,
+    )

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,7 +123,7 @@ class IndexedFeed(Feed):
         self.first_size: int = state.get("first_size", size)
         batch_size = datasets.task.config.loader.batch_size
         super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
-        self.indices: list[BatchIndices] = []  # of this pass's batches
+        self.indices: Sequence[BatchIndices] = ()  # of this pass's batches
         self.has_warned = (
             self.config.schedule.name == "constant" or self.config.train.steps_per_epoch
         )
@@ -132,7 +132,7 @@ class IndexedFeed(Feed):
         """Choose the number of workers, or begin to measure it."""
         self.tuner = WorkerTuner(self.loader, self.run.placement, self.steps_per_epoch or 1)
 
-    def _batch_indices(self) -> list[BatchIndices]:
+    def _batch_indices(self) -> Sequence[BatchIndices]:
         if not self.indices:
             self.indices = training_order(self.config, self.samples, self.passes, self.order)
             self.length = len(self.indices)
@@ -143,7 +143,7 @@ class IndexedFeed(Feed):
 
     def _next_pass(self) -> None:
         super()._next_pass()
-        self.order, self.indices = _ask_order(self.datasets, self.passes), []
+        self.order, self.indices = _ask_order(self.datasets, self.passes), ()
         if self.order is not None and len(self.order) != self.first_size and not self.has_warned:
             self.has_warned = True
             log.warning(
@@ -153,7 +153,7 @@ class IndexedFeed(Feed):
 
     def example(self, devices: int = 1) -> Batch:
         """Return one device's part of the pass's largest batch."""
-        order = self._batch_indices()
+        order = [self._batch_indices()[n] for n in (0, -1)]  # those between are like the first
         if (busy := max(indices.global_size for indices in order)) < (count := ranks.world_size()):
             log.warning(f"Only {busy} of {count} ranks get work. See loader.batch_size.")
         largest = max(order, key=lambda indices: len(indices.rows))
@@ -174,9 +174,12 @@ def _ask_order(datasets: Datasets, number: int) -> Rows | None:
         return None
     reseed(task.config.seed, "order", number)
     given = task.sample_order(number)
-    given = given.tolist() if hasattr(given, "tolist") else given
-    order = np.array([*given] if hasattr(given, "__iter__") else [])
-    if order.ndim != 1 or order.dtype.kind not in "iu" or order.min() < 0 or order.max() >= size:
+    if isinstance(given, torch.Tensor | np.ndarray):
+        order = np.asarray(nested.to_device(given, torch.device("cpu")))
+    else:
+        order = np.array([*given] if hasattr(given, "__iter__") else [])
+    is_flat = order.ndim == 1 and len(order) and order.dtype.kind in "iu"
+    if not is_flat or order.min() < 0 or order.max() >= size:
         raise InputError(
             f"tasks/{task.config.task}: sample_order() must give whole numbers from 0 to "
             f"{size - 1} in one flat sequence, got {order!r:.80}. Or rename your own."

@@ -26,6 +26,16 @@ Sums = list[int | float]
 Fingerprint = dict[str, Sums]
 
 
+class OtherData(InputError):
+    """Says that the data is not what a run began with. Its argument is the parts that differ."""
+
+    def __str__(self) -> str:
+        return (
+            f"This is other data than the run was trained on. It differs in {self.args[0]}.\n"
+            "Set data.path to where that data is now. For new data, use predict.py or a new run."
+        )
+
+
 def recognise(datasets: Datasets, earlier: Fingerprint) -> Fingerprint:
     """Return the data's fingerprint, unless it is other data than an `earlier` one describes."""
     refuse_other_data(now := datasets.without_trace(lambda: _fingerprint(datasets)), earlier)
@@ -57,17 +67,17 @@ def _fingerprint(datasets: Datasets) -> Fingerprint:
     return parts
 
 
+def differing(now: Fingerprint, then: Fingerprint) -> list[str]:
+    """Return the parts that both fingerprints have, and in which they differ."""
+    return [part for part in then if part in now and not _same(now[part], then[part])]
+
+
 def refuse_other_data(now: Fingerprint, then: Fingerprint) -> None:
     """Raise if the parts that both fingerprints have differ. A changed test set only warns."""
-    differing = [part for part in then if part in now and not _same(now[part], then[part])]
-    if trained_on := [part for part in differing if not part.startswith("test")]:
+    if trained_on := [part for part in differing(now, then) if not part.startswith("test")]:
         what = ", ".join(dict.fromkeys(part.removesuffix(_INSIDE) for part in trained_on))
-        what = what.replace("info", "the task's info (such as classes or files)")
-        raise InputError(
-            f"This is other data than the run was trained on. It differs in {what}.\n"
-            "Set data.path to where that data is now. For new data, use predict.py or a new run."
-        )
-    if differing:  # no weight depends on it
+        raise OtherData(what.replace("info", "the task's info (such as classes or files)"))
+    if differing(now, then):  # no weight depends on it
         log.warning("The test set is other data than it was, so its metrics will not compare.")
 
 

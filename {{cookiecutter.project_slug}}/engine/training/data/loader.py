@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import psutil
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from engine.errors import InputError, RunError
 from engine.hardware import budget
 from engine.process import forks, stop, trees
+from engine.storage.scratch import temporary_folder
 from engine.task import nested
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
@@ -89,7 +91,9 @@ class Loader:
         had_workers = bool(self._pools)
         while self._pools:
             _, pool = self._pools.popitem()
-            pool.kill() if error else pool.close()
+            if error:
+                pool.kill()
+            pool.close()
         if had_workers and isinstance(error, RuntimeError) and (advice := _advice(str(error))):
             raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
 
@@ -101,13 +105,22 @@ class QuietDataLoader(DataLoader[Any]):
         """Accept any number."""
 
 
+class _Order:
+    batches: Sequence[BatchIndices] = ()
+
+    def __iter__(self) -> Iterator[BatchIndices]:
+        return iter(self.batches)
+
+
 class _Pool:
     """Keeps a DataLoader's workers alive, to read whichever batches they are given next."""
 
     def __init__(self, dataset: Any, workers: int, pinned: bool) -> None:
-        self.order: list[BatchIndices] = []
+        self.order = _Order()
+        self.exits = contextlib.ExitStack()
         self.processes: set[Any] = set()
         self.iterator: Any = None
+        sockets = self.exits.enter_context(temporary_folder())
         self.loader: Any = QuietDataLoader(
             dataset,
             batch_size=None,
@@ -118,12 +131,12 @@ class _Pool:
             prefetch_factor=PREFETCH,
             persistent_workers=True,
             pin_memory=pinned,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            worker_init_fn=partial(_start_worker, os.getpid(), sockets),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
 
     def start(self, order: Sequence[BatchIndices]) -> None:
-        self.order[:] = order
+        self.order.batches = order
         others = set(multiprocessing.active_children())
         with stop.shielding_children():  # a worker must keep serving while we save and stop
             self.iterator = iter(self.loader)
@@ -139,6 +152,7 @@ class _Pool:
         self.loader = self.iterator = None  # torch ends the workers when these are dropped
         for process in self.processes:
             process.kill()  # any that is left has ignored torch's SIGTERM, as it was told to
+        self.exits.close()
 
     def kill(self) -> None:
         """Kill the workers after an error, even blocked ones. torch has no public way for it."""
@@ -192,8 +206,10 @@ def _share(batch: Batch | None) -> float:
     return sum(tensor.share_memory_().nbytes for tensor in dense) / budget.MB
 
 
-def _start_worker(parent_pid: int, worker_id: int) -> None:
+def _start_worker(parent_pid: int, sockets: Path, worker_id: int) -> None:
     trees.die_with(parent_pid)
+    # Tensors travel through a socket, whose own temporary folder a killed worker would leave.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(sockets)
     forks.unshare_files()
     for signum in stop.SIGNALS:
         signal.signal(signum, signal.SIG_IGN)

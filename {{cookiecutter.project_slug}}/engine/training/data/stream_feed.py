@@ -3,21 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from engine.errors import InputError
 from engine.training import checkpoint
+from engine.training.data import stream_probes as probes
 from engine.training.data import streams, workers
 from engine.training.data.batch import Batch, batch_starts
 from engine.training.data.datasets import Datasets
 from engine.training.data.feeds import Feed
-from engine.training.data.stream_probes import (
-    divides_among_ranks,
-    divides_among_workers,
-    why_not_exact,
-)
+from engine.training.data.worker_probes import why_no_workers
 from engine.training.devices import ranks
 from engine.training.run import TrainingRun
 
@@ -29,7 +27,7 @@ class StreamFeed(Feed):
 
     def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
         self.stream, batches = datasets.splits["train"], None
-        self.is_divided = divides_among_ranks(datasets, "train")
+        self.is_divided = probes.divides_among_ranks(datasets, "train")
         with contextlib.suppress(TypeError):  # most streams have no length
             size = datasets.task.config.loader.batch_size
             batches = None if self.is_divided else len(batch_starts(len(self.stream), size))
@@ -39,18 +37,17 @@ class StreamFeed(Feed):
         self.workers, self.turn, self.places = 0, 0, dict[int, streams.Place]()
         self.reader: streams.Reader | None = None
         self.batches: Iterator[tuple[Batch | None, Any]] | None = None  # the rest of the pass
-        self.filler: Batch | None = None
 
     def start(self, model: nn.Module) -> None:
         """Decide on the workers. With several, the batches depend on their number."""
         asked, why = self.config.loader.num_workers, ""
         self.workers = 1 if asked == "auto" else asked
-        if self.workers and (problem := workers.why_no_workers(self.datasets, "train")):
+        if self.workers and (problem := why_no_workers(self.datasets, "train")):
             self.workers, why = 0, f", since {problem}"
         elif self.saved and self.workers != self.saved["workers"]:
             if max(self.workers, self.saved["workers"]) > 1:
                 self.workers, why = self.saved["workers"], ", as before: its batches depend on that"
-        elif self.workers > 1 and not divides_among_workers(self.datasets, self.workers):
+        elif self.workers > 1 and not probes.divides_among_workers(self.datasets, self.workers):
             self.workers, why = 1, ", since it does not divide itself by get_worker_info()"
         log.info(f"Loader: {self.workers} worker(s) for the stream{why}.")
         self.loader.workers = workers.for_evaluation(self.datasets, "val")
@@ -60,21 +57,27 @@ class StreamFeed(Feed):
             )
 
     def _rest_of_pass(self) -> Iterator[Batch]:
-        if self.reader is None:
-            self.reader = reader = self.datasets.reader("train", self.is_divided)
-            reader.number, reader.places, reader.turn = self.passes, dict(self.places), self.turn
+        self.reader = self.reader or self._new_reader()
         if self.batches is None:
             self.batches = self.loader.stream(self.reader, self.workers)
         while True:
             batch = self._take(self.batches)
-            if self.is_divided:  # a rank whose part has ended must go on with the others
-                self.filler = batch or self.filler
-                if total := int(ranks.all_reduce_sum(batch.size if batch else 0)):
-                    self.filler = self.filler or self.example()
-                    batch = self.filler._replace(global_size=total, filler=batch is None)
+            if self.is_divided and (total := int(ranks.all_reduce_sum(batch.size if batch else 0))):
+                if ranks.all_reduce_max(batch is None)[0]:
+                    # A rank whose part has ended must go on with the others. It borrows a batch
+                    # that does not count, since rank 0's BatchNorm statistics are those that stay.
+                    borrowed = next(filter(None, ranks.gather(batch)))
+                    batch = batch or borrowed._replace(filler=True)
+                batch = batch and batch._replace(global_size=total)
             if batch is None:
                 return
             yield batch
+
+    def _new_reader(self) -> streams.Reader:
+        reader, places = self.datasets.reader("train", self.is_divided), dict(self.places)
+        return replace(
+            reader, number=self.passes, places=places, turn=self.turn, sum_up=probes.sum_up
+        )
 
     def _take(self, batches: Iterator[tuple[Batch | None, Any]]) -> Batch | None:
         for batch, origin in batches:
@@ -119,5 +122,12 @@ class StreamFeed(Feed):
         else:
             self.run.note_inexact("The stream has other readers now, and begins its pass again")
         is_first = not self.passes and (self.config.train.steps_per_epoch or not self.run.epoch)
-        if ranks.rank() == 0 and (why := why_not_exact(self.datasets, bool(is_first))):
+        verdicts = probes.try_states(self._new_reader(), self.workers)
+        for worker in [worker for worker, verdict in enumerate(verdicts) if verdict == "fails"]:
+            log.warning("The stream cannot load its own state, so it is replayed.")
+            self.places[worker] = self.places[worker]._replace(state=None, state_at=0)
+        is_lossy = any(ranks.gather("differs" in verdicts))
+        if ranks.rank() == 0 and (
+            why := probes.LOSSY if is_lossy else probes.why_not_exact(self.datasets, bool(is_first))
+        ):
             self.run.note_inexact(why)

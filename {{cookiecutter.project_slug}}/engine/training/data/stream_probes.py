@@ -6,19 +6,20 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from engine.errors import InputError
 from engine.process import forks
 from engine.training.data import streams
 from engine.training.data.datasets import Datasets
-from engine.training.data.fingerprint import Fingerprint, sums_of_batch
+from engine.training.data.fingerprint import Fingerprint, differing, sums_of, sums_of_batch
 from engine.training.data.loader import QuietDataLoader
 from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
 
 SAMPLES = 8
+LOSSY = "The stream's state_dict() lacks some of its state, such as a shuffle buffer"
 
 
 def divides_among_ranks(datasets: Datasets, split: str) -> bool:
@@ -67,6 +68,39 @@ def _differ(look: Callable[[], list[Fingerprint]]) -> bool | None:
     return False if first == second else None
 
 
+def sum_up(samples: list[Any]) -> Fingerprint:
+    """Describe a few samples as the stream gave them."""
+    return sums_of("samples", samples)
+
+
+def try_states(reader: streams.Reader, workers: int) -> list[str]:
+    """Load each worker's saved state in a fork, and say whether it "fits", "differs" or "fails"."""
+    trial = _Continuing(reader)
+    if workers:
+        return list(QuietDataLoader(trial, None, num_workers=workers, collate_fn=str))
+    return forks.in_fork(lambda: list(trial), patient=True) or ["fits"]
+
+
+class _Continuing(IterableDataset[str]):
+    def __init__(self, reader: streams.Reader) -> None:
+        self.reader = reader
+
+    def __iter__(self) -> Iterator[str]:
+        forks.unshare_files()
+        place = self.reader.places.get(info.id if (info := get_worker_info()) else 0)
+        if not (place and place.state_at):
+            yield "fits"
+            return
+        count, then = place.following
+        try:
+            source = self.reader.samples_from(place._replace(used=place.state_at))
+            now = list(itertools.islice(source, count or 1))
+        except Exception:
+            yield "fails"
+        else:
+            yield "differs" if len(now) != count or differing(sum_up(now), then) else "fits"
+
+
 def why_not_exact(datasets: Datasets, is_first_pass: bool) -> str:
     """Resume the training stream in a fork, and say why it did not go on as it would have."""
     stream, position = datasets.splits["train"], (datasets.task.config.seed, "train", 0)
@@ -90,5 +124,5 @@ def why_not_exact(datasets: Datasets, is_first_pass: bool) -> str:
     if resumed == following and (repeats or is_first_pass):
         return ""
     if streams.has_state(stream):
-        return "The stream's state_dict() lacks some of its state, such as a shuffle buffer"
+        return LOSSY
     return "The stream has no state_dict(), and gives other samples when it is replayed"

@@ -23,6 +23,7 @@ class Place(NamedTuple):
     state: Any = None  # what the stream's `state_dict` gave
     state_at: int = 0  # after so many samples
     number: int = 0  # of the pass
+    following: Any = None  # a fingerprint of the samples that came after the state
 
 
 def has_state(stream: Any) -> bool:
@@ -94,6 +95,7 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
     number: int = 0  # of the pass
     places: dict[int, Place] = field(default_factory=dict)  # where each worker is to begin
     turn: int = 0  # the worker whose batch is the first
+    sum_up: Callable[[list[Any]], Any] = len  # makes `Place.following`
 
     def __iter__(self) -> Iterator[tuple[Batch | None, Any]]:
         info, rank, count = get_worker_info(), ranks.rank(), ranks.world_size()
@@ -106,13 +108,11 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
         size = loader.batch_size if is_training else loader.eval_batch_size or loader.batch_size
         if is_training and self.is_divided:
             size = max(1, size * (rank + 1) // count - size * rank // count)
-        identity = (worker, rank * self.is_divided)
         if place.number < number:  # its state is that of a pass which it has to run out first
-            position = (self.config.seed, self.split, place.number)
-            for _ in samples(self.stream, position, place, identity) if place.state_at else ():
+            for _ in self.samples_from(place) if place.state_at else ():
                 pass
             place = Place(number=number)
-        source = samples(self.stream, (self.config.seed, self.split, number), place, identity)
+        source = self.samples_from(place)
         for turn, (chunk, place) in enumerate(self._chunks(source, size, place)):  # noqa: B020
             part, filler = slice(None), False
             if is_training and not self.is_divided:
@@ -122,6 +122,11 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
             batch = self.make_batch(chunk[part], self.split, number, place.used, worker, rank)
             yield batch._replace(global_size=len(chunk), filler=filler), (worker, place)
 
+    def samples_from(self, place: Place) -> Iterator[Any]:
+        """Yield this worker's samples, from a place to the end of its pass."""
+        reader = (info.id if (info := get_worker_info()) else 0, ranks.rank() * self.is_divided)
+        return samples(self.stream, (self.config.seed, self.split, place.number), place, reader)
+
     def _chunks(
         self, source: Iterator[Any], size: int, place: Place
     ) -> Iterator[tuple[Any, Place]]:
@@ -130,11 +135,15 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
         while True:
             with one_thread():
                 chunk = ahead + list(itertools.islice(source, size - len(ahead)))
-                if len(chunk) == size and self.split == "train" and has_state(self.stream):
-                    state = copy.deepcopy(self.stream.state_dict())
-                    place = place._replace(state=state, state_at=place.used + size)
-                ahead = list(itertools.islice(source, 2 if size > 1 else 0))
-            if len(ahead) == 1:  # a last sample joins the batch before: BatchNorm needs two
+                takes_state = (
+                    len(chunk) == size and self.split == "train" and has_state(self.stream)
+                )
+                state = copy.deepcopy(self.stream.state_dict()) if takes_state else None
+                ahead = list(itertools.islice(source, min(size, 2)))
+                if takes_state:
+                    following = (len(ahead), self.sum_up(ahead))
+                    place = Place(place.used, state, place.used + size, place.number, following)
+            if len(ahead) == 1 < size:  # a last sample joins the batch before: BatchNorm needs two
                 chunk, ahead = chunk + ahead, []
             if not chunk:
                 return

@@ -8,7 +8,6 @@ import json
 import logging
 import math
 import os
-import pickle
 import platform
 import time
 from collections.abc import Generator
@@ -19,11 +18,11 @@ import numpy as np
 from engine.config.project import PROJECT
 from engine.errors import InputError, RunError
 from engine.hardware import budget
-from engine.process import forks, trees
-from engine.storage import files, locks
+from engine.process import trees
+from engine.storage import files, scratch
 from engine.training.data.datasets import Datasets
-from engine.training.data.fingerprint import sums_of
 from engine.training.data.loader import PREFETCH, Loader
+from engine.training.data.worker_probes import FOLLOWS_THE_RUN, UNPICKLABLE, why_no_workers
 from engine.training.devices import choosing, ranks
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,6 @@ GAIN = 1.05  # a count replaces the best so far if it is this much faster
 HANDOVER_SECONDS = 0.0005  # about what it costs to take a batch from a worker
 MAX_WORKERS = 32
 CACHE_SECONDS = 7 * 24 * 3600
-_UNPICKLABLE = "a worker cannot hand over a batch that does not pickle"
 
 
 class StepTime(NamedTuple):
@@ -53,20 +51,24 @@ class WorkerTuner:
         self.accumulate, self.is_measuring = config.train.accumulate, False
         if (asked := config.loader.num_workers) != "auto":
             loader.workers = asked
-            if asked and (why := why_no_workers(datasets, "train")):
-                if why == _UNPICKLABLE:
-                    raise InputError(f"Set loader.num_workers to 0, since {why}.")
+            if (why := asked and why_no_workers(datasets, "train")) == UNPICKLABLE:
+                raise InputError(f"Set loader.num_workers to 0, since {why}.")
+            if why == FOLLOWS_THE_RUN:
+                loader.workers = 0
+                log.warning(f"The loader gets no workers, since {why}.")
+            elif why:
                 log.warning(f"The result may depend on loader.num_workers, since {why}.")
             return
         beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm"}
         own = (PROJECT, config.model_dump(mode="json", exclude=beside_the_point))
         subject = (placement.sweep_dir, datasets.size("train")) if placement.sweep_dir else own
-        self.cache = locks.cache_file("workers", platform.node(), placement, subject)
+        self.cache = scratch.cache_file("workers", platform.node(), placement, subject)
         known: tuple[int, str] | None
         if "train" in datasets.in_memory:
             known = 0, "since the data is in memory"
         elif why := max(ranks.gather(why_no_workers(datasets, "train"))):
-            known = 0, f"since {why}. A number for loader.num_workers overrules this"
+            overruling = ". A number for loader.num_workers overrules this"
+            known = 0, f"since {why}{'' if why == FOLLOWS_THE_RUN else overruling}"
         elif not (known := ranks.gather(self._remembered())[0]):
             # Workers come first. Once this process has read a sample, it may hold a file or a
             # connection that later forks would share.
@@ -93,7 +95,6 @@ class WorkerTuner:
                 (loader.workers, why), loader.spare, self.is_measuring = end.value, 0, False
                 log.info(f"Loader: {loader.workers} workers, measured now: {why}.")
                 with contextlib.suppress(RunError, OSError):
-                    self.cache.parent.mkdir(exist_ok=True)
                     files.write_text(self.cache, json.dumps(end.value))
         choice = (loader.workers, loader.spare, self.is_measuring)
         loader.workers, loader.spare, self.is_measuring = ranks.gather(choice)[0]
@@ -142,24 +143,6 @@ class WorkerTuner:
                 steps.append((yield))
         rounds = np.reshape(steps[size:], (-1, size, 2)).mean(axis=1)
         return StepTime(*np.median(rounds, axis=0))
-
-
-def why_no_workers(datasets: Datasets, split: str) -> str:
-    """Read a small batch twice in a fork, as a worker would, and return what speaks against one."""
-
-    def look() -> str:
-        first = sums_of("batch", batch := datasets.head(split, 2))
-        try:
-            pickle.dumps(batch)
-        except Exception:  # a worker would lose such a batch, and the run would wait for ever
-            return _UNPICKLABLE
-        is_same = split in datasets.streams or sums_of("batch", datasets.head(split, 2)) == first
-        return "" if is_same else "the data set has a random generator or other state of its own"
-
-    if split in datasets.in_memory or split not in datasets.splits or not forks.SUPPORTED:
-        return ""
-    why = forks.in_fork(look, patient=True) if datasets.can_fork else None
-    return "the data set cannot be read in a forked process" if why is None else why
 
 
 def for_evaluation(datasets: Datasets, split: str) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from engine.config.sections import Hardware
 from engine.errors import InputError, RunError
 from engine.hardware.gpus import Gpu, Survey, survey
-from engine.storage import locks
+from engine.storage import locks, scratch
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _take_slots(gpus: list[Gpu], wanted: int) -> list[Gpu]:
     slot = 0
     while len(taken) < wanted:
         for gpu in gpus:
-            lock = locks.cache_dir() / "gpus" / f"{gpu.uuid.replace('/', '-')}.{slot}"
+            lock = scratch.cache_dir("gpus") / f"{gpu.uuid.replace('/', '-')}.{slot}"
             if len(taken) < wanted and gpu not in taken and locks.acquire(lock):
                 taken.append(gpu)
                 if slot:

@@ -1,0 +1,141 @@
+"""A sweep's trials share their code and their data, whatever happens to either meanwhile."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from harness import alive, commit, contents, open_gates, record, results, until
+
+SWEEP = Path("sweep")
+ONE_BY_ONE = "sweep.parallel=1"
+
+
+def column(name):
+    return [row.get(name) for row in results(SWEEP)]
+
+
+@pytest.mark.parametrize("start", ["fork", "fresh"])
+def test_edits_and_a_switch_of_branch_reach_no_trial(cli, gated, start):
+    first = commit(cli.project)
+    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1", ONE_BY_ONE, f"sweep.start={start}")
+    until(Path("waiting-0").exists)
+    gated("helper.py", "1", "2")
+    gated("engine/runner/train.py", "log = ", "raise SystemExit; log =")
+    (cli.project / "tasks/gated.py").unlink()
+    commit(cli.project)
+    open_gates(0, 1)
+    sweep.wait()
+    assert column("val/loss") == ["111.0"] * 2 and column("code") == [None] * 2
+    assert record(SWEEP / "trials/1")["git"] == {"commit": first, "dirty": False}
+    assert list(SWEEP.rglob("gated.py")) == [SWEEP / "code/tasks/gated.py"]
+
+
+def test_a_resume_keeps_the_saved_code_until_told_otherwise(cli, gated):
+    first = commit(cli.project)
+    open_gates(0, 1, 2)
+    cli.sweep("gated", SWEEP, "gate=0,1,2", "sweep.trials=1")
+    gated("tasks/gated.py", "ONES = 1", "ONES = 2")
+    second = commit(cli.project)
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2", fresh=True)
+    assert "Today's code differs in tasks/gated.py" in done.err and column("code") == [None] * 2
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=3", "--new-code", fresh=True)
+    assert column("val/loss") == ["111.0", "111.0", "112.0"]
+    assert column("code") == ["code", "code", "code-2"] and "[code-2]" in done.err
+    assert "code-2" in (SWEEP / "report.html").read_text()
+    commits = [record(SWEEP / f"trials/{n}")["git"]["commit"] for n in range(3)]
+    assert commits == [first, first, second]
+
+
+def test_a_resume_needs_no_task_of_today_and_takes_todays_engine(cli, gated):
+    open_gates(0, 1)
+    cli.sweep("gated", SWEEP, "gate=0,1", "sweep.trials=1")
+    (cli.project / "tasks/gated.py").unlink()
+    gated("engine/errors.py", "import sys", "import sys  # updated")
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2", fresh=True)
+    assert "The engine has changed in engine/errors.py" in done.err
+    assert column("val/loss") == ["111.0"] * 2 and column("code") == ["code", "code-2"]
+
+
+def test_a_renamed_sweep_stops_and_goes_on_at_its_new_place(cli, gated):
+    sweep = cli.start_sweep("gated", "first", "gate=0,1", ONE_BY_ONE)
+    until(Path("waiting-0").exists)
+    family = sweep.descendants()
+    Path("first").rename(SWEEP)
+    open_gates(0, 1)
+    assert "has been moved" in sweep.wait(1).err and "Traceback" not in sweep.err
+    assert not Path("first").exists() and not any(map(alive, family))
+    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    assert column("status") == ["completed"] * 2
+
+
+def test_a_suspended_sweep_leaves_another_in_its_place_alone(cli, gated):
+    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1", ONE_BY_ONE)
+    until(Path("waiting-0").exists)
+    os.kill(sweep.pid, signal.SIGSTOP)
+    shutil.rmtree(SWEEP)
+    open_gates(2, 3)
+    cli.sweep("gated", SWEEP, "gate=2,3")
+    before = contents(SWEEP)
+    open_gates(0, 1)
+    os.kill(sweep.pid, signal.SIGCONT)
+    sweep.wait(1)
+    assert contents(SWEEP) == before
+
+
+def add_images(numbers):
+    for number in numbers:
+        (folder := Path("images", str(number % 2))).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), number).save(folder / f"{number}.png")
+
+
+def test_added_images_stop_a_sweep_until_they_are_gone(cli):
+    add_images(range(80))
+    keys = ["data={name: folder, path: images, size: 8}", "train.epochs=20", ONE_BY_ONE]
+    sweep = cli.start_sweep("image", SWEEP, *keys, "seed=0,1,2", "loader.num_workers=0")
+    until((SWEEP / "trials/0/last.pt").exists)
+    os.kill(sweep.pid, signal.SIGSTOP)
+    add_images(range(80, 160))
+    os.kill(sweep.pid, signal.SIGCONT)
+    assert "The sweep's data has changed. It differs in" in sweep.wait(2).err
+    assert column("status") == ["completed", "interrupted"] and (SWEEP / "report.html").exists()
+    assert "other data" in cli.run("sweep.py", "--resume", SWEEP, fresh=True, status=2).err
+    shutil.rmtree("images")
+    add_images(range(80))
+    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    assert column("status") == ["completed"] * 3
+
+
+def test_swept_data_is_no_change_but_an_edit_of_a_later_file_is(cli):
+    for name, seeds in {"a": "0 1 2", "b": "3 4 5"}.items():
+        Path(name).write_text(seeds)
+    keys = ["data.path=a,b", "optim.lr=0.1,0.2", ONE_BY_ONE]
+    cli.sweep("toy", SWEEP, *keys, "sweep.trials=3")
+    Path("b").write_text("6 4 5")
+    done = cli.sweep("toy", SWEEP, *keys, "sweep.trials=4", status=2)
+    assert "It differs in train targets" in done.err
+    assert column("status") == ["completed"] * 3 + ["interrupted"]
+
+
+def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
+    Path("rows").mkdir()
+    Path("rows/a.csv").write_text("1,2")
+    open_gates(0, 2, 3)
+    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1,2,3", "data.path=rows", ONE_BY_ONE)
+    until(Path("waiting-1").exists)
+    Path("rows/a.csv").write_text("1,3")
+    open_gates(1)
+    assert "It differs in the *.csv files" in sweep.wait(2).err
+    assert column("status") == ["completed", "completed", "interrupted"]
+
+
+def test_a_billion_trials_start(cli):
+    keys = ["probe.x=interval(0,1)", "sweep.sampler=random", "sweep.trials=1000000000"]
+    assert cli.sweep("probe", SWEEP, *keys, "--dry-run").out.endswith("and 999,990,000 more\n")
+    sweep = cli.start_sweep("probe", SWEEP, *keys)
+    until(lambda: "[3/1000000000 done" in sweep.err)
+    os.kill(sweep.pid, signal.SIGTERM)
+    sweep.wait(143)

@@ -1,0 +1,109 @@
+"""Checking that a sweep's trials all get the data that it began with.
+
+A swept key may change what a task loads, so only one and the same config can be compared. A
+reference is such a config with its fingerprint. The sweep has one for its first point, and the
+first trial with another `data` section or seed leaves one in the sweep's fingerprints/.
+"""
+
+import contextlib
+import itertools
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from engine.config import load
+from engine.config.layers import Layer
+from engine.config.sections import Config
+from engine.errors import InputError
+from engine.hardware.budget import MB
+from engine.process import forks
+from engine.process.request import RunRequest
+from engine.runner.prepare import data_key
+from engine.storage import files, status
+from engine.task.base import Task
+from engine.task.discovery import new_task
+from engine.task.supervised import SupervisedHooks
+from engine.training.data import fingerprint
+from engine.training.data.datasets import Datasets
+from engine.training.data.fingerprint import Fingerprint, OtherData
+
+FORMAT_VERSION = 1
+MAX_FILES, MAX_BYTES = (
+    10_000,
+    64 * MB,
+)  # of data.path that are listed, and that are read of each suffix
+
+
+def reference(config: Config, sums: Fingerprint) -> dict[str, Any]:
+    """Return what later trials are compared with."""
+    return {"key": _key(config), "config": load.to_yaml(config), "fingerprint": sums}
+
+
+def _key(config: Config) -> str:
+    return f"{data_key(config)}-{config.seed}"
+
+
+def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None:
+    """Raise if the data is not the sweep's. `sums` describe what this trial has loaded."""
+    if not (request.sweep_dir and request.first_data):
+        return
+    path = request.sweep_dir / "fingerprints" / f"{_key(config)}.json"
+    known = files.read_record(path, FORMAT_VERSION) or request.first_data
+    if fingerprint.differing(sums, then := known["fingerprint"]):
+        theirs = load.resolve([Layer(known["config"], str(path), is_file=True)], type(config))
+
+        def look() -> Fingerprint:
+            return forks.in_fork(lambda: _fingerprint(new_task(theirs)), patient=True) or {}
+
+        if fingerprint.differing(now := look(), then):
+            random = fingerprint.differing(now, look())  # parts that differ in every load
+            with blaming_the_sweep(request):
+                fingerprint.refuse_other_data({k: now[k] for k in now.keys() - random}, then)
+    if known["key"] != _key(config):
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+        files.write_record(path, {"format_version": FORMAT_VERSION} | reference(config, sums))
+
+
+@contextlib.contextmanager
+def blaming_the_sweep(request: RunRequest) -> Iterator[None]:
+    """In a trial, report other data in the one line that makes the driver start no more."""
+    try:
+        yield
+    except OtherData as error:
+        if not request.sweep_dir:
+            raise
+        raise InputError(f"{status.DATA_CHANGED}. It differs in {error.args[0]}.") from None
+
+
+def _fingerprint(task: Task) -> Fingerprint:
+    if isinstance(task, SupervisedHooks):
+        return fingerprint.recognise(Datasets(task), {})
+    return of_files(task.config)
+
+
+def of_files(config: Config) -> Fingerprint:
+    """Describe `data.path`, for a task that loads its data by itself and gives no checksum.
+
+    Each suffix is a part of its own, so that a cache which the task adds there changes none.
+    """
+    if not isinstance(given := getattr(getattr(config, "data", None), "path", None), str | Path):
+        return {}
+    top, parts = Path(given), Fingerprint()
+    for path in [top] if top.is_file() else itertools.islice(_files(top), MAX_FILES):
+        count, size, checksum = parts.get(kind := f"the *{path.suffix} files", [0, 0, 0])
+        with path.open("rb") as file:
+            content = file.read(max(0, MAX_BYTES - int(size)))
+        content += os.fsencode(path.relative_to(top))
+        parts[kind] = [count + 1, size + files.size(path), zlib.crc32(content, int(checksum))]
+    return parts
+
+
+def _files(top: Path) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(top):
+        is_output = {".run.lock", ".sweep.lock"} & set(names)
+        subfolders[:] = [] if is_output else sorted(n for n in subfolders if n[0] != ".")
+        paths = [] if is_output else [Path(folder, n) for n in sorted(names) if n[0] != "."]
+        yield from (path for path in paths if path.is_file() and os.access(path, os.R_OK))

@@ -1,0 +1,48 @@
+"""The copies of the project's code in a run or sweep folder: code/, then code-2/ and so on."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from engine.storage import files
+from engine.storage.sources import CODE, NO_CODE, RESOURCES, SETTINGS, Sources
+
+
+def read(copy: Path) -> Sources:
+    """Return a copy's files, without what running it has added."""
+    paths = (p for p in copy.rglob("*") if p.name.endswith(CODE + SETTINGS + RESOURCES))
+    named = {path.relative_to(copy).as_posix(): path for path in paths if path.is_file()}
+    return {k: v.read_bytes() for k, v in named.items() if k.partition("/")[0] not in NO_CODE}
+
+
+def copies(folder: Path) -> list[Path]:
+    return [*folder.glob("code"), *folder.glob("code-[0-9]*")]
+
+
+def save(folder: Path, sources: Sources) -> Path:
+    """Return the folder's copy of these sources, and write it if there is none."""
+    if same := next((copy for copy in copies(folder) if read(copy) == sources), None):
+        return same
+    numbered = (folder / ("code" if n == 1 else f"code-{n}") for n in itertools.count(1))
+    copy, partial = next(each for each in numbered if not each.exists()), folder / ".code.partial"
+    with files.writing(copy):
+        shutil.rmtree(partial, ignore_errors=True)
+        for parent in sorted({os.path.dirname(name) for name in sources}):
+            (partial / parent).mkdir(parents=bool(parent), exist_ok=True)
+        for name, content in sources.items():
+            (partial / name).write_bytes(content)
+        partial.rename(copy)
+    return copy
+
+
+def differences(old: Sources, new: Sources, task: str) -> list[str]:
+    """Return the files whose change can alter what a task computes.
+
+    A config is compared by its values elsewhere. A new file matters only if something imports it.
+    """
+    names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    names = [n for n in names if not n.startswith(("configs/", "tests/", "docs/"))]
+    names = [n for n in names if "/" in n or n.endswith(".py")]
+    own = (f"tasks/{task}.py", f"tasks/{task}/")
+    return names if any(name in old or name.startswith(own) for name in names) else []

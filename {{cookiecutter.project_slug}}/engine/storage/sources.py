@@ -1,0 +1,104 @@
+"""Which of the project's files are its code, with or without git."""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from engine.config.project import PROJECT
+from engine.errors import listed
+from engine.hardware.budget import MB
+from engine.storage.provenance import git
+
+log = logging.getLogger(__name__)
+
+Sources = dict[str, bytes]  # by their paths in the project
+Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the folder that it is for, the nearest first
+
+FILE_LIMIT, TOTAL_LIMIT = 1 * MB, 20 * MB
+MAX_BARREN = 5000  # entries in a row without Python; the rest of that top folder is taken for data
+CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh", "Makefile")
+SETTINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", "requirements.txt", ".gitignore")
+RESOURCES = (".json", ".txt", ".html", ".jinja", ".j2")
+NO_CODE = ("data", "runs")
+# A folder that holds one of these is an environment, a run or a sweep.
+_MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock", "run.json", "sweep.json"}
+_FIRST = ("engine", "tasks", "recipes", "configs")
+
+
+def todays() -> Sources:
+    """Read the project's code as it is now, as far as the limits allow."""
+    sources, room, left_out = {}, TOTAL_LIMIT, []
+    for path in _Walk().files(PROJECT, _rules_outside(), frozenset()):
+        name = path.relative_to(PROJECT).as_posix()
+        with contextlib.suppress(OSError):  # it is unreadable, or an editor is just replacing it
+            if (size := path.stat().st_size) <= min(room, FILE_LIMIT):
+                sources[name], room = path.read_bytes(), room - size
+            elif size <= FILE_LIMIT or name.endswith(CODE):  # a large text is data
+                left_out.append(name)
+    if left_out:
+        log.warning(
+            f"The saved code lacks {listed(left_out)}: the limits are {FILE_LIMIT // MB} MiB for a "
+            f"file and {TOTAL_LIMIT // MB} MiB in all. Put what is not your code in .gitignore."
+        )
+    return sources
+
+
+class _Walk:
+    barren = 0
+
+    def files(self, folder: Path, rules: Rules, around: frozenset[Path]) -> Iterator[Path]:
+        """Yield the files to save. `around` are the folders above, to which a link may lead."""
+        is_top, entries = not around, []
+        with contextlib.suppress(OSError), os.scandir(folder) as found:
+            entries = list(itertools.islice(found, None if is_top else MAX_BARREN))
+        names = {entry.name for entry in entries}
+        if (real := folder.resolve()) in around or (names & _MARKS and not is_top):
+            return
+        if ".gitignore" in names:
+            rules = [(folder, _spec(folder / ".gitignore")), *rules]
+        has_python = any(name.endswith(".py") for name in names)
+        self.barren = 0 if has_python else self.barren + len(entries)
+        has_settings = has_python or folder.is_relative_to(PROJECT / "configs")
+        kinds = CODE + (SETTINGS if has_settings else ())
+        kinds += RESOURCES if has_python and not is_top else ()
+        for entry in sorted(entries, key=lambda entry: (entry.name not in _FIRST, entry.name)):
+            self.barren = 0 if is_top else self.barren
+            if entry.name.startswith((".", "__pycache__")) and entry.name != ".gitignore":
+                continue
+            if entry.is_dir():
+                is_data = self.barren >= MAX_BARREN or (is_top and entry.name in NO_CODE)
+                if not is_data and not _is_ignored(f"{entry.path}/", rules):
+                    yield from self.files(Path(entry), rules, around | {real})
+            elif entry.is_file() and entry.name.endswith(kinds):
+                yield from [] if _is_ignored(entry.path, rules) else [Path(entry)]
+
+
+def _rules_outside() -> Rules:
+    """Return the rules of the repository around the project, and the user's own for all."""
+    folders = [PROJECT, *PROJECT.parents]
+    depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    own = Path(git("config", "--path", "core.excludesFile") or config / "git" / "ignore")
+    rules = [(folder, _spec(folder / ".gitignore")) for folder in folders[1 : depth + 1]]
+    rules += [(folders[depth], _spec(path)) for path in (folders[depth] / ".git/info/exclude", own)]
+    # Those that ignore the whole project, as in a scratch folder, do not count.
+    return [rule for rule in rules if not _is_ignored(f"{PROJECT}/train.py", [rule])]
+
+
+def _spec(path: Path) -> GitIgnoreSpec:
+    try:
+        return GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", "replace").splitlines())
+    except (OSError, ValueError):
+        return GitIgnoreSpec.from_lines([])
+
+
+def _is_ignored(path: str, rules: Rules) -> bool:
+    if path.startswith(f"{PROJECT}/engine/"):  # no copy could start without it
+        return False
+    verdicts = (spec.check_file(path.removeprefix(f"{base}/")).include for base, spec in rules)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
