@@ -22,7 +22,7 @@ help:
 	@echo "make lint       ruff, mypy and the direction of imports"
 	@echo "make generated  update the JSON Schemas and the config reference"
 	@echo "make bench      run the benchmarks; DEVICE=cuda compares with the peers on a GPU"
-	@echo "make soak       kill and resume a run 100 times"
+	@echo "make soak       kill and resume training 1,000 times"
 	@echo "Each installs into .venv first. PYTHON= names the absolute path of another interpreter."
 
 define REQUIREMENTS
@@ -72,6 +72,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/sweep_leak.py
 	"$(PYTHON)" benchmarks/loader.py
 	"$(PYTHON)" benchmarks/inference_memory.py
+	"$(PYTHON)" benchmarks/large_runs.py
 	"$(PYTHON)" benchmarks/graph_speed.py
 	"$(PYTHON)" benchmarks/reversi.py
 	"$(PYTHON)" benchmarks/tabular.py

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from sklearn.svm import SVC
 
-from comparison import in_turn, show
+from comparison import show
 from scratch import PEERS, harness, in_project, parse_arguments, timed
 
 DATA = Path(os.environ["REAL_DATA"]).absolute()
@@ -56,18 +56,14 @@ def language_model() -> None:
 
 
 def language_step() -> None:
-    """Each side times its second hundred steps."""
-
-    def ours(seed: int) -> float:
-        train("language_model", PLAYS, "train={steps_per_epoch: 100, epochs: 2}", f"seed={seed}")
-        rows = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-        return 10 * float([*rows][-1]["time/epoch_seconds"])
-
-    def plain(seed: int) -> float:
-        timed(PEERS / "language_loop.py", PLAYS, 100, env={"PYTHONPATH": os.getcwd()})
-        return 1e3 * float(Path("stdout.txt").read_text())
-
-    figures = in_turn({"ours": ours, "a plain loop": plain}, 5)
+    """The mean of 200 steps of each side, after 20 that warm up."""
+    shutil.copy(PEERS / "language_loop.py", "tasks/in_turn.py")
+    figures: dict[str, list[float]] = {"ours": [], "a plain loop": []}
+    for _ in range(3):
+        train("language_model", PLAYS, "task=in_turn", "train={steps_per_epoch: 221, epochs: 1}")
+        spans = 1e3 * np.diff(json.loads(Path("times.json").read_text()))[41:]
+        figures["ours"].append(spans[::2].mean())
+        figures["a plain loop"].append(spans[1::2].mean())
     show("A step of the language model (ms)", figures, targets={"a plain loop": 1})
 
 

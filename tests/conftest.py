@@ -167,7 +167,7 @@ def gated(cli):
     cli.project = project = Path(shutil.copytree(cli.project, "project")).absolute()
     (project / "gated.yaml").write_text("task: gated\nhardware: {device: cpu}\n")
     (project / "helper.py").write_text("TENS = 1\n")
-    (project / "data").mkdir()
+    (project / "data").mkdir(exist_ok=True)
     (project / "data" / "hundreds.txt").write_text("1")
 
     def edit(name, old, new):

@@ -306,6 +306,7 @@ class FrozenGroupThatTheStepThaws(Open):
 
 class UpdateOfOnlyFrozenLayers(Open):
     keys = ["optim.groups.all={match: '*', frozen_epochs: 1}"]
+    same_in_pieces = None  # the injected fault has a backward pass of its own
 
     def train_step(self, step):
         step.update(self.plain_loss)

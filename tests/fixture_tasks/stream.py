@@ -55,7 +55,7 @@ class WithState(Numbers):
         return {"done": self.done, "own": self.own.getstate()}
 
     def load_state_dict(self, state):
-        if self.data.state == "unloadable":
+        if self.data.state == "unloadable" and torch.utils.data.get_worker_info() and state["done"]:
             raise IndexError("as in a shuffled Hugging Face stream with workers")
         # A shuffle buffer that is lost skips samples, but only once it has been filled.
         self.done = state["done"] + 3 * (self.data.state == "late" and state["done"] > 9)

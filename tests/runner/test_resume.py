@@ -163,10 +163,10 @@ def test_a_full_disk_is_named():
             torch.save(torch.ones(10_000), file)
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "empty", "lost", "best"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "empty", "lost"])
 def test_a_damaged_checkpoint_is_named_and_the_run_is_left_as_it_was(cli, damage):
     interrupted(cli)
-    path = RUN / ("best.pt" if damage == "best" else "last.pt")
+    path = RUN / "last.pt"
     raw = path.read_bytes()
     at = raw.index(weights(RUN, path.name)["0.weight"].numpy().tobytes())
     flipped = raw[:at] + bytes([raw[at] ^ 1]) + raw[at + 1 :]

@@ -94,7 +94,7 @@ def add_images(numbers):
 
 def test_added_images_stop_a_sweep_until_they_are_gone(cli):
     add_images(range(80))
-    keys = ["data={name: folder, path: images, size: 8}", "train.epochs=20", ONE_BY_ONE]
+    keys = ["data={name: folder, path: images, size: 8}", "train.epochs=8", ONE_BY_ONE]
     sweep = cli.start_sweep("image", SWEEP, *keys, "seed=0,1,2", "loader.num_workers=0")
     until((SWEEP / "trials/0/last.pt").exists)
     os.kill(sweep.pid, signal.SIGSTOP)
@@ -139,3 +139,15 @@ def test_a_billion_trials_start(cli):
     until(lambda: "[3/1000000000 done" in sweep.err)
     os.kill(sweep.pid, signal.SIGTERM)
     sweep.wait(143)
+
+
+def test_a_winner_that_is_finished_with_other_code_says_so(cli, gated):
+    with (cli.project / "tasks/gated.py").open("a") as file:
+        file.write("\n    def finish(self, run, metrics):\n        return {'test/ones': ONES}\n")
+    open_gates(0, 1)
+    cli.sweep("gated", SWEEP, "gate=0,1")
+    gated("tasks/gated.py", "ONES = 1", "ONES = 2")
+    assert "changed in tasks/gated.py" in cli.run("train.py", "--resume", SWEEP / "trials/1").err
+    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    assert column("code") == ["code", "code + trials/1/code"]
+    assert column("test/ones") == ["1.0", "2.0"] and not record(SWEEP / "trials/1")["exact"]

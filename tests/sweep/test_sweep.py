@@ -303,5 +303,5 @@ def test_a_sweep_does_not_go_on_with_changed_defaults(cli):
     cli.sweep("starter", "sweep", "seed=range(9)", "sweep.trials=1", "train.epochs=1")
     task = cli.project / "tasks" / "starter.py"
     task.write_text(task.read_text().replace("= 200", "= 3000"))
-    done = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=2", status=2)
+    done = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=2", "--new-code", status=2)
     assert "data.samples: 200 -> 3000" in done.err

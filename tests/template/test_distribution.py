@@ -154,9 +154,8 @@ def test_each_choice_imports_only_what_it_declares(choice):
 
     used = set()
     for path in Path("my_project").rglob("*.py"):
-        extra = (
-            extras["dev"] if "tests" in path.parts else extras["slurm"] * ("slurm" in path.parts)
-        )
+        folders = {"tests": "dev", "slurm": "slurm", "recipes": "recipes"}
+        extra = [each for part in path.parts for each in extras.get(folders.get(part), [])]
         for node in ast.walk(ast.parse(path.read_text())):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:

@@ -65,9 +65,9 @@ class LinkPrediction(SupervisedTask):
             raise InputError(f"data.path: there is no ind.NAME.graph in {path} or in its raw/.")
         graph = read_planetoid_data(str(found[0].parent), found[0].name.split(".")[1])
         edges = graph.edge_index.T[graph.edge_index[0] < graph.edge_index[1]]  # each once
-        fixed = torch.Generator().manual_seed(0)  # the same split for every seed
-        edges = edges[torch.randperm(len(edges), generator=fixed)]
-        drawn = torch.randint(graph.num_nodes, (2 * len(edges), 2), generator=fixed).sort().values
+        # Each seed draws another split, since the AUC varies more by split than by initialisation.
+        edges = edges[torch.randperm(len(edges))]
+        drawn = torch.randint(graph.num_nodes, (2 * len(edges), 2)).sort().values
         codes = torch.tensor([graph.num_nodes, 1])
         is_none = ~torch.isin(drawn @ codes, edges @ codes) & (drawn[:, 0] != drawn[:, 1])
         pairs = torch.stack([edges, drawn[is_none][: len(edges)]], dim=1)
@@ -97,6 +97,6 @@ class LinkPrediction(SupervisedTask):
 
     def summarize(self, values: Mapping[str, Tensor]) -> dict[str, float]:
         """The AUC is the chance that an edge scores above another pair, with ties as halves."""
-        others = values["other"].sort().values
-        below = [torch.searchsorted(others, values["edge"], right=r) for r in (False, True)]
+        edges, others = values["edge"].contiguous(), values["other"].sort().values
+        below = [torch.searchsorted(others, edges, right=right) for right in (False, True)]
         return {"auc": torch.stack(below).double().mean().item() / len(others)}

@@ -37,7 +37,8 @@ class _CopyFinder:
             twin = _moved(os.path.abspath(folder), PROJECT, self.copy)
             folders += filter(None, [twin or _moved(os.path.realpath(folder), PROJECT, self.copy)])
             folders.append(folder)
-        spec = None if name.startswith("engine.") else PathFinder.find_spec(name, folders)
+        is_engine = name.partition(".")[0] == "engine"  # it stays where this process found it
+        spec = None if is_engine else PathFinder.find_spec(name, folders)
         if spec and spec.origin and (original := _moved(spec.origin, self.copy, PROJECT)):
             lines = decode_source(Path(spec.origin).read_bytes()).splitlines(keepends=True)
             linecache.cache[original] = (0, None, lines, original)  # for inspect.getsource

@@ -97,22 +97,16 @@ class RunRecord:
                 inexact.append(f"a longer run would not have validated after epoch {epochs}")
         if checkpoint_time(self.folder) is None:  # it starts over, as far as these matter
             inexact = []
-        if edited := self._edited_code():
-            inexact.append(f"the code has changed in {listed(edited)}")
+        if edited := edited_code(self.folder, self.copy, self.config.task):
+            inexact.append(f"the code has changed in {listed(edited['changed_files'])}")
         if inexact:
             log.warning(f"This resume is not exact: {', '.join(inexact)}.")
         provenance = self.request.provenance
         entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
-        entry |= {"earlier_code": self.before["code"], "changed_files": edited} if edited else {}
+        entry |= edited
         is_exact = not inexact and (self.before["exact"] or not has_results(self.folder))
         return {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
-
-    def _edited_code(self) -> list[str]:
-        earlier = self.folder.saved_code()
-        if not earlier or earlier == self.copy or not has_results(self.folder):
-            return []
-        return code.differences(code.read(earlier), code.read(self.copy), self.config.task)
 
     def tick(self) -> None:
         """Record the time so far, which a kill would lose. This takes a hundredth of the time."""
@@ -154,6 +148,28 @@ class RunRecord:
             log.critical(error)
         else:
             log.critical("".join(traceback.format_exception(error)).rstrip())
+
+
+def edited_code(folder: RunFolder, copy: Path, task: str) -> dict[str, Any]:
+    """Return what a resume records if the folder's results come from other code than `copy`."""
+    earlier = folder.saved_code()
+    if not earlier or earlier == copy or not has_results(folder):
+        return {}
+    names = code.differences(code.read(earlier), code.read(copy), task)
+    return {"earlier_code": folder.record()["code"], "changed_files": names} if names else {}
+
+
+def finished(folder: RunFolder, metrics: Mapping[str, float], copy: Path, task: str) -> None:
+    """Record that `Task.finish` has run for a trial, perhaps with other code than its `fit`."""
+    fields: dict[str, Any] = {}
+    if edited := edited_code(folder, copy, task):
+        log.warning(
+            f"The code has changed in {listed(edited['changed_files'])} since its training."
+        )
+        entry = {"started": _timestamp(), "host": platform.node(), "changes": {}} | edited
+        fields = {"exact": False, "resumes": [*folder.record()["resumes"], entry]}
+        fields["code"] = os.path.relpath(copy, folder.path)
+    folder.update(metrics=announced(metrics), finished=True, **fields)
 
 
 def announced(metrics: Mapping[str, float]) -> dict[str, float]:

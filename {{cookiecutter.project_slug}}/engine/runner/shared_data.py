@@ -7,6 +7,7 @@ first trial with another `data` section or seed leaves one in the sweep's finger
 
 import contextlib
 import itertools
+import logging
 import os
 import zlib
 from collections.abc import Iterator
@@ -22,12 +23,17 @@ from engine.process import forks
 from engine.process.request import RunRequest
 from engine.runner.prepare import data_key
 from engine.storage import files, status
+from engine.storage.scratch import temporary_folder
 from engine.task.base import Task
 from engine.task.discovery import new_task
 from engine.task.supervised import SupervisedHooks
 from engine.training.data import fingerprint
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, OtherData
+from engine.training.devices.choosing import Placement
+from engine.training.run import attach, silent_run
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MAX_FILES, MAX_BYTES = (
@@ -57,7 +63,9 @@ def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None
         def look() -> Fingerprint:
             return forks.in_fork(lambda: _fingerprint(new_task(theirs)), patient=True) or {}
 
-        if fingerprint.differing(now := look(), then):
+        if not (now := look()):
+            log.warning("Whether the sweep's data has changed is unknown: a fork cannot load it.")
+        if fingerprint.differing(now, then):
             random = fingerprint.differing(now, look())  # parts that differ in every load
             with blaming_the_sweep(request):
                 fingerprint.refuse_other_data({k: now[k] for k in now.keys() - random}, then)
@@ -79,9 +87,11 @@ def blaming_the_sweep(request: RunRequest) -> Iterator[None]:
 
 
 def _fingerprint(task: Task) -> Fingerprint:
-    if isinstance(task, SupervisedHooks):
+    if not isinstance(task, SupervisedHooks):
+        return of_files(task.config)
+    with temporary_folder() as folder:
+        attach(task, silent_run(folder, Placement("cpu")))
         return fingerprint.recognise(Datasets(task), {})
-    return of_files(task.config)
 
 
 def of_files(config: Config) -> Fingerprint:

@@ -16,7 +16,7 @@ from engine.process.request import RUN_VARIABLE, RunRequest
 from engine.runner import prepare, record, shared_data, spawn
 from engine.runner.claim import amend_after_ranks, claimed
 from engine.runner.decide import Decision, decide
-from engine.storage import locks
+from engine.storage import code, locks
 from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
@@ -55,7 +55,7 @@ def train(request: RunRequest) -> RunFolder:
     if request.first_data and not checksum and not isinstance(task, SupervisedTask):
         shared_data.require_same(request, config, shared_data.of_files(config))
     if folder and decision.action == "finish":
-        _finish(task, folder, replace(placement, devices=1, strategy="single"))
+        _finish(request, task, folder, replace(placement, devices=1, strategy="single"))
         return folder
 
     if placement.ranks > 1 and ranks.under_torchrun():
@@ -115,14 +115,15 @@ def _fit(
             run_record.complete(metrics, not (request.sweep_dir and defines(task, "finish")))
 
 
-def _finish(task: Task, folder: RunFolder, placement: Placement) -> None:
+def _finish(request: RunRequest, task: Task, folder: RunFolder, placement: Placement) -> None:
     """Run `Task.finish` for a sweep's winner. If it fails, the trial keeps its score."""
     with folder.owned(), log_to_file(folder.log_file), memory.explained():
         metrics = scalars(folder.record()["metrics"])
         run = _new_run(task.config, folder, placement)
         run.curves.rewind(read_rows(folder.path))  # what it logs replaces nothing
-        metrics = record.announced({**metrics, **task.finish(run, metrics)})
-        folder.update(metrics=metrics, finished=True)
+        metrics = {**metrics, **task.finish(run, metrics)}
+        copy = code.save(folder.path, request.sources) if request.sources else project.CODE
+        record.finished(folder, metrics, copy, task.config.task)
 
 
 def _new_run(config: Config, folder: RunFolder, placement: Placement) -> TrainingRun:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from engine.config.sections import Select
 from engine.sweep.backends.base import RunningTrial
-from engine.sweep.records.results import PointScore, columns_of
+from engine.sweep.records.results import PointScore, columns_of, ran_different_code
 from engine.sweep.records.trials import Trial, brief, described
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Display:
 def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
     if ranking:
         log.info(f"\nBest by {select.metric} ({select.mode}):")
-    is_mixed = len({trial.code for entry in ranking for trial in entry.trials}) > 1
+    is_mixed = ran_different_code(trial for entry in ranking for trial in entry.trials)
     for entry in ranking[:ROWS]:
         trial, copies = entry.trials[0], sorted({each.code or "unsaved" for each in entry.trials})
         ran = f"  [{', '.join(copies)}]" if is_mixed else ""

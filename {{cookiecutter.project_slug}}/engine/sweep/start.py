@@ -25,6 +25,7 @@ from engine.storage.scratch import temporary_folder
 from engine.sweep.backends import base, capacity, local, slurm
 from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
+from engine.sweep.records.results import ran_different_code
 from engine.sweep.records.trials import SweepFolder, Trial, shown
 from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
@@ -187,7 +188,7 @@ def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
     for group, entry in driver.winners.items():
         if not entry.trials[0].folder.is_finished():
             log.warning(f"{driver.problems.get(group, 'No final model')}\nTo try again: {resume}")
-    if len({trial.code for trial in trials if trial.status == "completed"}) > 1:
+    if ran_different_code(trials):
         log.warning("The trials ran different code. The code column of results.csv says which.")
     if not driver.winners:
         log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")

@@ -29,9 +29,7 @@ def cached(
     """
     sources = list(sources)
     path = FOLDER / f"{hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:24]}.pt"
-    # linecache has the code that is running, which in a sweep may be a saved copy.
-    texts = ("".join(linecache.getlines(str(file))).encode() for file in code)
-    stamp = [*map(_stamp, sources), *map(zlib.crc32, texts)]
+    stamp = [*map(_stamp, sources), *map(_checksum, code)]
     with contextlib.suppress(Exception):  # missing or damaged
         if (found := _load(path))["stamp"] == stamp:
             return found
@@ -48,6 +46,12 @@ def digest(*parts: Any) -> str:
             part.contiguous().numpy() if is_tensor else ascii(part).encode(), checksum
         )
     return f"{checksum:08x}"
+
+
+def _checksum(module: Path) -> int:
+    """linecache has the code that is running, which in a sweep may be a saved copy's."""
+    linecache.checkcache(str(module))
+    return zlib.crc32("".join(linecache.getlines(str(module))).encode())
 
 
 def _stamp(path: Path) -> list[int]:

@@ -1,6 +1,7 @@
 """Fetching a public data set's missing files. Those that are there are never touched."""
 
 import contextlib
+import glob
 import http.client
 import logging
 import shutil
@@ -20,7 +21,9 @@ def fetching(folder: Path, missing: Sequence[str], advice: str) -> Iterator[Path
     """A scratch folder to fill. Each file takes its place in `folder` only when all are whole."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", dir=folder.parent) as scratch:
+        for left in folder.parent.glob(f".{glob.escape(folder.name)}.*.partial"):  # by a kill
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(".partial", f".{folder.name}.", folder.parent) as scratch:
             yield Path(scratch)
             for name in missing:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

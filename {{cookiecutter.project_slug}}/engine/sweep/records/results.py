@@ -114,6 +114,11 @@ def _config_name(group: str) -> str:
     return f"best/{name}-{hashlib.sha256(group.encode()).hexdigest()[:8]}.yaml"
 
 
+def ran_different_code(trials: Iterable[Trial]) -> bool:
+    copies = {trial.code for trial in trials if trial.code}
+    return len(copies) > 1 or any(" + " in each for each in copies)
+
+
 def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
     """Return the columns and rows of results.csv."""
     trials = sorted(trials, key=lambda trial: trial.number)
@@ -126,8 +131,8 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
         for trial in trials
     ]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
-    is_mixed = len({trial.code for trial in trials if trial.code or trial.metrics}) > 1
-    columns = ["trial", "status", *(["code"] if is_mixed else []), "seed", *keys, *metrics]
+    copies = ["code"] if ran_different_code(trials) else []
+    columns = ["trial", "status", *copies, "seed", *keys, *metrics]
     columns += ["seconds", "peak_memory_mb", "error"]
     return list(dict.fromkeys(columns)), rows
 
