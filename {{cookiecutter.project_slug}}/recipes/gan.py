@@ -1,6 +1,7 @@
 """A DCGAN (Radford et al. 2016) on 28x28 images.
 
-Result: RESULT
+Result: from 5,000 MNIST digits, in three minutes on two cores, it draws rough digits. A classifier
+finds each of the ten in 5.5% to 12.6% of them.
 
 It shows two optimizers, a `train_step` of its own, and training without a validation set.
 

@@ -1,6 +1,7 @@
 """A character-level GPT on one text file, with nanoGPT's settings for a CPU.
 
-Result: RESULT
+Result: a loss of 1.90 to 1.91 over the whole validation text of Karpathy's tinyshakespeare, for
+three seeds, in three minutes on two cores. nanoGPT's README has 1.88, from 20 random batches.
 
 It shows epochs of a fixed number of steps, a mean over tokens, and text in TensorBoard.
 
