@@ -55,7 +55,7 @@ def test_what_is_past_the_limits_is_named_and_still_runs(cli, gated):
     done = cli.train("gated", RUN)
     assert "lacks helper.py, vendor/" in done.err and "20 MiB in all" in done.err
     assert sum((RUN / "code" / name).stat().st_size for name in saved()) <= 20 * 2**20
-    assert done.result["metrics"]["val/loss"] == 141
+    assert done.result["metrics"]["val/loss"] == 141 and "helper.py is not in the saved" in done.err
 
 
 def test_a_late_import_gets_the_code_that_was_saved(cli, gated):
@@ -82,6 +82,7 @@ def test_a_resume_with_other_code_names_it_and_keeps_both(cli, gated, reference)
     assert "not exact: the code has changed in tasks/toy.py." in cli.train("toy", RUN).err
     assert (record(RUN)["exact"], record(RUN)["code"]) == (False, "code-2")
     assert record(RUN)["resumes"][0]["changed_files"] == ["tasks/toy.py"]
+    assert "has changed in tasks/toy.py" in cli.run("evaluate.py", RUN).err  # best.pt may be older
     assert "ReLU" in (RUN / "code/tasks/toy.py").read_text()
     assert "Tanh" in (RUN / "code-2/tasks/toy.py").read_text()
     assert not torch.equal(weights(RUN)["0.weight"], weights(reference)["0.weight"])
@@ -110,3 +111,50 @@ def test_evaluate_and_predict_warn_of_other_code(cli, gated):
     gated("tasks/starter.py", "nn.ReLU()", "nn.Tanh()")
     for command in commands:
         assert "The code has changed in tasks/starter.py since" in cli.run(*command).err
+
+
+def test_an_edit_while_the_task_is_imported_does_not_run(cli, gated):
+    editing = 'Path(__file__).parents[1].joinpath("helper.py").write_text("TENS = 2")'
+    gated("tasks/gated.py", "ONES = 1", f"{editing}\nimport helper\nONES = 1")
+    open_gates(0)
+    assert cli.train("gated", RUN).result["metrics"]["val/loss"] == 111
+
+
+def test_isolated_gets_the_saved_code_and_packages_find_their_files(cli, gated, own):
+    (cli.project / "lib/names").mkdir(parents=True)
+    (cli.project / "lib/__init__.py").write_text("def one(): return 1")
+    (cli.project / "lib/names/inner.py").touch()
+    (cli.project / "lib/names/table.csv").write_text("20")
+    own("""
+        import importlib.resources, pathlib, sys, engine
+
+        class Own(Task):
+            def fit(self, run):
+                sys.path.append(None)
+                import lib.names.inner
+
+                pathlib.Path(lib.__file__).write_text("def one(): return 222")
+                first = importlib.resources.files("lib").joinpath("names/table.csv").read_text()
+                second = pathlib.Path(lib.names.__path__[0], "table.csv").read_text()
+                return {"val/loss": engine.isolated(lib.one) + int(first) + int(second)}
+    """)()
+    assert record(RUN)["metrics"] == {"val/loss": 41}
+
+
+def test_code_that_crashed_before_a_checkpoint_does_not_count(cli, gated, reference):
+    cli.train("toy", RUN, **KILL)
+    original = (task := cli.project / "tasks/toy.py").read_text()
+    gated("tasks/toy.py", "cross_entropy", "cross_entropie")
+    cli.train("toy", RUN, status=1)
+    task.write_text(original)
+    cli.train("toy", RUN)
+    assert record(RUN)["exact"] is True and "Warning" not in cli.run("evaluate.py", RUN).err
+    assert_same_run(RUN, reference)
+
+
+def test_a_trial_without_its_sweep_cannot_vouch_for_the_code(cli):
+    cli.sweep("toy", "sweep", "sweep.seeds=[0]")
+    shutil.copytree("sweep/trials/0", RUN)
+    assert "saved code is missing" in cli.run("evaluate.py", RUN).err
+    cli.run("train.py", "--resume", RUN, "train.epochs=5")
+    assert record(RUN)["exact"] is False

@@ -124,12 +124,14 @@ def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
     Path("rows").mkdir()
     Path("rows/a.csv").write_text("1,2")
     open_gates(0, 2, 3)
-    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1,2,3", "data.path=rows", ONE_BY_ONE)
+    keys = ["gate=0,2,1,3", "data.path=rows", ONE_BY_ONE, "sweep.seeds=[0,1]"]
+    cli.sweep("gated", SWEEP, *keys, "sweep.trials=1")
+    sweep = cli.start_sweep("gated", SWEEP, *keys, "sweep.trials=4")
     until(Path("waiting-1").exists)
     Path("rows/a.csv").write_text("1,3")
     open_gates(1)
     assert "It differs in the *.csv files" in sweep.wait(2).err
-    assert column("status") == ["completed", "completed", "interrupted"]
+    assert column("status") == ["completed"] * 5 + ["interrupted"]
 
 
 def test_a_billion_trials_start(cli):

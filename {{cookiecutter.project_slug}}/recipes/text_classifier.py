@@ -9,11 +9,14 @@ It shows a tokenizer in `collate`, and a model that takes keyword arguments.
 """
 
 import csv
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import torch
 from pydantic import PositiveInt
@@ -22,6 +25,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from engine import Config, InputError, Section, Select, SupervisedTask
 
+log = logging.getLogger(__name__)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive a fork
 
 
@@ -58,17 +62,20 @@ class TextClassifier(SupervisedTask):
         data = self.config.data
         try:
             with data.path.open(encoding="utf-8-sig", newline="") as file:
-                rows = list(csv.DictReader(file, strict=True))
+                rows = list(csv.DictReader(file, strict=True, skipinitialspace=True))
         except (OSError, UnicodeError, csv.Error) as error:
             raise InputError(f"data.path: cannot read {data.path} as UTF-8 CSV: {error}") from None
+        samples = []
         for number, row in enumerate(rows, 1):
             if None in row or not (row.get(data.text) and row.get(data.label)):
                 wanted = f"a {data.text!r} and a {data.label!r}, separated by commas"
                 raise InputError(
                     f"{data.path}: row {number} must have {wanted}. It is {row!r:.200}"
                 )
-        classes = self.info["classes"] = sorted({row[data.label].strip() for row in rows})
-        samples = [(row[data.text], classes.index(row[data.label].strip())) for row in rows]
+            samples.append((row[data.text], normalize("NFKC", row[data.label]).strip()))
+        log.info(f"Classes: {dict(Counter(label for _, label in samples))}")  # a typo shows here
+        self.info["classes"] = sorted({label for _, label in samples})
+        samples = [(text, self.info["classes"].index(label)) for text, label in samples]
         fixed = torch.Generator().manual_seed(0)  # the same split for every seed
         samples = [samples[n] for n in torch.randperm(len(samples), generator=fixed).tolist()]
         tenth = len(samples) // 10

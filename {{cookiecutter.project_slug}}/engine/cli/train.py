@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from engine.cli import command
+from engine.config import project
 from engine.config.layers import Layer, read_layers
 from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
 from engine.errors import InputError, RunError
@@ -46,7 +47,8 @@ def main(argv: list[str]) -> None:
 
     # Read before the task is imported, so that a later edit is not taken for what has run.
     sources, origin = ({}, {}) if args.dry_run else (todays(), provenance())
-    config = load_config(layers)  # imports the task and torch, so the quick checks are above
+    with project.importing_from(sources) if sources else contextlib.nullcontext():
+        config = load_config(layers)  # imports the task and torch, so the quick checks are above
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config
         if config.optim.args:

@@ -1,14 +1,20 @@
 """The project's folder, the saved copy that a process takes its code from, and the tasks there."""
 
 import contextlib
+import functools
 import json
 import linecache
+import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import decode_source
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
+from types import CodeType
+from typing import Any
+
+log = logging.getLogger(__name__)
 
 _VARIABLE = "ENGINE_PROJECT"
 CODE = Path(__file__).resolve().parents[2]  # the project, or a copy that a run or a sweep has saved
@@ -20,58 +26,77 @@ def environment_for(code: Path) -> dict[str, str]:
     return {} if code == PROJECT else {_VARIABLE: json.dumps({str(code): str(PROJECT)})}
 
 
-class _CopyFinder:
-    """Imports the project's modules from a copy, and from the project only what the copy lacks.
+class _SavedLoader(SourceFileLoader):
+    """Runs saved source as the file in the project, since tasks find their data relative to it."""
 
-    A module's `__file__` stays in the project, since tasks find their data relative to it.
-    """
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self.source = source
 
-    def __init__(self, copy: Path) -> None:
-        self.copy, self.shown = copy, list[str]()
+    def get_code(self, fullname: str | None = None) -> CodeType:
+        lines = decode_source(self.source).splitlines(keepends=True)
+        linecache.cache[self.path] = (0, None, lines, self.path)  # for tracebacks and inspect
+        return self.source_to_code(self.source, self.path)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, _: object = None
-    ) -> ModuleSpec | None:
-        folders: list[str] = []
-        for folder in sys.path if path is None else path:
-            twin = _moved(os.path.abspath(folder), PROJECT, self.copy)
-            folders += filter(None, [twin or _moved(os.path.realpath(folder), PROJECT, self.copy)])
-            folders.append(folder)
-        is_engine = name.partition(".")[0] == "engine"  # it stays where this process found it
-        spec = None if is_engine else PathFinder.find_spec(name, folders)
-        if spec and spec.origin and (original := _moved(spec.origin, self.copy, PROJECT)):
-            lines = decode_source(Path(spec.origin).read_bytes()).splitlines(keepends=True)
-            linecache.cache[original] = (0, None, lines, original)  # for inspect.getsource
-            self.shown.append(original)
-            spec.origin = original
-            if spec.submodule_search_locations:
-                spec.submodule_search_locations = [os.path.dirname(original)]
-        return spec
 
-    def install(self) -> None:
+class _Finder:
+    """Imports the project's modules as they were saved, in a copy or else in `sources`."""
+
+    def __init__(self, copy: Path, sources: Mapping[str, bytes]) -> None:
+        self.copy, self.sources = copy, sources
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] == "engine":
+            return None  # it stays where this process found it
+        folders = [each for each in (sys.path if path is None else path) if isinstance(each, str)]
+        spec = PathFinder.find_spec(name, [each for f in folders for each in (*self._twin(f), f)])
+        if not (spec and spec.origin) or "site-packages" in spec.origin:
+            is_namespace = spec and not spec.origin  # whose first folder is to be the project's
+            return (is_namespace and PathFinder.find_spec(name, path)) or spec
+        saved = _inside(spec.origin, self.copy) if self.copy != PROJECT else None
+        own = saved or _inside(spec.origin, PROJECT)
+        if own and own.endswith(".py") and (saved or own in self.sources):
+            source = Path(spec.origin).read_bytes() if saved else self.sources[own]
+            loader = _SavedLoader(name, str(PROJECT / own), source)
+            return spec_from_file_location(name, loader.path, loader=loader)
+        if own and own.endswith(".py") and not spec.origin.startswith(sys.base_prefix):
+            log.warning(f"{own} is not in the saved code, so an edit to it would go unnoticed.")
+        return spec
 
-def _moved(path: str, old: Path, new: Path) -> str | None:
-    is_inside = f"{path}{os.sep}".startswith(f"{old}{os.sep}")
-    return f"{new}{path.removeprefix(str(old))}" if is_inside else None
+    def _twin(self, folder: str) -> list[str]:
+        return [] if (own := _inside(folder, PROJECT)) is None else [str(self.copy / own)]
+
+
+_real = functools.cache(os.path.realpath)
+
+
+def _inside(path: str, folder: Path) -> str | None:
+    """Return a path relative to a folder, if it lies in it."""
+    for each in (path := os.path.abspath(path), _real(path)):
+        if (whole := f"{each}{os.sep}").startswith(start := f"{folder}{os.sep}"):
+            return whole.removeprefix(start).rstrip(os.sep).replace(os.sep, "/")
+    return None
 
 
 @contextlib.contextmanager
-def importing_from(copy: Path) -> Iterator[None]:
-    """Take whatever is imported during the block from a saved copy, so that no edit reaches it."""
-    (finder := _CopyFinder(copy)).install()
+def importing_from(saved: Path | Mapping[str, bytes]) -> Iterator[None]:
+    """Import from a copy, or from sources not yet written, so that no later edit gets in."""
+    finder = _Finder(saved, {}) if isinstance(saved, Path) else _Finder(PROJECT, saved)
     try:
         yield
     finally:
         sys.meta_path.remove(finder)
-        for name in finder.shown:
-            linecache.cache.pop(name, None)
+
+
+def current_code() -> Path:
+    """Return the copy that this process imports from, or else its own engine's folder."""
+    return next((root for root in roots() if root != PROJECT), CODE)
 
 
 def roots() -> list[Path]:
     """Return the folders in which this process looks for the project's code, in order."""
-    return [*(each.copy for each in sys.meta_path if isinstance(each, _CopyFinder)), PROJECT]
+    return [*(each.copy for each in sys.meta_path if isinstance(each, _Finder)), PROJECT]
 
 
 def task_module(name: str) -> str:
@@ -92,5 +117,5 @@ def _names(folder: Path) -> list[str]:
 
 
 if CODE != PROJECT:
-    _CopyFinder(CODE).install()
+    _Finder(CODE, {})
     sys.path.append(str(PROJECT))

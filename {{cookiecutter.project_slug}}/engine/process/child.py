@@ -73,8 +73,9 @@ def _call(request: Request, supervisor_pid: int) -> None:
     os.chdir(request.cwd)
     os.environ.clear()
     os.environ.update(request.environment)
+    added = [each for each in sys.path if each not in request.sys_path]  # by a preloaded task
     # A copy comes first, for the sake of processes that multiprocessing starts with this path.
-    sys.path[:] = [*([str(CODE)] if CODE != PROJECT else []), *request.sys_path]
+    sys.path[:] = [*([str(CODE)] if CODE != PROJECT else []), *request.sys_path, *added]
     stop.listen()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)

@@ -4,8 +4,10 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from engine.config.project import current_code
 from engine.hardware import budget
 from engine.process.calls import Call
 from engine.process.entry_points import TORCH
@@ -15,7 +17,7 @@ from engine.storage.scratch import temporary_folder
 T = TypeVar("T")
 
 # Launchers stay warm between calls. Each call takes one out, so threads never share it.
-_idle: dict[tuple[int, bool], list[Launcher]] = {}
+_idle: dict[tuple[int, bool, Path], list[Launcher]] = {}
 
 
 def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) -> T:
@@ -31,7 +33,7 @@ def call_isolated(
     fn: Callable[..., T], args: tuple[Any, ...], timeout: float | None, saves_on_interrupt: bool
 ) -> T:
     uses_torch = "torch" in sys.modules
-    idle = _idle.setdefault((os.getpid(), uses_torch), [])
+    idle = _idle.setdefault((os.getpid(), uses_torch, current_code()), [])
     try:
         launcher = idle.pop()
     except IndexError:

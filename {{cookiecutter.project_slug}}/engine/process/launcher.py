@@ -46,11 +46,11 @@ class Launcher:
     """With modules to preload, children are forked from a process that has imported them.
 
     Without, or where that is unsafe, each is a fresh interpreter. The caller is never forked.
-    They take their code from `code`, the project or a saved copy.
+    They take their code from the saved copy `code`, or else from where the caller does.
     """
 
-    def __init__(self, preload: Sequence[str] = (), code: Path = project.CODE) -> None:
-        self.code = code
+    def __init__(self, preload: Sequence[str] = (), code: Path | None = None) -> None:
+        self.code = code or project.current_code()
         self.preload = tuple(preload) if sys.platform == "linux" else ()
         self._children: dict[int, Child] = {}
         self._supervisor: subprocess.Popen[bytes] | None = None

@@ -16,7 +16,10 @@ class _Forgiving(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO, errno.EBADF):
+            if error.errno in (errno.EPIPE, errno.EIO, errno.EBADF):
+                with open(os.devnull, "wb") as nowhere:  # for the programs that a task starts
+                    os.dup2(nowhere.fileno(), self.fileno())
+            elif self.fileno() == 1:
                 lost[:] = [error]
             return memoryview(data).nbytes
 

@@ -134,7 +134,7 @@ def try_data(
             log.warning(f"{problem}.")
     elif not has_checksum:
         fingerprint.refuse_other_data(now := shared_data.of_files(task.config), data)
-        data = now
+        data = data or now  # without the caches that trials have added since
     return budget.peak_memory_mb(), shared_data.reference(task.config, data)
 
 

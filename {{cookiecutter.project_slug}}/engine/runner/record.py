@@ -51,6 +51,8 @@ class RunRecord:
         self.resolved |= {"precision": self.config.hardware.precision, "torch": version}
         self.started = time.monotonic()
         self.next_tick = self.started + 0.1
+        self.last_saved = checkpoint_time(folder)
+        self.if_fruitless: dict[str, Any] = {}  # takes back other code that saves no checkpoint
         self.exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -95,8 +97,9 @@ class RunRecord:
             rows = curves.read_rows(self.folder.path)
             if any("train/loss" in row and row.get("epoch") == epochs for row in rows):
                 inexact.append(f"a longer run would not have validated after epoch {epochs}")
-        if checkpoint_time(self.folder) is None:  # it starts over, as far as these matter
+        if self.last_saved is None:  # it starts over, as far as these matter
             inexact = []
+        is_exact = not inexact and (self.before["exact"] or not has_results(self.folder))
         if edited := edited_code(self.folder, self.copy, self.config.task):
             inexact.append(f"the code has changed in {listed(edited['changed_files'])}")
         if inexact:
@@ -104,9 +107,11 @@ class RunRecord:
         provenance = self.request.provenance
         entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
-        entry |= edited
-        is_exact = not inexact and (self.before["exact"] or not has_results(self.folder))
-        return {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
+        if edited and self.last_saved:
+            self.if_fruitless = {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
+            self.if_fruitless["code"] = self.before["code"]
+        resumes = [*self.before["resumes"], entry | edited]
+        return {"exact": is_exact and not edited, "resumes": resumes}
 
     def tick(self) -> None:
         """Record the time so far, which a kill would lose. This takes a hundredth of the time."""
@@ -138,7 +143,8 @@ class RunRecord:
         if error is None:
             return
         with stop.deferred():
-            status.raised(self.folder, error, **self._usage())
+            fields = self.if_fruitless if checkpoint_time(self.folder) == self.last_saved else {}
+            status.raised(self.folder, error, **self._usage(), **fields)
         if isinstance(error, Interrupted):
             log.info(f"Stopped: {error}.")
             if not self.request.sweep_dir:
@@ -153,9 +159,11 @@ class RunRecord:
 def edited_code(folder: RunFolder, copy: Path, task: str) -> dict[str, Any]:
     """Return what a resume records if the folder's results come from other code than `copy`."""
     earlier = folder.saved_code()
-    if not earlier or earlier == copy or not has_results(folder):
+    if not folder.record().get("code") or earlier == copy or not has_results(folder):
         return {}
-    names = code.differences(code.read(earlier), code.read(copy), task)
+    names = ["unknown files, as the saved copy is missing"]
+    if earlier:
+        names = code.differences(code.read(earlier), code.read(copy), task)
     return {"earlier_code": folder.record()["code"], "changed_files": names} if names else {}
 
 

@@ -55,11 +55,14 @@ def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:
     """Say if today's code, or the config in a folder, is not what the model was trained with."""
     for edits in filter(None, (folder.config_edits() for folder in folders)):
         log.warning(edits)
-    for copy in sorted(filter(None, {folder.saved_code() for folder in folders})):
+    copies = {folder.saved_code(name) for folder in folders for name in folder.code_history()}
+    if None in copies:
+        log.warning("The run's saved code is missing, so today's cannot be compared with it.")
+    for copy in sorted(filter(None, copies)):
         if edited := code.differences(code.read(copy), todays(), task):
             log.warning(
-                f"The code has changed in {listed(edited)} since this model was trained. "
-                f"Today's is used. The commands in {copy} use the code of then."
+                f"The code has changed in {listed(edited)} since {copy} trained this run. "
+                "Today's is used. The commands in that folder use its own."
             )
 
 

@@ -25,7 +25,7 @@ from engine.runner.prepare import data_key
 from engine.storage import files, status
 from engine.storage.scratch import temporary_folder
 from engine.task.base import Task
-from engine.task.discovery import new_task
+from engine.task.discovery import find_task, new_task
 from engine.task.supervised import SupervisedHooks
 from engine.training.data import fingerprint
 from engine.training.data.datasets import Datasets
@@ -36,6 +36,9 @@ from engine.training.run import attach, silent_run
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_SAMPLED = ("info", "train", "val", "test")
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+_CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".bin", ".cache", ".log")
 MAX_FILES, MAX_BYTES = (
     10_000,
     64 * MB,
@@ -48,7 +51,15 @@ def reference(config: Config, sums: Fingerprint) -> dict[str, Any]:
 
 
 def _key(config: Config) -> str:
-    return f"{data_key(config)}-{config.seed}"
+    """Return what configs share if they are likely to have the same fingerprint."""
+    if issubclass(find_task(config.task), SupervisedHooks):
+        return f"{data_key(config)}-{config.seed}"
+    return f"{zlib.crc32(os.fsencode(_path(config) or '')):08x}"
+
+
+def _path(config: Config) -> Path | None:
+    given = getattr(getattr(config, "data", None), "path", None)
+    return Path(given) if isinstance(given, str | Path) else None
 
 
 def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None:
@@ -66,7 +77,9 @@ def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None
         if not (now := look()):
             log.warning("Whether the sweep's data has changed is unknown: a fork cannot load it.")
         if fingerprint.differing(now, then):
-            random = fingerprint.differing(now, look())  # parts that differ in every load
+            # Some parts may differ in every load. But a size that does means that data is arriving.
+            random = [k for k in fingerprint.differing(now, look()) if k.startswith(_SAMPLED)]
+            random = [k for k in random if not k.endswith("size")]
             with blaming_the_sweep(request):
                 fingerprint.refuse_other_data({k: now[k] for k in now.keys() - random}, then)
     if known["key"] != _key(config):
@@ -97,22 +110,28 @@ def _fingerprint(task: Task) -> Fingerprint:
 def of_files(config: Config) -> Fingerprint:
     """Describe `data.path`, for a task that loads its data by itself and gives no checksum.
 
-    Each suffix is a part of its own, so that a cache which the task adds there changes none.
+    Each suffix is a part of its own, and so is each file that may be a cache. Only the parts that
+    two fingerprints share are compared, so the task can add a cache there.
     """
-    if not isinstance(given := getattr(getattr(config, "data", None), "path", None), str | Path):
+    if not (top := _path(config)):
         return {}
-    top, parts = Path(given), Fingerprint()
+    parts = Fingerprint()
     for path in [top] if top.is_file() else itertools.islice(_files(top), MAX_FILES):
-        count, size, checksum = parts.get(kind := f"the *{path.suffix} files", [0, 0, 0])
+        kind = "the images" if path.suffix.lower() in _IMAGES else f"the *{path.suffix} files"
+        if path.suffix in _CACHES and path != top:
+            kind = f"the file {path.relative_to(top)}"
+        count, size, checksum = parts.get(kind, [0, 0, 0])
         with path.open("rb") as file:
-            content = file.read(max(0, MAX_BYTES - int(size)))
+            content = file.read(
+                4096 if kind.startswith("the file") else max(0, MAX_BYTES - int(size))
+            )
         content += os.fsencode(path.relative_to(top))
         parts[kind] = [count + 1, size + files.size(path), zlib.crc32(content, int(checksum))]
     return parts
 
 
 def _files(top: Path) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(top):
+    for folder, subfolders, names in os.walk(top, followlinks=True):
         is_output = {".run.lock", ".sweep.lock"} & set(names)
         subfolders[:] = [] if is_output else sorted(n for n in subfolders if n[0] != ".")
         paths = [] if is_output else [Path(folder, n) for n in sorted(names) if n[0] != "."]

@@ -6,10 +6,9 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
-from engine.config.project import CODE, task_module
+from engine.config.project import task_module
 from engine.errors import Interrupted, RunError
 from engine.process import entry_points, stop
 from engine.process.calls import Call
@@ -23,15 +22,13 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0  # for the other ranks to end by themselves, once one has failed
 
 
-def on_each_rank(
-    placement: Placement, task: str, function: Callable[[], T], code: Path = CODE
-) -> T:
+def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> T:
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
     if not placement.starts_ranks:
         return function()
     preload = [*entry_points.RANK_IMPORTS, task_module(task)]
     with contextlib.ExitStack() as stack:
-        (launcher := stack.enter_context(Launcher(preload, code))).warm_up()
+        (launcher := stack.enter_context(Launcher(preload))).warm_up()
         calls, meeting = [], stack.enter_context(temporary_folder())
         stack.callback(launcher.close)  # before their folder goes
         # They meet through a file, as torch's TCP store would listen on every interface. Their

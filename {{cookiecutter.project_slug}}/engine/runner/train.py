@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 
 def train(request: RunRequest) -> RunFolder:
     """Do whatever the requested run still needs, and return its folder."""
+    with project.importing_from(request.sources) if request.sources else contextlib.nullcontext():
+        return _train(request)
+
+
+def _train(request: RunRequest) -> RunFolder:
     log_to_stderr(logging.ERROR if ranks.is_other_rank() else logging.INFO)
     config = load_config(request.layers)
     config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
@@ -73,7 +78,7 @@ def train(request: RunRequest) -> RunFolder:
         if placement.starts_ranks:
             stack.enter_context(amend_after_ranks(folder))
         fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement, copy)
-        spawn.on_each_rank(placement, config.task, fit, copy)
+        spawn.on_each_rank(placement, config.task, fit)
     return folder
 
 

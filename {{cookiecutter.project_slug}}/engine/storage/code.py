@@ -6,14 +6,14 @@ import shutil
 from pathlib import Path
 
 from engine.storage import files
-from engine.storage.sources import CODE, NO_CODE, RESOURCES, SETTINGS, Sources
+from engine.storage.sources import CODE, RESOURCES, SETTINGS, Sources
 
 
 def read(copy: Path) -> Sources:
     """Return a copy's files, without what running it has added."""
     paths = (p for p in copy.rglob("*") if p.name.endswith(CODE + SETTINGS + RESOURCES))
     named = {path.relative_to(copy).as_posix(): path for path in paths if path.is_file()}
-    return {k: v.read_bytes() for k, v in named.items() if k.partition("/")[0] not in NO_CODE}
+    return {k: v.read_bytes() for k, v in named.items() if not k.startswith("runs/")}
 
 
 def copies(folder: Path) -> list[Path]:
@@ -21,9 +21,10 @@ def copies(folder: Path) -> list[Path]:
 
 
 def save(folder: Path, sources: Sources) -> Path:
-    """Return the folder's copy of these sources, and write it if there is none."""
-    if same := next((copy for copy in copies(folder) if read(copy) == sources), None):
-        return same
+    """Return the folder's copy of this code, and write it if there is none."""
+    for copy in copies(folder):
+        if _running(read(copy)) == _running(sources):
+            return copy
     numbered = (folder / ("code" if n == 1 else f"code-{n}") for n in itertools.count(1))
     copy, partial = next(each for each in numbered if not each.exists()), folder / ".code.partial"
     with files.writing(copy):
@@ -36,13 +37,15 @@ def save(folder: Path, sources: Sources) -> Path:
     return copy
 
 
-def differences(old: Sources, new: Sources, task: str) -> list[str]:
-    """Return the files whose change can alter what a task computes.
+def _running(sources: Sources) -> Sources:
+    """Leave out what no run executes. A config is compared by its values elsewhere."""
+    names = (name for name in sources if not name.startswith(("configs/", "tests/", "docs/")))
+    return {name: sources[name] for name in names if "/" in name or name.endswith(".py")}
 
-    A config is compared by its values elsewhere. A new file matters only if something imports it.
-    """
+
+def differences(old: Sources, new: Sources, task: str) -> list[str]:
+    """Return the changed files, unless all are new ones, which nothing can have imported."""
+    old, new = _running(old), _running(new)
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
-    names = [n for n in names if not n.startswith(("configs/", "tests/", "docs/"))]
-    names = [n for n in names if "/" in n or n.endswith(".py")]
     own = (f"tasks/{task}.py", f"tasks/{task}/")
     return names if any(name in old or name.startswith(own) for name in names) else []

@@ -99,10 +99,13 @@ class Folder:
             if not keeping_folder:
                 self.path.rmdir()
 
-    def saved_code(self) -> Path | None:
-        """Return the copy of the code that it last ran, if it has one."""
-        name = self.record().get("code")
-        return copy.resolve() if name and (copy := self.path / name).is_dir() else None
+    def saved_code(self, name: str | None = None) -> Path | None:
+        """Return the named copy of the code or the one that ran last, if that is still there."""
+        if not (name := name or self.record().get("code")):
+            return None
+        copy = (self.path / name).resolve()
+        is_ours = not name.startswith("..") or is_sweep(copy.parent)  # a trial may have been moved
+        return copy if is_ours and copy.is_dir() else None
 
     def save_originals(self, originals: Mapping[Path, bytes]) -> None:
         """Copy the YAML files. They keep their relative places, so `base:` still holds."""
@@ -163,6 +166,12 @@ class RunFolder(Folder):
             problem = "is a file; give its folder" if self.path.is_file() else problem
             raise InputError(f"{self.path} is not a run folder: it {problem}.")
         return read_layers(self.config_file)[0]
+
+    def code_history(self) -> list[str]:
+        """Return the names of the copies that have trained it, in order."""
+        record = self.record()
+        earlier = [each.get("earlier_code") for each in record.get("resumes", [])]
+        return list(filter(None, [*earlier, record.get("code")]))
 
     def status(self) -> str | None:
         """Return the recorded status, or "interrupted" for a killed run."""

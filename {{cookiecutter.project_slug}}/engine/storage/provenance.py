@@ -18,6 +18,8 @@ from engine.hardware import budget
 
 def provenance() -> dict[str, Any]:
     commit, changes = git("rev-parse", "HEAD"), git("status", "--porcelain")
+    if any(PROJECT.with_name(name).exists() for name in (".run.lock", ".sweep.lock")):
+        commit = changes = None  # this is a saved copy, of which the repository knows nothing
     packages = {name: version for name, (version, _) in _installed().items()}
     return {
         "command": [Path(sys.executable).name, *sys.argv],

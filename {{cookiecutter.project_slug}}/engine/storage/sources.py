@@ -24,7 +24,7 @@ MAX_BARREN = 5000  # entries in a row without Python; the rest of that top folde
 CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh", "Makefile")
 SETTINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", "requirements.txt", ".gitignore")
 RESOURCES = (".json", ".txt", ".html", ".jinja", ".j2")
-NO_CODE = ("data", "runs", "wandb", "mlruns", "node_modules")  # at the project's top
+_NO_CODE = ("data", "runs", "wandb", "mlruns", "node_modules")  # at the project's top
 # A folder that holds one of these is an environment, a run or a sweep.
 _MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock", "run.json", "sweep.json"}
 _FIRST = ("engine", "tasks", "recipes", "configs")
@@ -71,7 +71,10 @@ class _Walk:
             if entry.name.startswith((".", "__pycache__")) and entry.name != ".gitignore":
                 continue
             if entry.is_dir():
-                is_data = self.barren >= MAX_BARREN or (is_top and entry.name in NO_CODE)
+                is_data = (
+                    is_top and entry.name in _NO_CODE and not Path(entry, "__init__.py").exists()
+                )
+                is_data |= self.barren >= MAX_BARREN
                 if not is_data and not _is_ignored(f"{entry.path}/", rules):
                     yield from self.files(Path(entry), rules, around | {real})
             elif entry.is_file() and entry.name.endswith(kinds):

@@ -27,8 +27,7 @@ def with_saved_code(request: RunRequest, folder: SweepFolder, task: str) -> RunR
             f"code, in {copy}. To take today's, add --new-code."
         )
     git = folder.record()["git"]
-    if sources != saved:
+    if edited := code.differences(saved, sources, task):
         git = git | {"dirty": git["commit"] and True}
-        edited = sorted(name for name in sources | saved if sources.get(name) != saved.get(name))
         log.warning(f"The engine has changed in {listed(edited)}. Further trials use today's.")
     return replace(request, sources=sources, provenance=request.provenance | {"git": git})

@@ -140,7 +140,7 @@ class LocalTrial:
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
         if not began and self.child.exit_status in (1, 2):
-            return "failed", files.tail(self.folder.log_file, 1)
+            return "failed", files.tail(self.folder.log_file, 1) or "its folder or log has gone"
         return "failed", f"the process {self.child.ending()}"
 
     def trim_log(self) -> None:

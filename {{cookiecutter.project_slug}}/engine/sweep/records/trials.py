@@ -47,8 +47,7 @@ class Trial:
         self.metrics = scalars(record.get("metrics", {})) if self.status == "completed" else {}
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
         self.error, self._tail = record.get("error") or "", None
-        copies = [each.get("earlier_code") for each in record.get("resumes", [])]
-        copies = [self.folder.path / name for name in [*copies, record.get("code")] if name]
+        copies = [self.folder.path / name for name in self.folder.code_history()]
         self.code = " + ".join(
             os.path.relpath(each, self.folder.path.parents[1]) for each in copies
         )
