@@ -204,12 +204,10 @@ def test_queued_and_requeued_jobs_run_the_saved_code(cli, cluster, gated, monkey
     slurm("scontrol", "release", ",".join(jobs))
     until(Path("waiting-0").exists)
     gated("helper.py", "1", "2")
-    slurm("scontrol", "requeue", job)
+    slurm("scancel", "--signal=USR1", job)
     until(lambda: record(Path("run"))["status"] == "interrupted")
     open_gates(0, 1)
-    until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
-    slurm("scontrol", "update", f"job={job}", "StartTime=now")
-    until(lambda: record(Path("run"))["status"] == "completed", seconds=200)
+    until(lambda: record(Path("run"))["status"] == "completed")
     assert record(Path("run"))["metrics"] == {"val/loss": 111} and record(Path("run"))["exact"]
     assert sweep.wait().result["best"]["val/loss"] == 111
 

@@ -120,7 +120,7 @@ def test_an_edit_while_the_task_is_imported_does_not_run(cli, gated):
     assert cli.train("gated", RUN).result["metrics"]["val/loss"] == 111
 
 
-def test_isolated_gets_the_saved_code_and_packages_find_their_files(cli, gated, own):
+def test_isolated_gets_the_saved_code_and_packages_find_their_files(cli, own):
     (cli.project / "lib/names").mkdir(parents=True)
     (cli.project / "lib/__init__.py").write_text("def one(): return 1")
     (cli.project / "lib/names/inner.py").touch()
