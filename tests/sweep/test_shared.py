@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from engine import Config, Section
+from engine.runner.shared_data import of_files
+from engine.training.data.fingerprint import differing
 from harness import alive, commit, contents, open_gates, record, results, until
 
 SWEEP = Path("sweep")
@@ -153,3 +156,20 @@ def test_a_winner_that_is_finished_with_other_code_says_so(cli, gated):
     cli.run("sweep.py", "--resume", SWEEP, fresh=True)
     assert column("code") == ["code", "code + trials/1/code"]
     assert column("test/ones") == ["1.0", "2.0"] and not record(SWEEP / "trials/1")["exact"]
+
+
+def test_files_are_found_under_another_key_and_behind_links():
+    class Data(Section):
+        root: Path
+
+    class Own(Config):
+        data: Data
+
+    add_images(range(4))
+    Path("root").mkdir()
+    Path("root/linked").symlink_to(Path("images").absolute())
+    before = of_files(config := Own(task="own", data=Data(root=Path("root"))))
+    Path("root/features.npy").touch()
+    assert not differing(of_files(config), before)
+    Path("images/0/more.jpg").touch()
+    assert differing(of_files(config), before) == ["the images"]

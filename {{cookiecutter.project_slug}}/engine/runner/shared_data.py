@@ -58,7 +58,9 @@ def _key(config: Config) -> str:
 
 
 def _path(config: Config) -> Path | None:
-    given = getattr(getattr(config, "data", None), "path", None)
+    """Return `data.path`, or else the first path in the `data` section."""
+    keys = getattr(getattr(config, "data", None), "__dict__", {})
+    given = keys.get("path") or next((v for v in keys.values() if isinstance(v, Path)), None)
     return Path(given) if isinstance(given, str | Path) else None
 
 
@@ -121,11 +123,9 @@ def of_files(config: Config) -> Fingerprint:
         if path.suffix in _CACHES and path != top:
             kind = f"the file {path.relative_to(top)}"
         count, size, checksum = parts.get(kind, [0, 0, 0])
+        room = 4096 if kind.startswith("the file") else max(0, MAX_BYTES - int(size))
         with path.open("rb") as file:
-            content = file.read(
-                4096 if kind.startswith("the file") else max(0, MAX_BYTES - int(size))
-            )
-        content += os.fsencode(path.relative_to(top))
+            content = file.read(room) + os.fsencode(path.relative_to(top))
         parts[kind] = [count + 1, size + files.size(path), zlib.crc32(content, int(checksum))]
     return parts
 
