@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic import TypeAdapter
 
 from engine.config import load, syntax
 from engine.config.layers import read_layers
@@ -32,9 +32,8 @@ def train(
     interrupt makes it save and stop, and the same call with the same `run_dir` continues it.
     """
     if isinstance(config, Mapping | Config):
-        text = syntax.dump(
-            to_jsonable_python(config if isinstance(config, Config) else dict(config))
-        )
+        given = config if isinstance(config, Config) else dict(config)
+        text = syntax.dump(TypeAdapter(Any).dump_python(given, mode="json"))
         layers, originals = read_layers(Path("given.yaml"), overrides, text.encode())
     else:
         layers, originals = read_layers(Path(config), overrides)
