@@ -80,4 +80,5 @@ def test_a_kill_of_two_ranks_in_mixed_precision(start, name, precision):
     on_two_ranks(start)
     assert_same_run(RUN, Path("unbroken"))
     expected = open_loop.train(CASES[name]())[1][-1][1]
-    assert history(RUN)[-1]["val/loss"] == pytest.approx(expected, rel=0.2)  # fp16 skips steps
+    tolerance = 0.2 if precision == "fp16" else 0.1  # its scaler may skip steps
+    assert history(RUN)[-1]["val/loss"] == pytest.approx(expected, rel=tolerance)

@@ -1,6 +1,5 @@
 """Train many configs, each in a process of its own, and rank them."""
 
-import contextlib
 from pathlib import Path
 
 from engine.cli import command
@@ -30,7 +29,7 @@ def main(argv: list[str]) -> None:
     folder = SweepFolder(args.dir.resolve()) if args.dir else None
     folder = start.existing(args.resume) if args.resume else folder
     saved = folder.saved_code() if folder and not (args.new_code or args.retry_failed) else None
-    with project.importing_from(saved) if saved else contextlib.nullcontext():
+    with project.importing_from(saved):
         originals: dict[Path, bytes] = {}
         if folder and args.resume:
             plan = Plan.from_record(folder.record(), args.overrides)

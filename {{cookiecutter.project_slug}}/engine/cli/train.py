@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
 
     # Read before the task is imported, so that a later edit is not taken for what has run.
     sources, origin = ({}, {}) if args.dry_run else (todays(), provenance())
-    with project.importing_from(sources) if sources else contextlib.nullcontext():
+    with project.importing_from(sources):
         config = load_config(layers)  # imports the task and torch, so the quick checks are above
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config

@@ -80,8 +80,11 @@ def _inside(path: str, folder: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def importing_from(saved: Path | Mapping[str, bytes]) -> Iterator[None]:
+def importing_from(saved: Path | Mapping[str, bytes] | None) -> Iterator[None]:
     """Import from a copy, or from sources not yet written, so that no later edit gets in."""
+    if not saved:
+        yield
+        return
     finder = _Finder(saved, {}) if isinstance(saved, Path) else _Finder(PROJECT, saved)
     try:
         yield

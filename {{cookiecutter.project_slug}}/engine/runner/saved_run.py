@@ -58,8 +58,9 @@ def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:
     copies = {folder.saved_code(name) for folder in folders for name in folder.code_history()}
     if None in copies:
         log.warning("The run's saved code is missing, so today's cannot be compared with it.")
+    today = todays() if any(copies) else {}
     for copy in sorted(filter(None, copies)):
-        if edited := code.differences(code.read(copy), todays(), task):
+        if edited := code.differences(code.read(copy), today, task):
             log.warning(
                 f"The code has changed in {listed(edited)} since {copy} trained this run. "
                 "Today's is used. The commands in that folder use its own."

@@ -39,10 +39,8 @@ FORMAT_VERSION = 1
 _SAMPLED = ("info", "train", "val", "test")
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".bin", ".cache", ".log")
-MAX_FILES, MAX_BYTES = (
-    10_000,
-    64 * MB,
-)  # of data.path that are listed, and that are read of each suffix
+MAX_FILES = 10_000  # that are listed in data.path
+MAX_BYTES = 64 * MB  # that are read of each suffix
 
 
 def reference(config: Config, sums: Fingerprint) -> dict[str, Any]:

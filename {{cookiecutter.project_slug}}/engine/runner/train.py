@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def train(request: RunRequest) -> RunFolder:
     """Do whatever the requested run still needs, and return its folder."""
-    with project.importing_from(request.sources) if request.sources else contextlib.nullcontext():
+    with project.importing_from(request.sources):
         return _train(request)
 
 
