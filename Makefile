@@ -70,6 +70,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/accuracy.py
 	"$(PYTHON)" benchmarks/sweep_cost.py
 	"$(PYTHON)" benchmarks/sweep_leak.py
+	"$(PYTHON)" benchmarks/halving.py replay live
 	"$(PYTHON)" benchmarks/loader.py
 	"$(PYTHON)" benchmarks/inference_memory.py
 	"$(PYTHON)" benchmarks/large_runs.py

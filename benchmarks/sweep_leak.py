@@ -1,12 +1,14 @@
 """200 trials that each leak 100 MB: do the trials, the driver or its descriptors grow?"""
 
 import contextlib
+import json
+import re
 import time
 from pathlib import Path
 
 import psutil
 
-from scratch import harness, in_project, start
+from scratch import PEERS, harness, in_project, start, timed
 
 with in_project():
     folder = Path("sweep")
@@ -28,3 +30,14 @@ with in_project():
     quarter = len(descriptors) // 4
     early, late = sorted(descriptors[:quarter]), sorted(descriptors[-quarter:])
     print(f"its descriptors: median {early[quarter // 2]} early, {late[quarter // 2]} late")
+
+    for name, style in {"leaking_hydra.py": "hydra", "leaking_argparse.py": "flags"}.items():
+        metrics = {"val/loss": r"loss (\S+)", "held": r"MiB (\S+)"}
+        script = {"command": ["python", str(PEERS / name)], "style": style, "metrics": metrics}
+        Path("script.yaml").write_text(json.dumps({"task": "script", "script": script}))
+        timed("sweep.py", "-c", "script.yaml", "--sweep-dir", style, "args.seed=range(30)")
+        held = [float(row["held"]) for row in harness.results(Path(style))]
+        print(f"{name}, 30 trials: the first holds {held[0]:.0f} MiB, the last {held[-1]:.0f}")
+    timed(PEERS / "leaking_hydra.py", "--multirun", "seed=range(30)")
+    held = list(map(float, re.findall(r"MiB (\S+)", Path("stdout.txt").read_text())))
+    print(f"Hydra's own multirun: the first holds {held[0]:.0f} MiB, the last {held[-1]:.0f}")

@@ -97,10 +97,11 @@ def share_data(config: str, *keys: str) -> str:
 
 def compare(
     title: str, sides: Mapping[str, Callable[[int], Measured]], repeats: int, **showing: Any
-) -> None:
-    """Ends the benchmark unless every side did the same work equally well."""
+) -> dict[str, list[float]]:
+    """Return the figures. Ends the benchmark unless every side did the same work equally well."""
     measured = in_turn(sides, repeats)
-    show(title, {name: [each[0] for each in measured[name]] for name in sides}, **showing)
+    figures = {name: [each[0] for each in measured[name]] for name in sides}
+    show(title, figures, **showing)
     runs = {name: [run for _, each in measured[name] for run in each] for name in sides}
     work = {name: sorted((run.parameters, run.steps) for run in runs[name]) for name in sides}
     if any(each != work["ours"] for each in work.values()):
@@ -109,9 +110,11 @@ def compare(
     print("  mean test accuracy:", ", ".join(f"{k} {v:.1%}" for k, v in accuracy.items()))
     if max(accuracy.values()) - min(accuracy.values()) > SAME_ACCURACY:
         sys.exit("The sides do not reach the same quality.")
+    return figures
 
 
 def grid() -> None:
+    """Our own task, and the peer's script as it is, beside Hydra's ways to sweep that script."""
     script, data = str(PEERS / "plain_loop.py"), share_data("configs/image.yaml")
     fixed = [script, data, f"device={args.device}"]
     space, cores = [f"{key}={values}" for key, values in GRID.items()], cpu_cores()
@@ -122,6 +125,16 @@ def grid() -> None:
         keys += ["sweep.parallel=2", "sweep.trials_per_gpu=2"]
         seconds = timed("sweep.py", "-c", "configs/image.yaml", "--sweep-dir", folder, *keys)
         return seconds, [our_result(run) for run in folder.glob("trials/*")]
+
+    def as_a_script(seed: int) -> Measured:
+        metrics = {"val/accuracy": {"tensorboard": "val/accuracy"}}
+        config: dict[str, Any] = {"task": "script", "select": {"metric": "val/accuracy"}}
+        config["script"] = {"command": ["python", *fixed], "style": "hydra", "metrics": metrics}
+        Path("script.yaml").write_text(json.dumps(config))
+        keys = [f"args.{each}" for each in [*space, f"seed={seed}", "hydra.run.dir={trial_dir}"]]
+        keys += [f"hardware.device={args.device}", "sweep.parallel=2", "sweep.trials_per_gpu=2"]
+        seconds = timed("sweep.py", "-c", "script.yaml", "--sweep-dir", f"script-{seed}", *keys)
+        return seconds, peer_results(f"script-{seed}")
 
     def multirun(name: str, launcher: list[str], seed: int) -> Measured:
         keys = [*space, f"seed={seed}", f"hydra.sweep.dir={name}-{seed}", *launcher]
@@ -142,12 +155,15 @@ def grid() -> None:
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     sides: dict[str, Callable[[int], Measured]] = {
         "ours": ours,
+        "ours, on the script": as_a_script,
         "Hydra": partial(multirun, "hydra", []),
         "Hydra with joblib": partial(multirun, "joblib", joblib),
         "fresh interpreters": fresh,
     }
     targets = {"Hydra": 1.6, "Hydra with joblib": 1, "fresh interpreters": 3}
-    compare("18 trials, whole command (s)", sides, args.repeats or 3, targets=targets)
+    seconds = compare("18 trials, whole command (s)", sides, args.repeats or 3, targets=targets)
+    del seconds["ours"]
+    show("The same script, unchanged", seconds, targets={"Hydra": 1.2, "fresh interpreters": 1.7})
 
 
 def cnn() -> None:

@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import subprocess
@@ -116,3 +117,31 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing():
 
 def test_a_child_does_not_inherit_the_supervisors_handler():
     assert isolated(lambda: signal.getsignal(signal.SIGCHLD)) == signal.SIG_DFL
+
+
+def test_keyword_arguments():
+    assert isolated(dict, fn=1, args=2, timeout=60) == {"fn": 1, "args": 2}
+
+
+def test_log_records_reach_the_callers_handlers_at_its_levels(caplog):
+    def work():
+        logging.getLogger("mine").debug("hidden")
+        logging.getLogger("mine").info("%d%% of %s", 5, threading.Lock, extra={"own": 1})
+        try:
+            raise KeyError("why")
+        except KeyError:
+            logging.exception("caught")
+
+    with caplog.at_level(logging.INFO, "mine"):
+        isolated(work)
+    assert [(each.name, each.levelname) for each in caplog.records] == [
+        ("mine", "INFO"),
+        ("root", "ERROR"),
+    ]
+    assert caplog.messages[0] == f"5% of {threading.Lock}" and caplog.records[0].own == 1
+    assert "KeyError: 'why'" in caplog.text
+
+
+def test_a_function_can_still_configure_its_own_logging():
+    isolated(lambda: logging.basicConfig(filename="own.log") or logging.warning("here"))
+    assert Path("own.log").read_text() == "WARNING:root:here\n"

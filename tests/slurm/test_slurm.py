@@ -223,3 +223,20 @@ def test_a_job_that_finds_other_data_stops_the_sweep(cli, cluster, gated):
     open_gates(0, 1, 2)
     assert "The sweep's data has changed" in sweep.wait(2).err
     assert [row["status"] for row in results(Path("s"))] == ["completed", "interrupted"]
+
+
+def test_halving_promotes_between_jobs_to_the_weights_of_a_straight_run(cli, cluster, reference):
+    halving = "sweep={pruner: asha, first_rung: 2, reduction: 2}"
+    cli.sweep("toy", "sweep", *ON_SLURM, "optim.lr=0.0001,0.02", halving)
+    assert [row["status"] for row in results(Path("sweep"))] == ["pruned", "completed"]
+    assert_same_run(Path("sweep/trials/1"), reference)
+    assert submissions("sweep") == 3
+
+
+def test_a_program_runs_as_a_job_in_the_working_folder(cli, cluster):
+    Path("main.py").write_text("import sys\nprint('loss', open('data').read() + sys.argv[2])")
+    Path("data").write_text("1")
+    script = "script: {command: python main.py, metrics: {val/loss: 'loss (.*)'}}"
+    Path("c.yaml").write_text(f"task: script\n{script}")
+    done = cli.run("sweep.py", "-c", "c.yaml", *ON_SLURM, "args.x=choice(2)")
+    assert done.result["best"]["val/loss"] == 12

@@ -33,7 +33,7 @@ def test_a_general_task_shows_each_point_once_whether_it_continues_or_starts_ove
 
 
 def test_a_tail_gives_each_whole_row_once_and_notices_a_rewrite(tmp_path):
-    tail, path = Tail(tmp_path), tmp_path / "metrics.jsonl"
+    tail, path = Tail(tmp_path / "metrics.jsonl"), tmp_path / "metrics.jsonl"
     assert tail.read() == ([], False)
     path.write_text('{"step": 1}\n{"st')
     assert tail.read() == ([{"step": 1}], True)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import InputError, Select
+from engine import Config, InputError, Select
 from engine.config.layers import Layer
+from engine.config.load import resolve
 from engine.storage.folders import RunFolder
 from engine.sweep.records.trials import Trial
 from engine.sweep.search.plan import Plan
@@ -86,6 +87,8 @@ def test_a_log_interval_gives_each_decade_the_same_share(text):
         (["select.metric=val/loss,val/accuracy"], "cannot be swept"),
         (["seed=range(1000)", "train.epochs=range(1,1001)"], "1,000,000 trials"),
         (["seed=1,2", "sweep.seeds=[1,2]"], "not both"),
+        (["seed=1,2", "sweep.average_over=sed"], "Did you mean seed?"),
+        (["seed=1,2", "sweep={average_over: seed, pruner: asha}"], "bias the mean"),
         ([], "nothing to sweep"),
     ],
 )
@@ -145,3 +148,48 @@ def test_a_curves_outline_gets_the_verdict_that_optuna_gives_the_whole(values, m
             with Path(folder, "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": step, "m": value}), file=file)
             assert study.should_prune(trial.outline("m")) == study.should_prune(trial.curve("m"))
+
+
+def points_of(sweep):
+    return [sweep.grid.at(index) for index in range(sweep.points)]
+
+
+def test_a_key_that_a_name_lacks_is_left_out_of_its_points():
+    assert points_of(plan("optim.momentum=0,0.9", "optim.name=adam,SGD")) == [
+        {"optim.name": "adam"},
+        {"optim.momentum": "0", "optim.name": "SGD"},
+        {"optim.momentum": "0.9", "optim.name": "SGD"},
+    ]
+    fixed = plan("optim.name=adam,sgd", "optim.momentum=0.9")
+    configs = [resolve(fixed.base + fixed.overrides(point), Config) for point in points_of(fixed)]
+    assert [getattr(each.optim, "momentum", None) for each in configs] == [None, 0.9]
+    with pytest.raises(InputError, match="optim.momentum"):
+        plan("optim.name=adam,adamw", "optim.momentum=0,0.9")
+
+
+@pytest.mark.parametrize("sampler", ["random", "tpe"])
+def test_samplers_take_each_point_of_a_conditional_space_once(sampler):
+    space = ["optim.name=adam,sgd", "optim.momentum=range(0,1,0.1)", "schedule.name=step,constant"]
+    sweep = plan(*space, "schedule.factor=0.1,0.5", f"sweep={{sampler: {sampler}, trials: 99}}")
+    search, points = Sampler(sweep, [], Select()), []
+    for index in range(sweep.points):
+        points.append(search.point(index))
+        if search.study:
+            search.study.tell(points[-1], None, {1: 1.0})
+            search.study.tell(points[-1], index, {})  # as after a promotion
+    assert len(points) == 11 * 3 and sorted(map(str, points)) == sorted(map(str, points_of(sweep)))
+
+
+def test_values_are_one_point_if_the_config_cannot_tell_them_apart():
+    assert points_of(plan("optim.lr=0.01,1e-2,0.01,1,1.0")) == [
+        {"optim.lr": "0.01"},
+        {"optim.lr": "1"},
+    ]
+    assert plan("optim.groups.a.match=01,1", "seed=1,2").points == 4  # these are text
+
+
+def test_a_stored_sweep_keeps_the_numbering_that_it_began_with():
+    stored = plan("optim.lr=0.01,1e-2,1").to_record()
+    assert Plan.from_record(stored).points == 2
+    del stored["shape"]  # as the release wrote it
+    assert plan("optim.lr=0.01,1e-2,1").continuing(Plan.from_record(stored), 1, "").points == 3

@@ -30,6 +30,13 @@ class Interrupted(BaseException):
         return f"interrupted by {signal.Signals(self.signum).name}"
 
 
+class Paused(Interrupted):
+    """A trial has reached its rung in successive halving, and has saved."""
+
+    def __str__(self) -> str:
+        return "paused at its rung"
+
+
 def exit_status(main: Callable[[], object]) -> int:
     """Call `main`, show what went wrong on stderr, and return the exit status."""
     try:

@@ -6,7 +6,9 @@ from engine.cli import command
 from engine.config import project
 from engine.config.layers import read_layers
 from engine.process.request import RunRequest
+from engine.script import sweeping
 from engine.storage.files import to_json
+from engine.storage.folders import is_sweep
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import todays
 from engine.sweep import start
@@ -23,8 +25,11 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("--new-code", action="store_true", help="go on with today's code, not the saved copy")
     add("--retry-failed", action="store_true", help="run failed trials again, with today's code")
+    add("--finish", action="store_true", help="end it with what it has: winners, models, report")
     command.add_overrides(parser, SPACES, "KEY=SPACE")
     args = command.parse_with_source(parser, "sweep", argv)
+    if args.finish and not (args.resume or (args.dir and is_sweep(args.dir))):
+        parser.error("--finish ends a sweep that has begun. Name it with --resume DIR")
 
     folder = SweepFolder(args.dir.resolve()) if args.dir else None
     folder = start.existing(args.resume) if args.resume else folder
@@ -36,10 +41,11 @@ def main(argv: list[str]) -> None:
         else:
             layers, originals = read_layers(args.config)
             plan = Plan.from_arguments(layers, args.overrides)
-        request = RunRequest(plan.layers, originals, provenance(), requirements(), todays())
+        sources = todays() | sweeping.sources(start.scripts_of(plan))
+        request = RunRequest(plan.layers, originals, provenance(), requirements(), sources)
         if folder and saved:
             request = with_saved_code(request, folder, plan.config.task)
         if args.dry_run:
             print(*start.planned_trials(plan, request, folder), sep="\n")
         else:
-            print(to_json(start.sweep(plan, request, folder, args.retry_failed)))
+            print(to_json(start.sweep(plan, request, folder, args.retry_failed, args.finish)))

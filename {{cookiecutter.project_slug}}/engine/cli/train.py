@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 from engine.cli import command
@@ -12,6 +13,7 @@ from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
 from engine.errors import InputError, RunError
 from engine.process.request import RunRequest
 from engine.runner.decide import decide
+from engine.script import sweeping
 from engine.slurm import queue
 from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
@@ -21,10 +23,10 @@ from engine.task.discovery import load_config, new_task
 
 
 def main(argv: list[str]) -> None:
-    if sweeping := [word for word in argv if word in ("-m", "--multirun")]:
+    if multirun := [word for word in argv if word in ("-m", "--multirun")]:
         from engine.cli import sweep
 
-        rest = [word for word in argv if word not in sweeping]
+        rest = [word for word in argv if word not in multirun]
         return sweep.main([re.sub("^--run-dir", "--sweep-dir", word) for word in rest])
     parser = command.parser_for("train.py", __doc__)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as sweep.py does")
@@ -49,6 +51,7 @@ def main(argv: list[str]) -> None:
     sources, origin = ({}, {}) if args.dry_run else (todays(), provenance())
     with project.importing_from(sources):
         config = load_config(layers)  # imports the task and torch, so the quick checks are above
+    scripts = sweeping.configs_of(name, [layers])
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config
         if config.optim.args:
@@ -57,11 +60,16 @@ def main(argv: list[str]) -> None:
             check_optim(new_task(config))
         warn_of_surprises(config)
         sys.stdout.buffer.write(to_yaml(config).encode())
+        for script in scripts:
+            new_task(script).prepare()
+            line = sweeping.command_line(script, (run_dir or script.output_dir / "RUN").absolute())
+            print(textwrap.indent(line, "# "))
         return
 
     from engine.runner import submit, train
     from engine.training.devices import ranks
 
+    sources |= sweeping.sources(scripts)
     request = RunRequest(layers, originals, origin, requirements(), sources, run_dir)
     if args.submit:
         return print(to_json(submit.submit_run(request)))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from engine.config.project import is_script
 from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
 from engine.errors import InputError, did_you_mean, refuse_all
 
@@ -102,7 +103,7 @@ def merge(layers: Sequence[Layer], problems: list[str], onto: Node | None = None
             tree = replace(_overlay(tree, _file_tree(layer, problems), ""), place=layer.place)
             continue
         try:
-            tree = _overlay(tree, _override_tree(layer), "")
+            tree = _overlay(tree, _override_tree(layer, tree), "")
         except InputError as error:
             problems.append(str(error))
     return tree
@@ -117,10 +118,13 @@ def _file_tree(layer: Layer, problems: list[str]) -> Node:
     return replace(root, value=keys)
 
 
-def _override_tree(layer: Layer) -> Node:
+def _override_tree(layer: Layer, tree: Node) -> Node:
     key, text = split_override(layer.text)
     node = parse_value(text, layer.cwd, layer.place)
-    for part in reversed(key.split(".", 2 if key.startswith("sweep.space.") else -1)):
+    splits = 2 if key.startswith("sweep.space.") else -1
+    if key.startswith("args.") and (task := tree.children.get("task")) and is_script(task.value):
+        splits = 1  # a program may take both model=resnet and model.depth=18
+    for part in reversed(key.split(".", splits)):
         node = Node({part: node}, layer.place, layer.cwd)
     return node
 

@@ -25,10 +25,10 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
     if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
         refuse_newer(version.data(), FORMAT_VERSION, version.place)
     task, known = tree.children.get("task"), project.task_names()
-    if task and task.value not in known + project.task_names("recipes"):
+    if task and task.value not in [*known, *project.task_names("recipes"), "script"]:
         problems.append(
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
-            + did_you_mean(task.text(), known)
+            + did_you_mean(task.text(), [*known, "script"])
         )
     keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
     return validate(replace(tree, value=keys), Config, problems)

@@ -104,9 +104,16 @@ def roots() -> list[Path]:
 
 def task_module(name: str) -> str:
     """Return the module that `task:` names. A task hides a recipe of the same name."""
+    if is_script(name):
+        return f"{__name__.partition('.')[0]}.script.task"
     places = [(root, package) for root in roots() for package in ("tasks", "recipes")]
     package = next((package for root, package in places if name in _names(root / package)), "tasks")
     return f"{package}.{name}"
+
+
+def is_script(task: object) -> bool:
+    """Tell whether `task:` names the engine's task for outside programs, and no task hides it."""
+    return task == "script" and task not in task_names()
 
 
 def task_names(package: str = "tasks") -> list[str]:

@@ -266,8 +266,18 @@ class Sweep(Section):
     """How many points; each runs once for each seed. null means the whole grid."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None
     """Repeat each point with these seeds, and rank it by the mean."""
-    pruner: Literal["median"] | None = None
-    """median ends trials whose validation curve falls behind the median of the completed ones."""
+    average_over: str | None = None
+    """A key of the space, such as data.fold. Points are ranked by the mean over its values."""
+    pruner: Literal["median", "asha"] | None = None
+    """median ends trials that fall behind the completed ones. asha is successive halving."""
+    first_rung: PositiveInt = 1
+    """With asha, the epoch after which trials first pause."""
+    reduction: Annotated[int, Field(ge=2)] = 3
+    """With asha, one in so many trials goes on from a rung, to so many times the epochs."""
+    max_minutes: PositiveFloat | None = None
+    """When trials have run for so long, the sweep ends with what it has, as with --finish."""
+    keep_checkpoints: NonNegativeInt | None = None
+    """Only the winners and so many of the best ended trials keep theirs; null keeps all."""
     parallel: PositiveInt | Auto = "auto"
     """Trials at a time. auto follows the cores, memory and GPUs; under Slurm it is 16."""
     trials_per_gpu: PositiveInt = 1
@@ -297,6 +307,8 @@ class Sweep(Section):
             raise ValueError("sweep.seeds repeats a seed")
         if self.seeds and self.pruner:
             raise ValueError("a pruned seed would bias the mean: set sweep.seeds or sweep.pruner")
+        if self.average_over and self.pruner:
+            raise ValueError("a pruned trial would bias the mean: set average_over or pruner")
         return self
 
 

@@ -34,6 +34,12 @@ def validate(tree: Node, config_type: type[S], problems: list[str]) -> S:
     return config
 
 
+def read_value(node: Node, annotation: Any, key: str) -> Any:
+    """Return what a written value becomes under a declared type, or its text if it is invalid."""
+    value = _Validator(Section, problems := list[str]()).value(node, annotation, key)
+    return node.text() if problems else value
+
+
 @dataclass
 class _Validator:
     config_type: type[Section]

@@ -18,6 +18,8 @@ from engine.errors import exit_status
 from engine.process import stop, streams, trees
 from engine.storage import locks
 
+is_fork = False  # of the warm process
+
 
 @dataclass(frozen=True)
 class Request:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from engine.config.project import current_code
 from engine.hardware import budget
+from engine.process import log_relay
 from engine.process.calls import Call
 from engine.process.entry_points import TORCH
 from engine.process.launcher import Launcher
@@ -20,13 +21,14 @@ T = TypeVar("T")
 _idle: dict[tuple[int, bool, Path], list[Launcher]] = {}
 
 
-def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None) -> T:
-    """Run `fn(*args)` in a new process and return its result. Its whole tree is gone afterwards.
+def isolated(fn: Callable[..., T], /, *args: Any, timeout: float | None = None, **kwargs: Any) -> T:
+    """Run `fn(*args, **kwargs)` in a new process and return its result.
 
+    Its whole tree is gone afterwards, and what it prints and logs reaches the caller.
     An exception comes back with the child's traceback as its cause. Raises `ChildProcessError` if
     the child dies, and `TimeoutError` after `timeout` seconds, counted from the child's start.
     """
-    return call_isolated(fn, args, timeout, saves_on_interrupt=False)
+    return call_isolated(partial(fn, **kwargs), args, timeout, saves_on_interrupt=False)
 
 
 def call_isolated(
@@ -40,21 +42,30 @@ def call_isolated(
         launcher = Launcher([Call.__module__, *(TORCH if uses_torch else ())])
     launcher.warm_up()
     with temporary_folder() as folder:
-        out, err = folder / "stdout", folder / "stderr"
-        with out.open("w+", errors="replace") as printed, err.open("w+", errors="replace") as log:
+        out, err, records = folder / "stdout", folder / "stderr", folder / "records"
+        with (
+            out.open("w+", errors="replace") as printed,
+            err.open("w+", errors="replace") as log,
+            records.open("w+b") as logged,
+        ):
 
             def relay() -> None:
                 """Print the child's output through our sys.stdout, which a notebook shows."""
                 print(printed.read(), end="")
                 print(log.read(), end="", file=sys.stderr)
+                log_relay.receive(logged)
 
-            call = Call(launcher, folder, partial(_with_threads, fn, args), (out, err))
+            function = partial(_in_child, fn, args, records, log_relay.levels())
+            call = Call(launcher, folder, function, (out, err))
             try:
                 return cast(T, call.wait(timeout, relay, saves_on_interrupt))
             finally:
                 idle.append(launcher)
 
 
-def _with_threads(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+def _in_child(
+    fn: Callable[..., T], args: tuple[Any, ...], records: Path, levels: dict[str, int]
+) -> T:
+    log_relay.send(records, levels)
     budget.set_threads(budget.default_threads(budget.cpu_cores()))  # the warm process has one
     return fn(*args)

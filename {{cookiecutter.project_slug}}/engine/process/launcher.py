@@ -173,3 +173,5 @@ class Launcher:
 
 # No thread pools at import, and `torch.cuda.is_available()` asks NVML rather than starting CUDA.
 _STAY_FIT_TO_FORK = dict.fromkeys([*THREAD_VARIABLES, "PYTORCH_NVML_BASED_CUDA_CHECK"], "1")
+# pandas imports pyarrow if it is installed, whose allocator would start a thread.
+_STAY_FIT_TO_FORK["JE_ARROW_MALLOC_CONF"] = "background_thread:false"

@@ -26,6 +26,7 @@ class RunRequest:
     # The data that a sweep has prepared already, and what `Task.prepare` said of each.
     prepared: dict[str, str | None] = field(default_factory=dict)
     first_data: dict[str, Any] = field(default_factory=dict)  # as in runner/shared_data.py
+    pause_after: int | None = None  # so many validations, in successive halving
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,4 @@ class SweepCheck:
     gpus: int  # that have room
     devices: int  # the most that a trial needs
     cores: int  # likewise
+    validates_every: int | None  # epochs; None for a task that cannot pause and go on

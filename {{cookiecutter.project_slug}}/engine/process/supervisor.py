@@ -6,8 +6,6 @@ outlives a killed launcher just long enough to end every descendant.
 
 import atexit
 import contextlib
-import gc
-import importlib
 import os
 import pickle
 import signal
@@ -22,13 +20,14 @@ import psutil
 
 from engine.config.project import CODE
 from engine.process import child, stop, streams, trees
+from engine.process.warm_up import warm_up
 from engine.storage import scratch
 
 
 def main(handle: int, launcher_pid: int, preload: Sequence[str]) -> None:
     pipe = getattr(connection, "PipeConnection", connection.Connection)(handle)
     trees.die_with(launcher_pid)  # an import can hang, and there are no children to end yet
-    if preload and (reason := _warm_up(preload)):
+    if preload and (reason := warm_up(preload)):
         pipe.send(("unsafe", reason))
         return
     trees.die_with(None)
@@ -120,27 +119,12 @@ class _Waiter:
         self.pipe.close()
 
 
-def _warm_up(modules: Sequence[str]) -> str:
-    """Import the modules. Returns why forking is unsafe afterwards, if it is."""
-    gc.disable()  # collections find nothing during imports, and take a fifth of their time
-    for module in modules:
-        with contextlib.suppress(Exception):  # the child meets it again, and has a log to show it
-            importlib.import_module(module)
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            return f"importing {module} starts CUDA"
-        if psutil.Process().num_threads() > 1:
-            return f"importing {module} starts threads"
-    gc.freeze()  # otherwise each child's first collection copies every page that holds an object
-    gc.enable()
-    return ""
-
-
 def _fork(request: child.Request, waiter: _Waiter) -> int:
     supervisor_pid = os.getpid()
     sys.stdout.flush()
     if pid := os.fork():
         return pid
+    child.is_fork = True
     waiter.close()
     os.setsid()
     atexit._clear()

@@ -38,24 +38,26 @@ def write_report(path: Path) -> Path:
 def _sweep(folder: SweepFolder) -> list[str]:
     record, trials = folder.record(), list(folder.trials().values())
     select = Select(**record["select"])
-    keys, group_key = list(trials[0].point) if trials else [], record.get("group_key")
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
+    group_key = record.get("group_key")
     ranking = results.rank(trials, select, record["seeds"])
-    places = _places(ranking, group_key)
+    places = results.places(ranking, group_key)
     ranking.sort(key=lambda entry: places[entry.trials[0].number])
     ranked = [trial for entry in ranking for trial in entry.trials]
     ranked += [trial for trial in trials if trial.number not in places]
     counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
     order = f"Ranked by {select.metric} ({select.mode})"
     parts = [_text("p", f"{len(trials)} trials: {counts}. {order}.")]
+    winners = results.winners(ranking, group_key)
     if group_key:
-        winners = results.winners(ranking, group_key)
         rows = results.group_rows(group_key, record["groups"], winners, trials, record["skipped"])
         parts.append(_text("h2", f"The best for each {group_key}"))
         parts.append(_table(results.columns_of(rows), rows))
     elif ranking:
-        best = ranking[0].trials[0]
-        text = f"Best: trial {best.number}, {select.metric} {ranking[0]}, {described(best.point)}"
-        parts.append(_text("p", text, "best"))
+        parts += _best(ranking[0], select)
+    for entry in winners.values():
+        where = f"Trial {entry.trials[0].number} {shown(entry.trials[0].group(group_key))}".strip()
+        parts += [_text("p", f"{where} warns: {x}", "error") for x in results.warnings_of(entry)]
     columns, rows = results.table(trials, keys)
     mean = f"mean {select.metric}"
     of_point = {
@@ -70,17 +72,24 @@ def _sweep(folder: SweepFolder) -> list[str]:
     parts += _curves(ranked, select, group_key)
     # Scores do not compare between groups, and ranks do.
     quality = "rank in its group" if group_key else select.metric
-    means = [places[s.trials[0].number] if group_key else s.mean for s in ranking]
-    stars = sum(places[entry.trials[0].number] == 1 for entry in ranking)
-    figures = [
-        plots.against(key, [shown(s.trials[0].point[key]) for s in ranking], quality, means, stars)
-        for key in keys
-        if ranking and key != group_key
-    ]
+    figures = []
+    for key in keys:
+        if key != group_key and (having := [entry for entry in ranking if key in entry.point]):
+            ranks = [places[entry.trials[0].number] for entry in having]
+            means = ranks if group_key else [entry.mean for entry in having]
+            values = [shown(entry.point[key]) for entry in having]
+            figures.append(plots.against(key, values, quality, means, ranks.count(1)))
     parts += _figures(f"{quality} against each parameter", figures)
     if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
         parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
     return parts + _failures([trial for trial in trials if trial.status in FAILURES])
+
+
+def _best(best: results.PointScore, select: Select) -> list[str]:
+    text = f"Best: trial {best.trials[0].number}, {select.metric} {best}, {described(best.point)}"
+    means, spreads = best.metrics()
+    rows = [{"": "mean"} | means, {"": "standard deviation"} | spreads]
+    return [_text("p", text, "best"), *([_table(["", *means], rows)] if spreads else [])]
 
 
 def _curves(ranked: list[Trial], select: Select, group_key: str | None) -> list[str]:
@@ -102,15 +111,6 @@ def _failures(failed: list[Trial]) -> list[str]:
         parts.append(_text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}"))
         parts += _failure(trial.error, trial.folder)
     return parts
-
-
-def _places(ranking: list[results.PointScore], group_key: str | None) -> dict[int, int]:
-    """Return each trial's rank within its group."""
-    seen, places = Counter[str](), dict[int, int]()
-    for entry in ranking:
-        seen[group := entry.trials[0].group(group_key)] += 1
-        places |= {trial.number: seen[group] for trial in entry.trials}
-    return places
 
 
 def _run(folder: RunFolder) -> list[str]:

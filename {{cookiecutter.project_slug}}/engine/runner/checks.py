@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from engine.config import changes, load
+from engine.config import changes, load, variants
 from engine.config.layers import Layer, merge
 from engine.config.sections import Config, Hardware
 from engine.errors import InputError, refuse_all
@@ -16,6 +16,8 @@ from engine.hardware import budget, gpus
 from engine.process.request import SweepCheck
 from engine.runner import shared_data
 from engine.runner.prepare import data_key, prepare, preparing
+from engine.script import sweeping
+from engine.script.config import ScriptConfig
 from engine.storage.logs import log_to_stderr
 from engine.storage.scratch import temporary_folder
 from engine.task.base import Task, defines
@@ -38,6 +40,11 @@ def find_values(layers: list[Layer], key: str) -> tuple[str, list[str]]:
     with preparing(task := new_task(load_config(layers))):
         picking, values = task.values_of(key)
     return picking, list(dict.fromkeys(map(str, values)))
+
+
+def find_shape(task: str, choices: variants.Choices, keys: list[str]) -> dict[str, Any]:
+    """Ask the task's config class which keys are conditional, and which swept values are equal."""
+    return variants.shape(config_type(find_task(task)), choices, keys)
 
 
 def check_sweep(
@@ -67,6 +74,8 @@ def check_sweep(
         changes.refuse_changes(changes.diff(then, configs[0]), free, "The sweep", advice)
     for config in {repr(each.optim): each for each in configs if each.optim.args}.values():
         check_optim(task_type(config))
+    if scripts := [config for config in configs if isinstance(config, ScriptConfig)]:
+        sweeping.check(scripts)
     load.check_saves(configs[0])
     load.warn_of_surprises(configs[0])
     if dry:
@@ -90,7 +99,9 @@ def check_sweep(
     gpu_count = _count_gpus(configs[0])
     devices, cores = map(max, zip(*(_needs(config, gpu_count) for config in configs), strict=True))
     first, select = load.to_yaml(configs[0]), configs[0].select
-    return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores)
+    can_pause = issubclass(task_type, SupervisedHooks) and not defines(task_type(configs[0]), "fit")
+    every = configs[0].train.eval_every_epochs if can_pause else None
+    return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores, every)
 
 
 def check_optim(task: Task) -> None:

@@ -36,6 +36,7 @@ def decide(folder: RunFolder | None, wanted: Config) -> Decision:
         action: Any = "complete" if folder.is_finished() else "finish"
         return Decision(action, config, saved, checksum=record.get("data"))
 
+    folder.require_checkpoints()
     # An `auto` becomes what it was, unless the user has since asked for something else.
     old, new, resolved = saved.hardware, config.hardware, dict(record.get("resolved", {}))
     if old.device != new.device:

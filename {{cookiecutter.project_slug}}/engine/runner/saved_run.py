@@ -123,6 +123,7 @@ def _placed_model(task: Task, folder: RunFolder, placement: choosing.Placement) 
 
 
 def _load_model(task: Task, folder: RunFolder) -> Any:
+    folder.require_checkpoints()
     if not folder.is_finished():
         raise InputError(
             f"{folder.path} is a trial without its final model, which a sweep makes at its end and "

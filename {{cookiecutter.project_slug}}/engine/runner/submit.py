@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.config.load import check_saves, to_yaml
+from engine.config.project import is_script
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.process import entry_points
@@ -31,6 +32,8 @@ def submit_run(request: RunRequest) -> dict[str, Any]:
     decision = decide(folder, load_config(request.layers))
     config, task = decision.config, new_task(decision.config)
     submit.require(config, folder.path if folder else config.output_dir)
+    if config.slurm.nodes > 1 and is_script(config.task):
+        raise InputError("A program runs on one node, so slurm.nodes must be 1.")
     if (config.slurm.nodes, config.hardware.devices) != (1, 1):
         require_shared_loop(task)
     check_saves(config)

@@ -16,6 +16,8 @@ from engine.process.request import RUN_VARIABLE, RunRequest
 from engine.runner import prepare, record, shared_data, spawn
 from engine.runner.claim import amend_after_ranks, claimed
 from engine.runner.decide import Decision, decide
+from engine.script import sweeping
+from engine.script.task import ScriptTask
 from engine.storage import code, locks
 from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
@@ -52,6 +54,10 @@ def _train(request: RunRequest) -> RunFolder:
     task = new_task(config)
     if placement.devices > 1:
         require_shared_loop(task)
+    if isinstance(task, ScriptTask):
+        placement = replace(placement, strategy="single")  # it starts any ranks by itself
+        if request.sweep_dir:
+            sweeping.require_unchanged(task.config)
     key = prepare.data_key(config)
     checksum = decision.checksum or request.prepared.get(key)
     if checksum or key not in request.prepared:
@@ -84,7 +90,7 @@ def _train(request: RunRequest) -> RunFolder:
 
 def require_shared_loop(task: Task) -> None:
     """Refuse several devices for a task with a training procedure of its own."""
-    if not isinstance(task, SupervisedTask):
+    if not isinstance(task, SupervisedTask | ScriptTask):
         raise InputError(f"The {task.config.task} task trains in its own way, on one device only.")
 
 
@@ -109,6 +115,7 @@ def _fit(
                 if is_writer:
                     run.curves.on_write = run_record.tick
                     run = replace(run, on_data=partial(shared_data.require_same, request, config))
+                run = replace(run, pause_after=request.pause_after)
                 metrics = dict(task.fit(run) or {})
                 if defines(task, "fit"):  # the shared loop sees to this itself
                     require_metric(config.select.metric, list(metrics))
@@ -132,7 +139,9 @@ def _finish(request: RunRequest, task: Task, folder: RunFolder, placement: Place
 
 
 def _new_run(config: Config, folder: RunFolder, placement: Placement) -> TrainingRun:
-    device = str(activate_device(placement, config))
+    # A program may be forked from this process, which must then have no threads and no CUDA.
+    is_script = project.is_script(config.task)
+    device = placement.device if is_script else str(activate_device(placement, config))
     curves = Curves(folder.path, is_writer=ranks.rank() == 0)
     notes = folder if curves.is_writer else None
     return TrainingRun(folder.path, device, placement.threads, placement, curves, notes)

@@ -32,10 +32,10 @@ def _parsed(lines: list[bytes]) -> list[Row]:
 
 
 class Tail:
-    """Follows a growing metrics.jsonl, and reads each row once."""
+    """Follows a growing file of JSON lines, and reads each row once."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self.path, self.inode, self.offset, self.last_line = run_dir / "metrics.jsonl", 0, 0, b""
+    def __init__(self, path: Path) -> None:
+        self.path, self.inode, self.offset, self.last_line = path, 0, 0, b""
 
     def read(self) -> tuple[list[Row], bool]:
         """Return the new rows, and whether they start over because the file has been rewritten."""

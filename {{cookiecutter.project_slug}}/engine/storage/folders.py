@@ -178,6 +178,14 @@ class RunFolder(Folder):
         status: str | None = self.record().get("status")
         return "interrupted" if status == "running" and not self.is_live() else status
 
+    def require_checkpoints(self) -> None:
+        if self.record().get("checkpoints_removed"):
+            again = shlex.join(["python", "train.py", "-c", str(self.config_file)])
+            raise InputError(
+                f"sweep.keep_checkpoints has removed the checkpoints of {self.path}. "
+                f"To train it again: {again}"
+            )
+
     def is_finished(self) -> bool:
         """Tell whether `Task.finish` has run, which in a sweep it does for the winners only."""
         return self.record().get("finished") is not False

@@ -3,12 +3,13 @@
 import contextlib
 from typing import Any
 
-from engine.errors import Interrupted, OutOfMemory, RunError, describe
+from engine.errors import Interrupted, OutOfMemory, Paused, RunError, describe
 from engine.storage.folders import RunFolder
 
 FAILURES = ("failed", "timeout", "oom")
 QUEUED = "its Slurm job has not started"  # the `error` of a run until then
 DATA_CHANGED = "The sweep's data has changed"  # so begins the `error` of a trial that finds that
+PROGRAM_CHANGED = "The sweep's program has changed"  # likewise
 
 
 def queued(folder: RunFolder) -> None:
@@ -34,9 +35,9 @@ def ended(folder: RunFolder, status: str, error: str | None, **fields: Any) -> N
 
 
 def has_other_data(error: str | None) -> bool:
-    return (error or "").startswith(DATA_CHANGED)
+    return (error or "").startswith((DATA_CHANGED, PROGRAM_CHANGED))
 
 
 def raised(folder: RunFolder, error: BaseException, **fields: Any) -> None:
-    status = {Interrupted: "interrupted", OutOfMemory: "oom"}.get(type(error), "failed")
-    ended(folder, status, describe(error), **fields)
+    statuses = {Interrupted: "interrupted", Paused: "paused", OutOfMemory: "oom"}
+    ended(folder, statuses.get(type(error), "failed"), describe(error), **fields)

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from engine.config.sections import Select
 from engine.sweep.backends.base import RunningTrial
-from engine.sweep.records.results import PointScore, columns_of, ran_different_code
+from engine.sweep.records.results import PointScore, columns_of, places, ran_different_code, winners
 from engine.sweep.records.trials import Trial, brief, described
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,10 @@ _BOOKKEEPING = ("group", "trial", "run", "config", "error")
 
 
 class Display:
-    def __init__(self, total: int, done: int, select: Select) -> None:
-        self.total, self.done, self.done_before, self.select = total, done, done, select
+    def __init__(self, total: int, done: set[int], select: Select, group_key: str | None) -> None:
+        """`done` are the numbers of the trials that have ended. A promoted one counts once."""
+        self.total, self.numbers, self.done, self.done_before = total, done, len(done), len(done)
+        self.select, self.group_key = select, group_key
         self.started = self.last_end = time.monotonic()
         self.shown = 0.0
         self.live: Any = None
@@ -53,10 +55,13 @@ class Display:
 
     def ended(self, trial: Trial, retrying: bool) -> None:
         if not retrying and trial.status != "interrupted":
-            self.done, self.last_end = self.done + 1, time.monotonic()
+            self.numbers.add(trial.number)
+            self.done, self.last_end = len(self.numbers), time.monotonic()
         metric = self.select.metric
-        outcome = trial.error.partition("\n")[0] or f"{metric} {brief(trial.metrics.get(metric))}"
+        outcome = trial.error.partition("\n")[0] if trial.status != "paused" else ""
+        outcome = outcome or f"{metric} {brief(trial.metrics.get(metric))}"
         status = f"{trial.status}, to be retried" if retrying else trial.status
+        status += f" at rung {trial.pause_after}" if status == "paused" else ""
         ending = outcome if outcome.startswith(f"{status} by") else f"{status}: {outcome}"
         log.info(f"trial {trial.number} {ending}  {described(trial.point)}  [{self.progress()}]")
 
@@ -66,11 +71,19 @@ class Display:
         if not self.live or time.monotonic() - self.shown < 0.25:
             return
         self.shown = time.monotonic()
-        table = Table("trial", "state", Column(Text(self.select.metric)), "point", box=None)
-        for place, entry in enumerate(ranking()[:3], 1):
-            trial = entry.trials[0]
-            cells = [str(trial.number), f"rank {place}", str(entry), described(trial.point)]
+        names = ["trial", "state", self.select.metric]
+        columns = [Column(Text(name), no_wrap=True) for name in names]
+        table = Table(*columns, Column("point", no_wrap=True, ratio=1), box=None, expand=True)
+        ranked = ranking()
+        best = list(winners(ranked, self.group_key).values()) if self.group_key else ranked[:3]
+        ranks = places(best, self.group_key)
+        room = max(3, self.live.console.height - len(running[:ROWS]) - 4)
+        for entry in best[:room]:
+            number = entry.trials[0].number
+            cells = [str(number), f"rank {ranks[number]}", str(entry), described(entry.point)]
             table.add_row(*map(Text, cells), style="green")
+        if best[room:]:
+            table.add_row("", "", "", f"and {len(best) - room} more groups", style="green")
         for each in running[:ROWS]:
             trial = each.request.trial
             epoch, score = max(trial.outline(self.select.metric).items(), default=(None, None))
@@ -86,17 +99,23 @@ def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
     if ranking:
         log.info(f"\nBest by {select.metric} ({select.mode}):")
     is_mixed = ran_different_code(trial for entry in ranking for trial in entry.trials)
+    ranks = places(ranking, None)
     for entry in ranking[:ROWS]:
         trial, copies = entry.trials[0], sorted({each.code or "unsaved" for each in entry.trials})
         ran = f"  [{', '.join(copies)}]" if is_mixed else ""
-        log.info(f"  trial {trial.number:<4} {entry!s:<8} {described(trial.point)}{ran}")
+        score = f"{entry!s:<8} {described(entry.point)}"
+        log.info(f"  {ranks[trial.number]}. trial {trial.number:<4} {score}{ran}")
+    for means, spreads in [entry.metrics() for entry in ranking[:1] if entry.trials[1:]]:
+        log.info("The winner's metrics, as mean ± standard deviation:")
+        for name, mean in means.items():
+            log.info(f"  {name} {brief(mean)} ± {brief(spreads.get(name, 'unknown'))}")
 
 
 def log_groups(rows: Sequence[dict[str, Any]], key: str, select: Select) -> None:
     """Log a line for each group, with its winner's scores, folder and point."""
     log.info(f"\nBest by {select.metric} ({select.mode}) for each {key}:")
     names = columns_of(rows)
-    scores = [name for name in names if name == select.metric or name.startswith("test/")]
+    scores = [name for name in names if name.startswith((select.metric, "test/"))]
     swept = [name for name in names if "/" not in name and name not in _BOOKKEEPING]
     columns = ["group", *scores, "run", *swept]
     table = Table(*(Column(Text(name)) for name in [*columns, ""]), box=None, padding=(0, 0, 0, 2))

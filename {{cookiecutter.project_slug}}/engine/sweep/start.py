@@ -2,30 +2,33 @@
 
 import contextlib
 import logging
+import math
 import os
 import platform
 import shlex
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from engine.config.direction import natural_mode
-from engine.config.layers import Layer
 from engine.config.project import task_module
 from engine.errors import InputError, Interrupted, RunError
 from engine.process import entry_points, stop
 from engine.process.calls import call
 from engine.process.launcher import Launcher
 from engine.process.request import RunRequest, SweepCheck
+from engine.script import program, sweeping
+from engine.script.config import ScriptConfig
 from engine.slurm import submit
-from engine.storage import code, files, folders, status
+from engine.storage import code, folders
 from engine.storage.scratch import temporary_folder
+from engine.sweep import outcome
 from engine.sweep.backends import base, capacity, local, slurm
-from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
-from engine.sweep.records.results import ran_different_code
 from engine.sweep.records.trials import SweepFolder, Trial, shown
 from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
@@ -34,9 +37,9 @@ log = logging.getLogger(__name__)
 
 
 def sweep(
-    plan: Plan, request: RunRequest, folder: SweepFolder | None, retry_failed: bool
+    plan: Plan, request: RunRequest, folder: SweepFolder | None, retry_failed: bool, finish: bool
 ) -> dict[str, Any]:
-    """Start or continue a sweep, and return the result for stdout."""
+    """Start or continue a sweep, or `finish` it with what it has. Returns the result for stdout."""
     with contextlib.ExitStack() as stack:
         saved = folder.record() if folder else {}
         if on_slurm := plan.settings.backend == "slurm":
@@ -55,7 +58,10 @@ def sweep(
             folder = stack.enter_context(_new_sweep(folder, plan))
         copy = code.save(folder.path, request.sources)
         preload = [*entry_points.TRIAL_IMPORTS, task_module(plan.config.task)]
-        launcher = Launcher(preload if plan.settings.start == "fork" else (), copy)
+        preload += [name for each in scripts_of(plan) for name in program.libraries(each.script)]
+        launcher = Launcher(
+            list(dict.fromkeys(preload)) if plan.settings.start == "fork" else (), copy
+        )
         stack.enter_context(launcher)
         plan, checked = _check(launcher, plan, earlier, dry=False)
         skipped = checked.skipped
@@ -78,22 +84,29 @@ def sweep(
         record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
         record |= {"code": copy.name, "git": request.provenance["git"]}
         folder.update(**record, skipped=skipped, **plan.to_record())
-        request = replace(request, layers=plan.layers, originals=folder.originals(), sources={})
+        request = replace(request, originals=folder.originals(), sources={})
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)
         request = replace(request, first_data=first_data)
-        driver = Driver(folder, plan, checked.select, room, request, dict(skipped), retry_failed)
+        deadline = time.monotonic() + (
+            0 if finish else 60 * (plan.settings.max_minutes or math.inf)
+        )
+        driver = Driver(folder, plan, checked, room, request, retry_failed, deadline)
         driver.run(backend)
 
-        if plan.group_key:
-            log_groups(driver.group_rows(), str(plan.settings.for_each), driver.select)
-        else:
-            log_leaderboard(driver.ranking(), driver.select)
+        outcome.log_best(driver)
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])
         if stop.requested():
             log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with: {resume}")
+            log.info(f"Or end it with what it has: {resume} --finish")
             stop.check()
         call(launcher, entry_points.WRITE_REPORT, folder.path)
-        return _outcome(driver, resume)
+        return outcome.result(driver, resume)
+
+
+def scripts_of(plan: Plan) -> list[ScriptConfig]:
+    """With `task: script`, return a config for each choice in the space."""
+    stacks = ([*plan.base, *plan.overrides(point)] for point in islice(plan.corners(), 100))
+    return sweeping.configs_of(plan.config.task, stacks)
 
 
 @contextlib.contextmanager
@@ -132,19 +145,24 @@ def _continuing(
     if not natural_mode(select["metric"]) and "select.mode" not in plan.written():
         # An earlier engine guessed the direction of more names. The trials so far went by it.
         log.info(f"This sweep ranks {select['metric']} by select.mode: {select['mode']}.")
-        plan = Plan([*plan.layers, Layer(f"select.mode={select['mode']}")], plan.space, plan.found)
+        plan = plan.with_key(f"select.mode={select['mode']}")
     return plan, saved
 
 
 def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Plan, SweepCheck]:
     """Find the groups and check the points in child processes, since that imports the task."""
     try:
+        if plan.lacks_shape():
+            shape = call(
+                launcher, entry_points.FIND_SHAPE, plan.config.task, plan.choices, plan.keys
+            )
+            plan = Plan(plan.layers, plan.space, plan.found, shape)
         if plan.lacks_groups():
-            layers = [*plan.layers, *plan.overrides(next(plan.corners()))]
+            layers = [*plan.base, *plan.overrides(next(plan.corners()))]
             found = call(launcher, entry_points.FIND_VALUES, layers, plan.settings.for_each)
-            plan = Plan(plan.layers, plan.space, found)
+            plan = Plan(plan.layers, plan.space, found, plan.shape)
         points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
-        return plan, call(launcher, entry_points.CHECK_SWEEP, plan.layers, points, dry, earlier)
+        return plan, call(launcher, entry_points.CHECK_SWEEP, plan.base, points, dry, earlier)
     except ChildProcessError as error:
         raise RunError(f"Importing or preparing tasks/{plan.config.task} failed. {error}") from None
 
@@ -152,61 +170,14 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
 def _try_data(
     launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any], has_checksum: bool
 ) -> Any:
-    point = plan.in_group(group, next(plan.corners()))
-    arguments = [*plan.layers, *plan.overrides(point)], earlier.get("data", {}), has_checksum
+    point = plan.whole(plan.first_of(group), next(plan.grid.corners()))
+    arguments = [*plan.base, *plan.overrides(point)], earlier.get("data", {}), has_checksum
     try:
         return call(launcher, entry_points.TRY_DATA, *arguments, timeout=plan.settings.timeout)
     except InputError:
         raise
     except Exception:  # the first trial will meet it too, and record it properly
         return 0.0, {}
-
-
-def _outcome(driver: Driver, resume: str) -> dict[str, Any]:
-    trials = [driver.trials[number] for number in sorted(driver.trials)]
-    failed = [trial for trial in trials if trial.status in status.FAILURES]
-    if driver.other_data:
-        raise InputError(
-            f"{driver.other_data}\nNo further trial was started, since its score would not compare."
-            f" Start a new sweep, or put the data back and go on with: {resume}"
-        )
-    if all(trial.status == "interrupted" for trial in trials):
-        raise RunError(f"Every trial was stopped from outside. To finish them: {resume}")
-    if not any(trial.status == "completed" for trial in trials):
-        first = (failed or trials)[0]
-        unstarted = driver.total - driver.settled()
-        left = f"{unstarted} were not started (sweep.give_up_after). To go on: {resume}\n"
-        raise RunError(
-            f"{len(failed)} trial(s) failed and none completed. Trial {first.number}: {first.error}"
-            f"\nThe end of {first.folder.log_file}:\n{files.tail(first.folder.log_file, 25)}\n"
-            f"{left if driver.waiting else ''}After a fix in the code: {resume} --retry-failed"
-        )
-    if failed:
-        log.warning(f"{len(failed)} trial(s) failed. To run them again: {resume} --retry-failed")
-    if unfinished := sum(trial.status == "interrupted" for trial in trials):
-        log.warning(f"{unfinished} trial(s) were stopped from outside. To finish them: {resume}")
-    for group, entry in driver.winners.items():
-        if not entry.trials[0].folder.is_finished():
-            log.warning(f"{driver.problems.get(group, 'No final model')}\nTo try again: {resume}")
-    if ran_different_code(trials):
-        log.warning("The trials ran different code. The code column of results.csv says which.")
-    if not driver.winners:
-        log.warning(f"No trial has a finite {driver.select.metric}, so none is the best.")
-    key, path = driver.plan.group_key, driver.folder.path
-    best_files = ["best.csv", "best/"] if key else ["best.yaml"] if driver.winners else []
-    names = ", ".join(["report.html", "results.csv", *best_files, "trials/"])
-    log.info(f"Results are in {path}: {names}.")
-    best = {shown(group): _summary(driver, group) for group in driver.plan.groups}
-    return {"sweep": str(path), "best": best if key else best[""]}
-
-
-def _summary(driver: Driver, group: str) -> dict[str, Any] | None:
-    if not (best := driver.winners.get(group)):
-        return None
-    trial = best.trials[0]
-    point = {key: shown(text) for key, text in trial.point.items()}
-    scores = {driver.select.metric: best.mean, "spread": best.spread, "metrics": trial.metrics}
-    return {"run": str(trial.folder.path), "point": point, **scores}
 
 
 def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) -> Iterator[str]:
@@ -220,16 +191,25 @@ def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) 
         Launcher((), code.save(scratch, request.sources)) as launcher,
     ):
         plan, _ = _check(launcher, plan, earlier, dry=True)
-    known = {number // len(plan.seeds): trial.point for number, trial in trials.items()}
+    known = {number // len(plan.repeats): trial.point for number, trial in trials.items()}
     samplers = samplers_for(plan, trials.values(), None)
+    sweep_dir = folder.path if folder else plan.config.output_dir.absolute() / "SWEEP"
     for number in range(min(plan.trials, MAX_GRID)):
         index, group, seed = plan.locate(number)
-        if (slot := number // len(plan.seeds)) not in known and plan.settings.sampler != "tpe":
-            known[slot] = plan.in_group(group, samplers[group].point(index))
-        words = [f"{key}={text}" for key, text in known.get(slot, plan.in_group(group, {})).items()]
-        if slot not in known:
+        is_open = (slot := number // len(plan.repeats)) not in known
+        if is_open and plan.settings.sampler != "tpe":
+            known[slot], is_open = samplers[group].point(index), False
+        point = plan.whole(number, known.get(slot, {}))
+        words = [f"{key}={text}" for key, text in point.items()]
+        if is_open:
             words += [f"{plan.sources[key].text} (TPE's choice)" for key in plan.dimensions]
+            point = next(plan.corners()) | point
         yield " ".join([f"trial {number}:", *words, *([] if seed is None else [f"seed={seed}"])])
+        for config in sweeping.configs_of(
+            plan.config.task, [plan.base + plan.overrides(point, seed)]
+        ):
+            line = sweeping.command_line(config, sweep_dir / "trials" / str(number))
+            yield f"  for example: {line}" if is_open else f"  {line}"
     if plan.trials > MAX_GRID:
         yield f"and {plan.trials - MAX_GRID:,} more"
 

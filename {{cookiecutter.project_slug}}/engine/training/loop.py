@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from engine.errors import Interrupted, RunError
+from engine.errors import Interrupted, Paused, RunError
 from engine.process import stop
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
@@ -61,6 +61,9 @@ class Trainer:
                     if train.patience and at.validations_since_best >= train.patience:
                         log.info(f"Stopped early: no new best in {train.patience} validations.")
                         break
+                    if at.epoch >= (self.run.pause_after or math.inf) * train.eval_every_epochs:
+                        ranks.barrier()  # rank 0 has saved
+                        raise Paused(0)
                     try:
                         self._train_epoch()
                         self._end_epoch()

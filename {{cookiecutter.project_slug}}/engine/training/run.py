@@ -40,6 +40,7 @@ class TrainingRun(Run):
     notes: RunFolder | None = None  # whose run.json takes the notes below; only rank 0 has it
     at: Position = field(default_factory=Position)
     on_data: Callable[[Any], None] | None = None  # compares the data's fingerprint with a sweep's
+    pause_after: int | None = None  # so many validations, in a sweep with successive halving
 
     def __getattribute__(self, name: str) -> Any:
         if name == "dir":  # the task may be about to write there by itself

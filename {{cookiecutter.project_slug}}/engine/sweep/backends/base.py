@@ -26,7 +26,7 @@ class TrialRequest:
 
     def has_result(self) -> bool:
         record = self.trial.folder.record()
-        has_ended = record.get("status") in ("completed", *status.FAILURES)
+        has_ended = record.get("status") in ("completed", "paused", *status.FAILURES)
         return has_ended or status.has_other_data(record.get("error"))
 
     def end(self, outcome: str, error: str | None, **usage: Any) -> None:

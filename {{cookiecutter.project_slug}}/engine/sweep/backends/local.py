@@ -134,14 +134,19 @@ class LocalTrial:
         seconds = record.get("seconds", 0) - self.seconds_before
         in_time = seconds <= (self.settings.timeout or seconds)
         # Work that was finished within its limits counts, though we told its process to stop.
-        if self.verdict and (not (completed and in_time) or self.verdict[0] in ("oom", "failed")):
+        is_done = completed or (record.get("status") == "paused" and self.has_begun())
+        if self.verdict and (not (is_done and in_time) or self.verdict[0] in ("oom", "failed")):
             return self.verdict
-        began = self.folder.owner() != self.owner_before  # or the record is an earlier attempt's
+        began = self.has_begun()
         if completed or (began and record.get("status", "running") != "running"):
             return record["status"], record["error"]
         if not began and self.child.exit_status in (1, 2):
             return "failed", files.tail(self.folder.log_file, 1) or "its folder or log has gone"
         return "failed", f"the process {self.child.ending()}"
+
+    def has_begun(self) -> bool:
+        """Tell whether the record is this attempt's, and not an earlier one's."""
+        return self.folder.owner() != self.owner_before
 
     def trim_log(self) -> None:
         with self.folder.log_file.open("r+b") as file:

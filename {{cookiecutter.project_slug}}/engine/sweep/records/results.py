@@ -1,9 +1,12 @@
 """Ranking the points, and the files that say so: results.csv, best.yaml and best.csv."""
 
+import contextlib
 import hashlib
 import io
+import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +16,15 @@ from engine.config.sections import Select
 from engine.errors import InputError
 from engine.storage import files, tables
 from engine.storage.folders import RunFolder, is_sweep
-from engine.sweep.records.trials import SweepFolder, Trial, brief, shown
+from engine.sweep.records.trials import Point, SweepFolder, Trial, brief, shown
+
+MAX_WARNINGS = 5
+_WARNING = re.compile(r"\b(User|Runtime|Convergence)?Warning: |\bWARNING\b")
 
 
 @dataclass(frozen=True)
 class PointScore:
-    """Holds one point's trials, one for each seed, that completed with a finite score."""
+    """Holds one point's trials, one for each seed or fold, that completed with a finite score."""
 
     trials: list[Trial]
     scores: list[float]
@@ -31,14 +37,32 @@ class PointScore:
     def spread(self) -> float | None:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
+    @property
+    def point(self) -> Point:
+        """Return the keys that its trials share, which leaves out `average_over`."""
+        first = self.trials[0].point
+        return {k: v for k, v in first.items() if all(t.point[k] == v for t in self.trials)}
+
+    def metrics(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Return each metric's mean and standard deviation, over the trials that have it."""
+        names = dict.fromkeys(name for trial in self.trials for name in trial.metrics)
+        values = {k: [t.metrics[k] for t in self.trials if k in t.metrics] for k in names}
+        means = {name: sum(each) / len(each) for name, each in values.items()}
+        several = {name: each for name, each in values.items() if each[1:]}
+        return means, {
+            name: statistics.stdev(each) if math.isfinite(means[name]) else math.nan
+            for name, each in several.items()
+        }
+
     def __str__(self) -> str:
         if self.spread is None:
             return brief(self.mean)
-        return f"{brief(self.mean)} ± {brief(self.spread)} ({len(self.scores)} seeds)"
+        kind = "seeds" if self.point == self.trials[0].point else "runs"
+        return f"{brief(self.mean)} ± {brief(self.spread)} ({len(self.scores)} {kind})"
 
 
 def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore]:
-    """Sort the points, best first. One that lost a seed comes later, as its mean flatters it."""
+    """Sort the points, best first. One that lost a trial comes later, as its mean flatters it."""
     points: dict[int, PointScore] = {}
     for trial in sorted(trials, key=lambda trial: trial.number):
         if (score := trial.score(select.metric)) is not None:
@@ -47,6 +71,28 @@ def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore
             entry.scores.append(score)
     sign = 1 if select.mode == "min" else -1
     return sorted(points.values(), key=lambda each: (-len(each.scores), sign * each.mean))
+
+
+def places(ranking: Iterable[PointScore], key: str | None) -> dict[int, int]:
+    """Return the rank of each trial's point within its group. Equal scores have equal ranks."""
+    found, seen, first_with = dict[int, int](), Counter[str](), dict[object, int]()
+    for entry in ranking:
+        seen[group := entry.trials[0].group(key)] += 1
+        place = first_with.setdefault((group, len(entry.scores), entry.mean), seen[group])
+        found |= {trial.number: place for trial in entry.trials}
+    return found
+
+
+def warnings_of(best: PointScore) -> list[str]:
+    """Return the first few different warnings in the logs of a point's trials."""
+    found: dict[str, None] = {}
+    for trial in best.trials:
+        with contextlib.suppress(OSError), trial.folder.log_file.open(errors="replace") as file:
+            for line in file:
+                if len(found) < MAX_WARNINGS and _WARNING.search(line[:500]):
+                    text = "".join(filter(str.isprintable, line[:500]))
+                    found[text.removeprefix("Warning: ")] = None
+    return list(found)
 
 
 def winners(ranking: Iterable[PointScore], key: str | None) -> dict[str, PointScore]:
@@ -82,8 +128,9 @@ def group_rows(
         row: dict[str, Any] = {"group": shown(group)}
         if entry := best.get(group):
             trial = entry.trials[0]
-            row |= {"trial": trial.number} | _mean_metrics(entry)
-            row |= {name: shown(text) for name, text in trial.point.items() if name != key}
+            means, spreads = entry.metrics()
+            row |= {"trial": trial.number} | means | {f"{k} std": v for k, v in spreads.items()}
+            row |= {name: shown(text) for name, text in entry.point.items() if name != key}
             row |= {"run": f"trials/{trial.number}", "config": _config_name(group)}
         problem = problems.get(group) or ("" if entry else errors.get(group, "no score"))
         rows.append(row | {"error": _first_line(problem)})
@@ -92,15 +139,6 @@ def group_rows(
 
 def _first_line(error: str) -> str:
     return error.partition("\n")[0][:500]
-
-
-def _mean_metrics(entry: PointScore) -> dict[str, float]:
-    """Average each metric over the seeds that have it."""
-    names = dict.fromkeys(name for trial in entry.trials for name in trial.metrics)
-    return {
-        name: statistics.fmean(t.metrics[name] for t in entry.trials if name in t.metrics)
-        for name in names
-    }
 
 
 def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:

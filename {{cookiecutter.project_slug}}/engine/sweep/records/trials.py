@@ -23,13 +23,16 @@ class Trial:
     point: Point
     seed: int
     failures: int = 0  # attempts that have failed
+    pause_after: int | None = None  # the rung that it is on its way to, or has paused at
     status: str = "interrupted"
+    has_checkpoints: bool = True  # until `sweep.keep_checkpoints` removes them
     metrics: dict[str, float] = field(default_factory=dict)
     seconds: float | None = None
     peak_memory_mb: float | None = None
     error: str = ""
     code: str = ""  # the saved copy that it ran, or all of them if it was continued with another
     judged: Curve = field(default_factory=dict)  # the outline that the pruner saw last
+    points: int = 0  # on the curve, as far as `outline` has read it
     _outline: Curve = field(default_factory=dict)
     _tail: Tail | None = None
 
@@ -38,6 +41,7 @@ class Trial:
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.lock_file.touch()  # marks the folder as a run's
         record = {"point": self.point, "seed": self.seed, "failures": self.failures}
+        record |= {"pause_after": self.pause_after} if self.pause_after else {}
         version = {"format_version": SweepFolder.format_version}
         files.write_record(self.folder.path / "trial.json", version | record)
 
@@ -45,6 +49,10 @@ class Trial:
         record = self.folder.record()
         self.status = self.folder.status() or "interrupted"
         self.metrics = scalars(record.get("metrics", {})) if self.status == "completed" else {}
+        if self.status in ("paused", "pruned"):  # it keeps its last scores, but cannot win
+            for row in read_rows(self.folder.path):
+                self.metrics |= {k: v for k, v in scalars(row).items() if k.startswith("val/")}
+        self.has_checkpoints = not record.get("checkpoints_removed")
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
         self.error, self._tail = record.get("error") or "", None
         copies = [self.folder.path / name for name in self.folder.code_history()]
@@ -60,7 +68,7 @@ class Trial:
 
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric, math.nan)
-        return value if math.isfinite(value) else None
+        return value if math.isfinite(value) and self.status == "completed" else None
 
     def curve(self, metric: str) -> Curve:
         """Return a metric by epoch, or else by step. Steps differ with the batch size."""
@@ -68,9 +76,11 @@ class Trial:
 
     def outline(self, metric: str) -> Curve:
         """Return the curve's lowest, highest and last point, reading only the rows that are new."""
-        self._tail = self._tail or Tail(self.folder.path)
+        self._tail = self._tail or Tail(self.folder.path / "metrics.jsonl")
         rows, is_new = self._tail.read()
-        points = ({} if is_new else self._outline) | _curve(rows, metric)
+        before = {} if is_new else self._outline
+        points = before | _curve(rows, metric)
+        self.points = (0 if is_new else self.points) + len(points) - len(before)
         ranked = sorted((x for x in points if not math.isnan(points[x])), key=points.__getitem__)
         self._outline = {x: points[x] for x in [*ranked[:1], *ranked[-1:], *sorted(points)[-1:]]}
         return self._outline
@@ -98,6 +108,7 @@ def read_trial(number: int, path: Path) -> Trial | None:
     if not (record := files.read_record(path / "trial.json", SweepFolder.format_version)):
         return None
     trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
+    trial.pause_after = record.get("pause_after")
     trial.refresh()
     if trial.status in FAILURES:  # whoever should have counted it may not have lived to
         trial.failures = max(1, trial.failures)

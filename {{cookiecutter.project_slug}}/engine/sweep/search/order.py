@@ -20,8 +20,7 @@ def next_trial(plan: Plan, waiting: Sequence[int], trials: dict[int, Trial], par
     slowing = _slowing(trials.values())
 
     def expected(number: int) -> float:
-        index, group, _ = plan.locate(number)
-        point = plan.in_group(group, plan.grid_point(index))
+        point = plan.whole(number, plan.grid.at(plan.locate(number)[0]))
         return sum(slowing.get(choice, 0.0) for choice in point.items())
 
     return max(waiting, key=expected)

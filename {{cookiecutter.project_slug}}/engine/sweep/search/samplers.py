@@ -14,25 +14,30 @@ class Sampler:
 
     def __init__(self, plan: Plan, taken: Iterable[Point], select: Select | None) -> None:
         self.plan, self.study = plan, None
-        if select and (plan.settings.sampler == "tpe" or plan.settings.pruner):
+        if select and (plan.settings.sampler == "tpe" or plan.settings.pruner == "median"):
             from engine.sweep.search.study import Study  # Optuna takes a second to import
 
             self.study = Study(plan, select)
-        self.taken = {tuple(point[key] for key in plan.dimensions) for point in taken}
+        self.taken = set(map(self.identity, taken))
+
+    def identity(self, point: Point) -> tuple[str | None, ...]:
+        return tuple(map(point.get, self.plan.dimensions))
 
     def point(self, index: int) -> Point:
         plan = self.plan
         if plan.settings.sampler == "grid":
-            return plan.grid_point(index)
+            return plan.grid.at(index)
         rng = random.Random(f"{plan.config.seed}/{index}")
         study = self.study if plan.settings.sampler == "tpe" else None
         candidates = itertools.chain(
             (study.suggest(rng.getrandbits(32)) for _ in range(5)) if study else (),
             ({key: each.draw(rng) for key, each in plan.dimensions.items()} for _ in range(1000)),
-            map(plan.grid_point, range(plan.size or 0)),  # the last few of a finite space
+            map(plan.grid.at, range(plan.grid.size or 0)),  # the last few of a finite space
         )
-        point = next(each for each in candidates if tuple(each.values()) not in self.taken)
-        self.taken.add(tuple(point.values()))
+        point = next(
+            p for p in map(plan.grid.active, candidates) if self.identity(p) not in self.taken
+        )
+        self.taken.add(self.identity(point))
         return point
 
 

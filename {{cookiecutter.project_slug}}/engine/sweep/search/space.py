@@ -120,9 +120,7 @@ def _modified(name: str, tags: list[str], inner: Dimension | None) -> Dimension:
 def _choice(values: list[str]) -> Choice:
     if not all(values):
         raise ValueError("a value is empty")
-    if len(set(values)) < len(values):
-        raise ValueError("a value is repeated")
-    return Choice(tuple(values))
+    return Choice(tuple(dict.fromkeys(values)))
 
 
 def _range(numbers: list[Decimal]) -> Range:

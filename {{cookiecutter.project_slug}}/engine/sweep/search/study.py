@@ -6,7 +6,7 @@ from typing import Any
 
 import optuna
 from optuna import distributions
-from optuna.trial import TrialState, create_trial
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from engine.config.sections import Select
 from engine.sweep.records.trials import Curve, Point
@@ -19,19 +19,32 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.dimensions = plan.dimensions
         self.distributions = {key: _distribution(each) for key, each in self.dimensions.items()}
-        direction: Any = f"{select.mode}imize"
-        self.study = optuna.create_study(direction=direction)
+        self.direction: Any = f"{select.mode}imize"
+        self.told: dict[tuple[tuple[str, str], ...], FrozenTrial] = {}
+        self._study: optuna.Study | None = None
+
+    @property
+    def study(self) -> optuna.Study:
+        if not self._study:
+            self._study = optuna.create_study(direction=self.direction)
+            self._study.add_trials(self.told.values())
+        return self._study
 
     def tell(self, point: Point, score: float | None, curve: Curve) -> None:
         """Add an ended point. Without a score it counts as pruned, or Optuna would repeat it."""
+        keys = [key for key in self.dimensions if key in point]
         trial = create_trial(
             state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
             value=score,
-            params={key: _to_param(each, point[key]) for key, each in self.dimensions.items()},
-            distributions=self.distributions,
+            params={key: _to_param(self.dimensions[key], point[key]) for key in keys},
+            distributions={key: self.distributions[key] for key in keys},
             intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
         )
-        self.study.add_trial(trial)
+        if (identity := tuple(point.items())) in self.told:
+            self._study = None  # it has been promoted since, and Optuna cannot change a trial
+        elif self._study:
+            self._study.add_trial(trial)
+        self.told[identity] = trial
 
     def suggest(self, seed: int) -> Point:
         self.study.sampler = optuna.samplers.TPESampler(seed=seed)

@@ -1,0 +1,167 @@
+"""How soon successive halving finds one of the best 5% of the settings in halving.yaml.
+
+The parts are replay (1 minute), live (15) and curves (15), which trains every setting and rewrites
+halving_curves.json. The last two need REAL_DATA.
+"""
+
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from comparison import show
+from scratch import harness, in_project, parse_arguments, start, timed
+
+sys.path.insert(0, str(harness.TEMPLATE))
+
+from engine.config.layers import read_layers
+from engine.config.sections import Select
+from engine.storage.folders import RunFolder
+from engine.sweep.records.trials import Curve, Point, SweepFolder, Trial
+from engine.sweep.search.plan import Plan
+from engine.sweep.search.samplers import Sampler
+from engine.sweep.search.schedulers import scheduler_for
+
+CONFIG = Path(__file__).with_name("halving.yaml").resolve()
+CURVES = CONFIG.with_name("halving_curves.json")
+# Its task is in the generated project only, and plays no part in a plan.
+LAYERS = read_layers(CONFIG, ["task=starter"])[0]
+SELECT = Select(metric="val/accuracy")
+PRUNERS = {"halving": "asha", "median pruner": "median", "random search": "null"}
+EPOCHS, VALIDATION_SAMPLES = 27, 1500
+
+
+def name_of(point: Point) -> str:
+    return " ".join(f"{key}={text}" for key, text in sorted(point.items()))
+
+
+def stored() -> tuple[dict[str, list[float]], float]:
+    """Return each setting's accuracy by epoch, and the least that the best 5% reach."""
+    right = json.loads(CURVES.read_text())
+    curves = {name: [n / VALIDATION_SAMPLES for n in each] for name, each in right.items()}
+    return curves, sorted(map(max, curves.values()), reverse=True)[len(curves) // 20 - 1]
+
+
+def arguments(pruner: str, search: int) -> list[str]:
+    """Each search lists the values in another order. So it draws other points, of the same seed."""
+    rng = random.Random(search)
+    choices = Plan.from_arguments(LAYERS, []).choices
+    space = [f"{key}={','.join(rng.sample(each, len(each)))}" for key, each in choices.items()]
+    return [*space, f"sweep={{sampler: random, trials: 160, parallel: 1, pruner: {pruner}}}"]
+
+
+@dataclass
+class Replayed(Trial):
+    """A trial whose curve comes from the file, as far as it has been trained."""
+
+    epochs: int = 0
+
+    def curve(self, metric: str) -> Curve:
+        return dict(enumerate(ALL[name_of(self.point)][: self.epochs], 1))
+
+    outline = curve
+
+
+def epochs_until_found(pruner: str, search: int) -> int:
+    """Play the driver's part for one slot, with the product's sampler and scheduler."""
+    plan = Plan.from_arguments(LAYERS, arguments(pruner, search))
+    sampler = Sampler(plan, [], SELECT)
+    scheduler = scheduler_for(plan.settings, sampler, SELECT, validates_every=1)
+    trials: list[Replayed] = []
+    spent = 0
+    while True:
+        is_last_call = len(trials) == plan.points
+        if (number := scheduler.promotion(is_last_call)) is None:
+            if is_last_call:
+                return EPOCHS * plan.points  # never
+            number = len(trials)
+            trials.append(Replayed(number, RunFolder(Path("none")), sampler.point(number), 0))
+        scheduler.starting(trial := trials[number])
+        trial.status = "running"
+        while trial.status == "running":
+            trial.epochs, spent = trial.epochs + 1, spent + 1
+            if trial.epochs == EPOCHS:
+                trial.status = "completed"
+            elif trial.epochs == trial.pause_after:
+                trial.status = "paused"
+            elif scheduler.why_stop(trial):
+                trial.status = "pruned"
+        curve = trial.curve(SELECT.metric)
+        score = max(curve.values()) if trial.status == "completed" else None
+        if score and score >= TARGET:
+            return spent
+        scheduler.observe(trial)
+        if sampler.study:
+            sampler.study.tell(trial.point, score, curve)
+
+
+def replay() -> None:
+    found = {k: [epochs_until_found(v, n) for n in range(200)] for k, v in PRUNERS.items()}
+    title = f"Epochs until a completed trial has {TARGET:.2%}, in 200 searches"
+    show(title, found, ".0f", targets={"random search": 3, "median pruner": 1.5})
+
+
+def seconds_until_found(pruner: str, search: int) -> float:
+    folder, started = Path(f"{pruner}-{search}"), time.perf_counter()
+    sweep = start("sweep.py", "-c", CONFIG, "--sweep-dir", folder, *arguments(pruner, search))
+
+    def is_found() -> bool:
+        rows = harness.results(folder) if (folder / "results.csv").exists() else []
+        scores = [float(row[SELECT.metric]) for row in rows if row["status"] == "completed"]
+        return max(scores, default=0) >= TARGET - 1e-6
+
+    while sweep.poll() is None and not is_found():
+        time.sleep(0.2)
+    seconds = time.perf_counter() - started
+    sweep.send_signal(signal.SIGINT)
+    sweep.wait()
+    assert is_found(), f"{folder} ended without it"
+    return seconds
+
+
+def live() -> None:
+    """The first searches of the replay, two commands at a time, each on one core."""
+    write_data()
+    searches = [(pruner, n) for n in range(9) for pruner in PRUNERS.values()]
+    with ThreadPoolExecutor(2) as pool:
+        seconds = list(pool.map(lambda each: seconds_until_found(*each), searches))
+    epochs = [epochs_until_found(*each) for each in searches]
+    for title, figures in {"Seconds from the command": seconds, "Their epochs": epochs}.items():
+        sides: Any = {name: figures[place::3] for place, name in enumerate(PRUNERS)}
+        show(title, sides, ".0f")
+        print("  means:", {name: round(statistics.fmean(each)) for name, each in sides.items()})
+
+
+def write_data() -> None:
+    table = Path(os.environ["REAL_DATA"], "mnist_5k.csv.gz")
+    np.save("mnist.npy", np.loadtxt(table, "u1", delimiter=","))
+
+
+def curves() -> None:
+    write_data()
+    timed("sweep.py", "-c", CONFIG, "--sweep-dir", "all")
+    store(Path("all"))
+
+
+def store(sweep: Path) -> None:
+    lines = []
+    for trial in SweepFolder(sweep).trials().values():
+        right = [round(x * VALIDATION_SAMPLES) for x in trial.curve(SELECT.metric).values()]
+        lines.append(f'"{name_of(trial.point)}": {json.dumps(right, separators=(",", ":"))}')
+    CURVES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+args = parse_arguments(__doc__, curves, replay, live)
+with in_project():
+    for part in args.parts:
+        ALL, TARGET = stored()
+        part()

@@ -1,0 +1,65 @@
+import os
+from collections import deque
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.tensorboard import SummaryWriter
+
+from engine import InputError
+from engine.script.config import Source
+from engine.script.events import EventFiles
+from engine.script.metrics import JsonFile, Output
+
+PRINTED = (
+    "\r 10%|█         | loss=0.5\r 20%|██        | loss=0.5\r100%|██████████| loss=0.25\n"
+    "\x1b[1;32mloss=\x1b[0m1e-05.\r\n"
+    'INFO {"eval": {"acc": 0.75}, "note": "é"}\n{"eval": 3}\n[1]\n{"broken\n'
+    "loss=0.25, and with no line break"
+).encode()
+
+
+@given(st.lists(st.integers(0, len(PRINTED)), max_size=8).map(sorted))
+def test_points_do_not_depend_on_how_the_output_is_cut_up(cuts):
+    sources = {"loss": Source(pattern=r"loss=([\d.]+)"), "acc": Source(json_key="eval.acc")}
+    output = Output(sources, last_lines := deque())
+    pieces = [PRINTED[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    found = [point for piece in [*pieces, b"\n"] for point in output.feed(piece)]
+    assert found == [("loss", 0.5), ("loss", 0.25), ("loss", 1e-5), ("acc", 0.75), ("loss", 0.25)]
+    assert list(last_lines)[:2] == ["100%|██████████| loss=0.25", "loss=1e-05."]
+
+
+def test_a_file_of_json_lines_is_read_from_where_it_stood():
+    (path := Path("log.jsonl")).write_text('{"acc": 0.1}\n')
+    follower = JsonFile(path, "val/acc", "acc")
+    with path.open("a") as file:
+        file.write('{"acc": 0.2}\n{"other": 1}\n{"acc": 0.')
+    assert list(follower.read()) == [("val/acc", 0.2)]
+    path.write_text('{"acc": 0.3}\n')
+    assert list(follower.read()) == [("val/acc", 0.3)]
+
+
+@pytest.mark.parametrize("new_style", [False, True])
+def test_events_are_read_as_they_are_written(new_style):
+    with SummaryWriter("logs/earlier") as writer:
+        writer.add_scalar("acc", 9, 0)
+    events = EventFiles(Path("logs"), "val/acc", "acc", is_shared=False)
+    with SummaryWriter("logs/now") as writer:
+        for value in (0.25, 0.5):
+            writer.add_scalar("acc", value, 100, new_style=new_style)
+            writer.add_text("other", "text")
+            writer.flush()
+            assert list(events.read()) == [("val/acc", value)]
+    with SummaryWriter("logs/train") as writer:
+        writer.add_scalar("acc", 1, 0)
+    with pytest.raises(InputError, match="in both logs/now and logs/train"):
+        list(events.read())
+
+
+def test_in_a_shared_folder_only_the_programs_own_events_count():
+    ours, theirs = (EventFiles(Path("logs"), "val/acc", "acc", is_shared=True) for _ in range(2))
+    ours.pids.add(os.getpid())
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("acc", 0.5, 0)
+    assert (list(ours.read()), list(theirs.read())) == ([("val/acc", 0.5)], [])

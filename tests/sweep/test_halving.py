@@ -1,0 +1,103 @@
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.sweep.search.halving import Halving
+from harness import assert_same_run, record, results, until
+
+SWEEP = Path("sweep")
+
+
+def trial(number):
+    return SWEEP / "trials" / str(number)
+
+
+def column(name):
+    return [row[name] for row in results(SWEEP)]
+
+
+def losses(number):
+    rows = map(json.loads, (trial(number) / "metrics.jsonl").read_text().splitlines())
+    return [row["val/loss"] for row in rows if "val/loss" in row]
+
+
+@given(st.permutations(range(27)), st.sampled_from(["min", "max"]))
+def test_with_all_trials_at_the_first_rung_it_is_the_papers_successive_halving(scores, mode):
+    halving, paused = Halving(1, 3, mode), set(range(27))
+    for number, score in enumerate(scores):
+        halving.record(number, [score])
+    while (number := halving.promotion(paused)) is not None:
+        halving.record(number, [scores[number]] * halving.next_rung(number))
+    best_first = sorted(paused, key=scores.__getitem__, reverse=mode == "max")
+    assert list(map(halving.rung_of, best_first)) == [27] + [9] * 2 + [3] * 6 + [1] * 18
+
+
+def test_nan_is_the_worst_and_a_failed_trial_gives_up_its_place():
+    halving = Halving(2, 2, "max")
+    for number, curve in enumerate([[math.nan] * 2, [0.9, 0.1], [0.5, 0.6], [1.0]]):
+        halving.record(number, curve)
+    assert halving.promotion({0, 1, 2}) == 1 and halving.promotion({0, 2}) is None
+    halving.record(1, [])
+    assert halving.promotion({0, 2}) == 2 and halving.is_behind(0, 2)
+
+
+def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli, reference):
+    rates = "optim.lr=0.0001,0.02,0.0003,0.001"
+    keys = [rates, "sweep={pruner: asha, reduction: 2, parallel: 1, keep_checkpoints: 2}"]
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.03)
+    until(lambda: "paused at rung 2" in sweep.err and (trial(2) / "run.json").exists())
+    os.kill(sweep.pid, signal.SIGKILL)
+    sweep.wait(-9)
+    assert (trial(0) / "last.pt").exists()  # it could still be promoted
+    done = cli.run("sweep.py", "--resume", SWEEP)
+    assert column("status") == ["pruned", "completed", "pruned", "pruned"]
+    assert [len(losses(number)) for number in range(4)] == [1, 4, 1, 2]
+    assert done.result["best"]["run"] == str(trial(1).absolute()) and record(trial(1))["exact"]
+    assert_same_run(trial(1), reference)
+    assert float(column("val/loss")[3]) == losses(3)[-1]
+    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("1133")
+    assert "keep_checkpoints has removed" in cli.run("evaluate.py", trial(0), status=2).err
+    assert "has removed" in cli.run("train.py", "--resume", trial(0), status=2).err
+
+
+def test_too_few_trials_still_bring_one_to_the_end_on_two_ranks_with_tpe(cli):
+    keys = ["optim.lr=interval(0.001,0.02)", "hardware.devices=2", "train.eval_every_epochs=2"]
+    cli.sweep("toy", SWEEP, *keys, "sweep={pruner: asha, sampler: tpe, trials: 2, parallel: 2}")
+    epochs = [torch.load(trial(number) / "last.pt")["epoch"] for number in range(2)]
+    assert sorted(zip(epochs, column("status"), strict=True)) == [(2, "pruned"), (4, "completed")]
+    assert losses(epochs.index(4))[0] < losses(epochs.index(2))[0]
+
+
+def test_a_task_that_cannot_resume_is_stopped_at_the_rungs(cli):
+    keys = ["probe.x=0.5,2,0.3,3", "probe={seconds: 0.1, epochs: 15}"]
+    cli.run(
+        "sweep.py",
+        "-c",
+        cli.config("probe"),
+        "--sweep-dir",
+        SWEEP,
+        *keys,
+        "sweep={pruner: asha, parallel: 1}",
+    )
+    assert column("status") == ["completed", "pruned", "completed", "pruned"]
+    assert len(losses(1)) < 15 and float(column("val/loss")[1]) == losses(1)[-1]
+    assert column("error")[1] == "not among the best by val/loss at rung 1"
+
+
+def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, reference):
+    keys = ["optim.lr=0.0001,0.02,0.0003,0.001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05)
+    until(lambda: "trial 1 paused" in sweep.err)
+    os.kill(sweep.pid, signal.SIGINT)
+    assert f"--resume {SWEEP.absolute()} --finish" in sweep.wait(130).err
+    done = cli.run("sweep.py", "--resume", SWEEP, "--finish")
+    assert column("status")[:2] == ["paused", "completed"] and not trial(3).exists()
+    assert done.result["best"]["point"] == {"optim.lr": "0.02"}
+    assert_same_run(trial(1), reference)
+    assert (SWEEP / "report.html").exists()

@@ -1,0 +1,95 @@
+"""`sweep.pruner`: how far each trial of a group gets. The driver asks, and does as it is told."""
+
+import math
+
+from engine.config.sections import Select, Sweep
+from engine.sweep.records.trials import Trial
+from engine.sweep.search.halving import Halving
+from engine.sweep.search.samplers import Sampler
+
+
+class Scheduler:
+    """Lets every trial run to its end."""
+
+    def observe(self, trial: Trial) -> None:
+        """Take note of a trial that has ended, or that an earlier driver has left."""
+
+    def starting(self, trial: Trial) -> None:
+        """Set `trial.pause_after`, if it is to pause."""
+
+    def why_stop(self, trial: Trial) -> str:
+        """Return the reason to prune a running trial, if there is one."""
+        return ""
+
+    def promotion(self, is_last_call: bool) -> int | None:
+        """Return a trial to continue. At the last call, the group has no other work left."""
+        return None
+
+    def leader(self) -> int | None:
+        """Return a trial to run to the end, for a group in which none has completed."""
+        return None
+
+
+class Median(Scheduler):
+    def __init__(self, sampler: Sampler, metric: str) -> None:
+        self.study, self.metric = sampler.study, metric
+
+    def why_stop(self, trial: Trial) -> str:
+        curve = trial.outline(self.metric)
+        is_news, trial.judged = curve != trial.judged, curve
+        if self.study and curve and is_news and self.study.should_prune(curve):
+            return f"behind the median {self.metric} at {max(curve)}"
+        return ""
+
+
+class Asha(Scheduler):
+    """Pauses trials at the rungs and promotes the best. Those that cannot pause it stops there."""
+
+    def __init__(self, settings: Sweep, select: Select, validates_every: int | None) -> None:
+        first = math.ceil(settings.first_rung / (validates_every or 1))
+        self.halving = Halving(first, settings.reduction, select.mode)
+        self.metric, self.can_pause = select.metric, bool(validates_every)
+        self.resting: set[int] = set()  # trials that have stopped at a rung, and could go on
+        self.spared: set[int] = set()
+
+    def observe(self, trial: Trial) -> None:
+        # A failed trial gives up its places. So does one that will start over.
+        counts = trial.status in ("completed", "paused", "pruned")
+        counts |= self.can_pause and trial.status in ("interrupted", "running")
+        self.halving.record(trial.number, [*trial.curve(self.metric).values()] if counts else [])
+        if trial.status in ("paused", "pruned") and trial.has_checkpoints:
+            self.resting.add(trial.number)
+
+    def starting(self, trial: Trial) -> None:
+        if trial.number in self.spared or not self.can_pause:
+            trial.pause_after = None
+        elif trial.number in self.resting or not trial.folder.record():
+            trial.pause_after = self.halving.next_rung(trial.number)
+        self.resting.discard(trial.number)  # any other goes on to the rung that it was given
+
+    def why_stop(self, trial: Trial) -> str:
+        number, halving = trial.number, self.halving
+        if self.can_pause or number in self.spared:
+            return ""
+        trial.outline(self.metric)
+        if trial.points >= (rung := halving.next_rung(number)):
+            halving.record(number, [*trial.curve(self.metric).values()][:rung])
+            if halving.rung_of(number) == rung and halving.is_behind(number, rung):
+                return f"not among the best by {self.metric} at rung {rung}"
+        return ""
+
+    def promotion(self, is_last_call: bool) -> int | None:
+        return self.halving.promotion(self.resting, int(is_last_call)) if self.can_pause else None
+
+    def leader(self) -> int | None:
+        if (number := self.halving.leader(self.resting - self.spared)) is not None:
+            self.spared.add(number)
+        return number
+
+
+def scheduler_for(
+    settings: Sweep, sampler: Sampler, select: Select, validates_every: int | None
+) -> Scheduler:
+    if settings.pruner == "asha":
+        return Asha(settings, select, validates_every)
+    return Median(sampler, select.metric) if settings.pruner else Scheduler()
