@@ -11,10 +11,10 @@ import signal
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -135,8 +135,9 @@ def live() -> None:
     with ThreadPoolExecutor(2) as pool:
         seconds = list(pool.map(lambda each: seconds_until_found(*each), searches))
     epochs = [epochs_until_found(*each) for each in searches]
-    for title, figures in {"Seconds from the command": seconds, "Their epochs": epochs}.items():
-        sides: Any = {name: figures[place::3] for place, name in enumerate(PRUNERS)}
+    measured: dict[str, Sequence[float]] = {"Seconds from the command": seconds, "Epochs": epochs}
+    for title, figures in measured.items():
+        sides = {name: figures[place::3] for place, name in enumerate(PRUNERS)}
         show(title, sides, ".0f")
         print("  means:", {name: round(statistics.fmean(each)) for name, each in sides.items()})
 

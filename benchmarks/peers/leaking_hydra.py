@@ -4,7 +4,7 @@ import hydra
 import psutil
 from omegaconf import DictConfig
 
-kept = []
+kept: list[bytes] = []
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")

@@ -75,6 +75,17 @@ def test_the_page_on_adding_a_task():
     assert record(project / "runs/mean")["metrics"]["val/error"] == pytest.approx(0.5)
 
 
+def test_the_page_on_scripts():
+    generate(".", "tasks=starter").check_returncode()
+    page = Path("my_project/docs/script.md")
+    for block in blocks(page, "(?:python|yaml)"):
+        name, code = block.removeprefix("# ").split("\n", 1)
+        Path("my_project", name).write_text(code)
+    printed = shell("".join(blocks(page)), "my_project").splitlines()
+    assert "  python main.py --epochs 3 --lr 0.3" in printed
+    assert json.loads(printed[-1])["metrics"] == {"val/accuracy": 0.833}
+
+
 def assert_iou_is_scikit_learns(run):
     import torch
     from sklearn.metrics import jaccard_score

@@ -17,6 +17,7 @@ from engine.process.isolation import call_isolated
 from engine.process.request import RunRequest
 from engine.runner import train as runner
 from engine.runner.saved_run import LoadedRun, load_run
+from engine.script import sweeping
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import todays
 
@@ -37,9 +38,10 @@ def train(
         layers, originals = read_layers(Path("given.yaml"), overrides, text.encode())
     else:
         layers, originals = read_layers(Path(config), overrides)
-    load.check_engine_keys(layers)
+    scripts = sweeping.configs_of(load.check_engine_keys(layers).task, [layers])
+    sources = todays() | sweeping.sources(scripts)
     folder = None if run_dir is None else Path(run_dir).expanduser()
-    request = RunRequest(layers, originals, provenance(), requirements(), todays(), folder)
+    request = RunRequest(layers, originals, provenance(), requirements(), sources, folder)
     try:
         trained = call_isolated(runner.train, (request,), None, saves_on_interrupt=True)
     except Interrupted:

@@ -11,6 +11,7 @@ from torch import nn
 
 from engine.config import changes
 from engine.config.layers import Layer
+from engine.config.project import is_script
 from engine.config.sections import Hardware
 from engine.errors import InputError, RunError, listed
 from engine.runner.prepare import prepare
@@ -55,6 +56,8 @@ def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:
     """Say if today's code, or the config in a folder, is not what the model was trained with."""
     for edits in filter(None, (folder.config_edits() for folder in folders)):
         log.warning(edits)
+    if is_script(task):  # which has no model that code could load
+        return
     copies = {folder.saved_code(name) for folder in folders for name in folder.code_history()}
     if None in copies:
         log.warning("The run's saved code is missing, so today's cannot be compared with it.")

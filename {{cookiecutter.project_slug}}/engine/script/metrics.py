@@ -29,7 +29,7 @@ class Output:
         self.patterns = {k: re.compile(v.pattern) for k, v in sources.items() if v.pattern}
         self.keys = {k: v.json_key for k, v in sources.items() if v.json_key and not v.path}
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.pending, self.shown, self.last_lines = "", "", last_lines
+        self.pending, self.shown, self.last_line, self.last_lines = "", "", "", last_lines
         self.on_this_line: dict[str, list[str]] = {}
         self.warned: set[str] = set()
 
@@ -41,8 +41,9 @@ class Output:
                 self.shown = text if text.strip() else self.shown
                 yield from self.matches(text)
                 yield from in_json(_object_in(text), self.keys) if self.keys else ()
-            if "\n" in ending:
-                self.last_lines.extend([self.shown[-300:]] if self.shown else [])
+            if "\n" in ending and self.shown:
+                self.last_line = self.shown[-300:]
+                self.last_lines.append(self.last_line)
                 self.shown, self.on_this_line = "", {}
 
     def matches(self, text: str) -> Found:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
+from importlib.util import decode_source
 from pathlib import Path
 
 from engine.script.command import config_file, named_file, path_of
@@ -15,9 +16,7 @@ from engine.script.config import Script
 from engine.storage.sources import CODE, FILE_LIMIT, Sources
 
 SAVED = "outside-program/"  # its folder in the saved code
-_SETS_VARIABLES = re.compile(
-    r"environ\[.*\] *=[^=]|environ\.(setdefault|update)\(|putenv\(|load_dotenv\(|sys\.path\.insert"
-)
+_SETS_VARIABLES = r"environ\[.*\] *=[^=]|environ\.(setdefault|update)\(|putenv\(|load_dotenv\("
 
 
 def python_file(argv: list[str]) -> int:
@@ -35,7 +34,9 @@ class Imports:
     files: list[Path] = field(default_factory=list)
     early: list[str] = field(default_factory=list)  # libraries that can be imported beforehand
     late: set[str] = field(default_factory=set)  # packages that must see its variables first
+    setting: str = _SETS_VARIABLES  # the pattern grows by the functions that do so
     has_set_variables: bool = False
+    has_set_path: bool = False
 
     @classmethod
     def of(cls, file: Path) -> "Imports":
@@ -49,12 +50,17 @@ class Imports:
             return
         self.files.append(file)
         with contextlib.suppress(SyntaxError, ValueError, OSError):  # the run will report it
-            for statement in ast.parse(file.read_bytes()).body:
+            lines = (source := decode_source(file.read_bytes())).split("\n")
+            for statement in ast.parse(source).body:
+                before = self.has_set_variables
                 for node in _simple_statements(statement):
                     if isinstance(node, ast.Import | ast.ImportFrom):
                         self.take(node, file, is_certain and node is statement)
-                    elif _SETS_VARIABLES.search(ast.unparse(node)):
-                        self.has_set_variables = True
+                    self.has_set_variables |= bool(re.search(self.setting, lines[node.lineno - 1]))
+                    self.has_set_path |= "sys.path.insert" in lines[node.lineno - 1]
+                if isinstance(statement, ast.FunctionDef) and self.has_set_variables > before:
+                    self.setting += rf"|\b{statement.name}\("  # it counts once it is called
+                    self.has_set_variables = before
 
     def take(self, node: ast.Import | ast.ImportFrom, file: Path, is_certain: bool) -> None:
         module, level = getattr(node, "module", None), getattr(node, "level", 0)
@@ -67,7 +73,7 @@ class Imports:
                     self.follow(base.joinpath(*parts[:end], "__init__.py"), is_certain)
                     self.follow(base.joinpath(*parts[:end]).with_suffix(".py"), is_certain)
             elif not self.has_set_variables:
-                self.early += [".".join(parts)] if is_certain else []
+                self.early += [".".join(parts)] if is_certain and not self.has_set_path else []
             elif all(name.partition(".")[0] != parts[0] for name in self.early):
                 self.late.add(parts[0])
 

@@ -85,7 +85,9 @@ def _may_fork(argv: list[str], cwd: Path) -> bool:
         return False
     imports = program.Imports.of(cwd / argv[place])
     loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__", *_OUR_PACKAGES}
-    reasons = [f"it prepares for its import of {name}" for name in sorted(imports.late & loaded)]
+    reasons = [
+        f"it sets variables before it imports {name}" for name in sorted(imports.late & loaded)
+    ]
     reasons += [
         f"it has a {n} module of its own" for n in loaded if program.hides(imports.folder, n)
     ]
