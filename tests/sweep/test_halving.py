@@ -101,3 +101,9 @@ def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, r
     assert done.result["best"]["point"] == {"optim.lr": "0.02"}
     assert_same_run(trial(1), reference)
     assert (SWEEP / "report.html").exists()
+
+
+def test_the_image_task_pauses_although_it_wraps_fit(cli):
+    keys = ["optim.lr=0.01,0.00001", "train.epochs=2", "sweep.pruner=asha"]
+    done = cli.run("sweep.py", "-c", cli.config("image"), "--sweep-dir", SWEEP, *keys)
+    assert column("status") == ["completed", "pruned"] and "trial 0 paused at rung 1" in done.err

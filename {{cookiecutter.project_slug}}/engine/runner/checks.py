@@ -99,9 +99,14 @@ def check_sweep(
     gpu_count = _count_gpus(configs[0])
     devices, cores = map(max, zip(*(_needs(config, gpu_count) for config in configs), strict=True))
     first, select = load.to_yaml(configs[0]), configs[0].select
-    can_pause = issubclass(task_type, SupervisedHooks) and not defines(task_type(configs[0]), "fit")
-    every = configs[0].train.eval_every_epochs if can_pause else None
+    every = configs[0].train.eval_every_epochs if _can_pause(task_type(configs[0])) else None
     return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores, every)
+
+
+def _can_pause(task: Task) -> bool:
+    """Tell whether the shared loop trains it, perhaps inside a `fit` that calls `super().fit`."""
+    names = getattr(getattr(task.fit, "__code__", None), "co_names", ())
+    return isinstance(task, SupervisedHooks) and (not defines(task, "fit") or "fit" in names)
 
 
 def check_optim(task: Task) -> None:
