@@ -12,7 +12,9 @@ class CsvFormat(Section):
     encoding: str | None = None
     """Such as cp932 (Shift-JIS) or cp1252; null reads UTF-8 and UTF-16."""
     sep: str | None = None
-    """The character between cells, or tab; null finds comma, semicolon, tab and bar."""
+    """The character between cells, tab or space; null finds those, comma, semicolon and bar."""
+    header: bool | None = None
+    """With false, the columns are named 1, 2, ...; true accepts a header that looks like data."""
     decimal: Literal["point", "comma", ".", ","] | None = None
     """The decimal mark; null finds it."""
     date_format: str | None = None
@@ -34,6 +36,6 @@ class CsvFormat(Section):
     @field_validator("sep")
     @classmethod
     def _is_character(cls, sep: str | None) -> str | None:
-        if sep not in (None, "tab", r"\t") and (len(sep) != 1 or sep in '"\r\n'):
-            raise ValueError("must be one character, or tab")
+        if sep not in (None, "tab", "space", r"\t") and (len(sep) != 1 or sep in '"\r\n'):
+            raise ValueError("must be one character, tab or space")
         return sep

@@ -33,6 +33,7 @@ _DECORATION = re.compile(
     r"|(?<=[a-z])\.|\.(?= [a-z])",
     re.IGNORECASE,
 )
+_QUARTER = re.compile(r"(\d{4})[-/: ]?Q([1-4])|Q([1-4])[-/ ]?(\d{4})", re.IGNORECASE)
 _EPOCHS = {"excel": ("D", "1899-12-30"), "unix": ("s", "1970-01-01")}
 
 
@@ -70,7 +71,10 @@ def from_numbers(numbers: NDArray[np.float64], format: str | None) -> Dates | No
         return None
     unit, origin = _EPOCHS[format]
     seconds = np.round(numbers * (86_400 if unit == "D" else 1), 3)
-    clock = np.datetime64(origin, "us") + (seconds * 1e6).astype("timedelta64[us]")
+    for _ in ("milli", "micro", "nano"):  # as seconds, these would lie past the year 5000
+        if format == "unix" and np.median(np.abs(seconds)) > 1e11:
+            seconds = seconds / 1000
+    clock = np.datetime64(origin, "us") + (seconds * 1e6).round().astype("timedelta64[us]")
     years = clock.astype("datetime64[Y]").astype(int) + 1970
     if (wrong := (years < 1) | (years > 9999)).any():
         raise Unreadable(int(wrong.argmax()), f"does not fit data.date_format, {format}")
@@ -125,6 +129,8 @@ def _by_any_order(cells: Sequence[str], usual: str | None) -> tuple[Any, str | N
 
 def _tidied(cell: str) -> str:
     text = " ".join(_DECORATION.sub(" ", unicodedata.normalize("NFKC", cell)).split())
+    if quarter := _QUARTER.fullmatch(text):
+        return f"{quarter[1] or quarter[4]}-{3 * int(quarter[2] or quarter[3]) - 2:02}"
     text = re.sub(r"(?<=\d)T(?=\d)|(?<=\d)(?=[AaPp][Mm]$)", " ", text)
     return text.replace("/", "-").replace(".", "-").replace("- ", "-").rstrip("-")
 

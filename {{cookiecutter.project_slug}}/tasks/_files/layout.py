@@ -1,70 +1,80 @@
-"""Finding the table in a text file: its encoding, its separator and its header."""
+"""Finding the table in a text file: its separator, its header and what lies above that."""
 
 import csv
-import io
 import itertools
-import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from engine import InputError
 from tasks._files.config import CsvFormat
 
-SEPARATORS = "\t;,|"
+SEPARATORS = "\t;,| "
 SAMPLE_ROWS = 200
 _NUMBER_OR_DATE = re.compile(r"[-+]?[0-9][-0-9.,/: ]*")
 
 Row = tuple[int, list[str]]  # a row's line in the file, and its cells
+IsData = Callable[[list[str]], bool]
+
+
+class Layout(NamedTuple):
+    sep: str
+    line: int  # of the header, or of the first row if there is none
+    header: list[str] | None
+    skipped: int  # the rows above that line, without the blank ones
+    doubtful: bool  # the header looks like a row of data
+    rows: Iterator[Row]
 
 
 def plain(name: str) -> str:
-    """A column's name without what people vary: case, spacing and full-width forms."""
+    """Return a column's name without what people vary: case, spacing and full-width forms."""
     return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def read_rows(path: Path, format: CsvFormat, expected: str | None) -> tuple[str, Iterator[Row]]:
-    """The separator, and the rows from the header on. `expected` is a name in that header."""
-    text = _open(path, format.encoding)
+def find_layout(
+    path: Path, text: TextIO, format: CsvFormat, expected: str | None, is_data: IsData
+) -> Layout:
+    """`expected` is a name in the header, and `is_data` knows a row that cannot be one."""
     start = list(itertools.islice(text, SAMPLE_ROWS))
-    given = {"tab": "\t", r"\t": "\t"}.get(format.sep or "", format.sep)
-    samples = {
-        sep: list(_rows(path, iter(start), sep, strict=False)) for sep in given or SEPARATORS
-    }
-    sep = max(samples, key=lambda sep: _likelihood(samples[sep], expected))
-    if not samples[sep]:
+    expected = None if format.header is False else expected
+    sep, sample = _separator(path, start, format, expected, is_data)
+    if not sample:
         raise InputError(f"{path} is empty.")
-    line = _header_with(samples[sep], expected) or _header(samples[sep])
-    return sep, _rows(path, itertools.chain(start[line - 1 :], text), sep, first_line=line)
+    if format.header is False:
+        at = next((at for at, (_, cells) in enumerate(sample) if not _is_title(cells, sample)), 0)
+    else:
+        at = _header_with(sample, expected) if _has(sample, expected) else _header(sample)
+    at, joined = _three_rows(sample, at, format) or (at, [])
+    line, below = sample[at][0], sample[at + (3 if joined else 1) :]
+    rows = _rows(path, itertools.chain(start[line - 1 :], text), sep, first_line=line)
 
-
-def _open(path: Path, encoding: str | None) -> TextIO:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise InputError(f"{path} is a workbook or is packed. Save or unpack it as CSV.")
-    found = json.detect_encoding(raw)  # UTF-8, -16 or -32, with or without a BOM
-    encoding = found if found != "utf-8" else encoding or found
-    try:
-        raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+    if format.header is False or is_data([cell.strip() for cell in sample[at][1]]):
+        _refuse_skipped_data(path, sample[:at], sample[at], sep, is_data)
+        return Layout(sep, line, None, at, False, rows)
+    (_, names), *_ = itertools.islice(rows, 3 if joined else 1)
+    names = joined or names
+    # Unquoted decimal commas make every row too wide as well.
+    if below and (sep != "," or start[below[0][0] - 1][0] == '"') and _has_row_names(names, below):
+        names = ["", *names]
+    doubtful = not format.header and _is_like_data(names, below)
+    is_position = expected in map(str, range(len(names) + 1))
+    is_amid_rows = at > 0 and _has(sample, expected) and _words(sample[at - 1][1]) <= _words(names)
+    if doubtful and (is_position or is_amid_rows and len(sample[at - 1][1]) == len(names)):
         raise InputError(
-            f"{path}, row {line}: this is not {encoding} text. If it is Shift-JIS, set "
-            "data.encoding=cp932; if it is from a Western Windows, data.encoding=cp1252."
-        ) from None
-    return io.TextIOWrapper(io.BytesIO(raw), encoding, newline="")
+            f"{path} seems to have no header: row {line} looks like data. Set data.header=false, "
+            "and the columns are named 1, 2, ... If that row is the header, set data.header=true."
+        )
+    return Layout(sep, line, names, at, doubtful, rows)
 
 
 def _rows(
     path: Path, lines: Iterator[str], sep: str, strict: bool = True, first_line: int = 1
 ) -> Iterator[Row]:
-    """Without the blank ones."""
+    """Yield the rows that are not blank."""
+    lines = (line.rstrip(" \r\n") + "\n" for line in lines) if sep == " " else lines
     reader = csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=strict)
     line = first_line
     try:
@@ -79,31 +89,109 @@ def _rows(
             ) from None
 
 
+def _separator(
+    path: Path, start: list[str], format: CsvFormat, expected: str | None, is_data: IsData
+) -> tuple[str, list[Row]]:
+    """data.sep holds for each file that it splits, since a graph's two files may differ."""
+    given = {"tab": "\t", r"\t": "\t", "space": " "}.get(format.sep or "", format.sep or "")
+    samples = {sep: list(_rows(path, iter(start), sep, strict=False)) for sep in given + SEPARATORS}
+    if given and (_width(samples[given]) > 1 or _has(samples[given], expected)):
+        return given, samples[given]
+    spaced = samples.pop(" ")
+    sep = max(samples, key=lambda sep: _likelihood(samples[sep], expected))
+    if _width(samples[sep]) < 2 or not _has(samples[sep], expected) and _has(spaced, expected):
+        # Names and dates hold spaces too, so these separate only if something else says so.
+        is_even = len({len(cells) for _, cells in spaced}) == 1
+        is_named = _has(spaced, expected) or is_even and _words(spaced[-1][1]) < _width(spaced)
+        if _width(spaced) > 1 and (is_named or format.header is False or is_data(spaced[-1][1])):
+            return (sep, samples[sep]) if _has(samples[sep], expected) else (" ", spaced)
+    return sep, samples[sep]
+
+
 def _likelihood(rows: list[Row], expected: str | None) -> tuple[float, ...]:
     """The right separator shows the expected name, and gives rows of one width, with numbers."""
     widths = Counter(len(cells) for _, cells in rows)
     width, count = widths.most_common(1)[0] if rows else (0, 0)
     cells = [cell.strip() for _, row in rows for cell in row]
     numbers = sum(bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in cells) / max(1, len(cells))
-    named = len(dict(rows).get(_header_with(rows, expected) or 0, []))
+    named = len(rows[_header_with(rows, expected)][1]) if _has(rows, expected) else 0
     return min(named, 2), width > 1 and named != 1, count, numbers
 
 
-def _header_with(rows: list[Row], expected: str | None) -> int | None:
+def _has(rows: list[Row], expected: str | None) -> bool:
+    return _header_with(rows, expected) >= 0
+
+
+def _header_with(rows: list[Row], expected: str | None) -> int:
     """A title may hold the name too, and is emptier. So may a row of data, which has numbers."""
-    holding = [row for row in rows[:50] if expected and plain(expected) in map(plain, row[1])]
-    return max(holding, key=lambda row: _words(row[1]))[0] if holding else None
+    name = plain(expected) if expected else None
+    holding = [at for at, (_, cells) in enumerate(rows[:50]) if name and name in map(plain, cells)]
+    return max(holding, key=lambda at: _words(rows[at][1]), default=-1)
 
 
 def _header(rows: list[Row]) -> int:
-    """The first row that is about as full as the table, unless a fuller row of words follows."""
+    """Find the first row about as full as the table, unless a fuller one of words follows."""
     usual = Counter(_filled(cells) for _, cells in rows[-50:]).most_common(1)[0][0]
-    for (line, cells), (_, following) in itertools.pairwise(rows):
+    for at, ((_, cells), (_, following)) in enumerate(itertools.pairwise(rows)):
         is_words = _words(following) == _filled(following)
-        is_wide = len(cells) >= usual and _filled(cells) > usual / 2
-        if is_wide and not (is_words and _filled(following) > _filled(cells)):
-            return line
-    return rows[0][0]
+        is_wide = len(cells) >= usual and _filled(cells) > usual / 2 and cells[0] not in ("#", "%")
+        is_from_r = _words(cells) == len(cells) == usual - 1 > 1 and following[0] == "1"
+        if is_from_r or is_wide and not (is_words and _filled(following) > _filled(cells)):
+            return at
+    return 0
+
+
+def _is_title(cells: list[str], rows: list[Row]) -> bool:
+    is_comment = cells[0] in ("#", "%") or cells[0].startswith(("# ", "% "))
+    return is_comment or _words(cells) == _filled(cells) == 1 and len(cells) < _width(rows)
+
+
+def _refuse_skipped_data(
+    path: Path, skipped: list[Row], first: Row, sep: str, is_data: IsData
+) -> None:
+    """Without a header, a row that is only spelt otherwise must not pass for a title."""
+    for line, cells in skipped:
+        parts = re.split(r"[\s;,|]+", sep.join(cells).strip(SEPARATORS))
+        is_alike = len(parts) == len(first[1]) and _words(parts) < len(parts)
+        if parts[0] not in "#%" and (is_alike or len(parts) <= len(first[1]) and is_data(parts)):
+            raise InputError(
+                f"{path}, row {line}: {sep.join(cells)[:80]!r} looks like data, but row {first[0]} "
+                f"has {len(first[1])} cells with {sep!r} between them. Fix it, or delete it."
+            )
+
+
+def _three_rows(rows: list[Row], near: int, format: CsvFormat) -> tuple[int, list[str]] | None:
+    """Join yfinance's header, which is a row of prices, one of tickers and one for the index."""
+    for at in range(max(0, near - 2), min(near + 1, len(rows) - 2)):
+        levels = {plain(cells[0]): cells[1:] for _, cells in rows[at : at + 2]}
+        index = rows[at + 2][1]
+        if levels.keys() == {"price", "ticker"} and _filled(index) == 1:
+            prices, tickers = levels["price"], levels["ticker"]
+            if not {*tickers} & {*format.missing}:  # which makes them rows without a target
+                both = map(" ".join, zip(prices, tickers, strict=False))
+                return at, [index[0], *(both if len({*tickers} - {""}) > 1 else prices)]
+    return None
+
+
+def _has_row_names(header: list[str], below: list[Row]) -> bool:
+    """R's write.table gives its row names no cell in the header."""
+    is_wider = all(len(cells) == len(header) + 1 for _, cells in below)
+    is_unique = len({cells[0] for _, cells in below}) == len(below)
+    return is_wider and is_unique and any(cells[-1].strip() for _, cells in below)
+
+
+def _is_like_data(header: list[str], below: list[Row]) -> bool:
+    """A header has a word above a column of numbers, or counts its columns as pandas does."""
+    names = [cell.strip() for cell in header if cell.strip()]
+    if any(names == [str(first + n) for n in range(len(names))] for first in (0, 1)):
+        return False
+    columns = zip(header, *(cells for _, cells in below if len(cells) >= len(header)), strict=False)
+    above = [name for name, *cells in columns if 2 * _words(cells) < _filled(cells)]
+    return _words(above) < _filled(above) and not _words(above)
+
+
+def _width(rows: list[Row]) -> int:
+    return Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0
 
 
 def _words(cells: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, thousands separators, currency and percent.
+"""Numbers as people write them: either decimal mark, thousands separators, currency, percent, 5K.
 
 A column is judged by its cells' shapes, in which every digit is a 9. A million cells have few.
 """
@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", ".", "\\n"}
 MISSING |= {"-", "--", "\u2013", "\u2014"}
 SWITCHES = {"true": 1.0, "false": 0.0}
+INFINITE = {sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")}
 MARKS = ".,"
 
 _SHAPE = str.maketrans("012345678", "9" * 9)
 _SIGNS = "$€£¥₩₹円"
+_POWERS = {"k": "e3", "m": "e6", "b": "e9", "bn": "e9", "t": "e12"}
+_SUFFIX = re.compile(rf"(?<=[0-9]) ?(k|m|bn?|t)(?=[ ){_SIGNS}]*(?![^\0]))", re.IGNORECASE)
 
 
 def _pattern(mark: str) -> re.Pattern[str]:
@@ -37,9 +40,12 @@ class Numbers:
         """`joined` holds a column's cells, each after a NUL."""
         if not joined.isascii():
             joined = unicodedata.normalize("NFKC", joined).replace("\u2212", "-")
+        shapes = _shapes(joined)
+        if any(map(_SUFFIX.search, shapes)) and _has_amounts(joined):
+            joined = _SUFFIX.sub(lambda suffix: _POWERS[suffix[1].lower()], joined)
+            shapes = _shapes(joined)
         self.joined = joined
-        shapes = Counter(joined.translate(_SHAPE).lower().split("\0")[1:])
-        self.shapes = {shape: count for shape, count in shapes.items() if shape not in MISSING}
+        self.shapes = {s: n for s, n in shapes.items() if s not in MISSING and s not in INFINITE}
         self.is_switch = bool(self.shapes) and self.shapes.keys() <= SWITCHES.keys()
         self.fitting = {m: set(filter(_PATTERNS[m].fullmatch, self.shapes)) for m in MARKS}
         for mark, other in (".,", ",."):  # no number's thousands begin with a zero
@@ -83,6 +89,18 @@ class Numbers:
             text = text.replace(unwanted, "")
         cells = text.replace(mark, ".").split("\0")[1:]
         return np.fromiter(map(_number, cells), np.float64, len(cells))
+
+
+def _shapes(joined: str) -> Counter[str]:
+    return Counter(joined.translate(_SHAPE).lower().split("\0")[1:])
+
+
+def _has_amounts(joined: str) -> bool:
+    """73.40K, 1.2M and 5k are amounts. Without one of them, 12B is a seat and 1.5m a length."""
+    if re.search(r"[0-9][.,][0-9]+ ?([kKMBT]|bn)\b", joined):
+        return True
+    is_code = re.search(r"[0-9][ACDEFGHJ](?![^\0])", joined)
+    return bool(re.search(r"[0-9] ?[kK]\b", joined)) and not is_code
 
 
 def _number(cell: str) -> float:

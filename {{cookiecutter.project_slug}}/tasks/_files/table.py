@@ -4,7 +4,9 @@ import difflib
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +15,20 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.layout import Row, plain, read_rows
-from tasks._files.numbers import Numbers
+from tasks._files.layout import IsData, Row, find_layout, plain
+from tasks._files.numbers import MISSING, Numbers
+from tasks._files.opening import open_table
 
 log = logging.getLogger(__name__)
 
 CODE = sorted(Path(__file__).parent.glob("*.py"))  # for caches of what was read
 CHUNK_ROWS = 2_000
+NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+
+
+def appearance(text: str) -> str:
+    """Return the same for texts that differ only in Unicode form or in the kind of space."""
+    return re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFKC", text)).strip()
 
 
 class Table:
@@ -28,7 +37,7 @@ class Table:
         path: Path,
         format: CsvFormat,
         expected: str | None = None,
-        is_data: Callable[[list[str]], bool] = lambda cells: False,
+        is_data: IsData = lambda cells: False,
         index: str = "",
     ) -> None:
         """`expected` names one of the columns, which helps to find the header.
@@ -36,16 +45,29 @@ class Table:
         `is_data` tells from the first row that there is no header. `index` names a first column
         that has no name, as pandas and R write it; otherwise that is left out.
         """
-        self.path, self.format = path, format
+        self.path = path
         self.usual_mark: str | None = None
         """The decimal mark to take where the file does not show one."""
         self.not_numbers: set[str] = set()
         """Columns whose points and commas say nothing about that mark."""
-        self.sep, rows = read_rows(path, format, expected)
-        self.header_line, header = first = next(rows)
-        if is_data([cell.strip() for cell in header]):
-            rows, header = itertools.chain([first], rows), [f"#{n + 1}" for n in range(len(header))]
-        self.header = [header[0].strip() or index, *(cell.strip() for cell in header[1:])]
+        self.notes: list[str] = []
+        """The warnings so far, for a task that repeats them when it reads from its cache."""
+        text, self.format = open_table(path, format)
+        self.sep, self.header_line, names, skipped, self._doubtful, rows = find_layout(
+            path, text, self.format, expected, is_data
+        )
+        self.has_header = names is not None
+        if names is None:
+            first = next(rows)
+            rows, names = itertools.chain([first], rows), [str(n + 1) for n in range(len(first[1]))]
+        header = names
+        found = "is the header" if self.has_header else "is the first of the data, with no header"
+        self.summary = f"{path}: row {self.header_line} {found}; {skipped} row(s) above it skipped."
+        (self.warn if skipped else log.info)(self.summary)
+        if self._doubtful:
+            self.warn(f"{path}: the header looks like data. Set data.header to false or true.")
+        self.has_index = not header[0].strip() and plain(index) not in ("", *map(plain, header))
+        self.header = [index if self.has_index else header[0].strip(), *map(str.strip, header[1:])]
         named = {at: plain(cell) for at, cell in enumerate(self.header) if plain(cell)}
         self.columns = list(named.values())
         """Their names in lower case, with _ for a space."""
@@ -66,8 +88,13 @@ class Table:
             raise InputError(f"{path} holds NUL characters, so it is damaged or not text.")
         for at, part in enumerate(parts):
             if at not in named and any(text.strip("\0") for text in part):
-                log.warning(f"{path}: column {at + 1} has no name, so it is left out.")
+                self.warn(f"{path}: column {at + 1} has no name, so it is left out.")
         self._numbers: dict[str, Numbers] = {}
+
+    def warn(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            log.warning(note)
 
     def _checked(self, rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         width, last = len(header), max(i for i, cell in enumerate(header) if cell.strip())
@@ -76,15 +103,15 @@ class Table:
             if len(cells) != width:
                 if "".join(cells[width:]).strip():
                     raise InputError(
-                        f"{self.path}, row {line}: it has {len(cells)} cells, and the header (row "
-                        f"{self.header_line}) has {width}. A cell that holds {self.sep!r} needs "
+                        f"{self.path}, row {line}: it has {len(cells)} cells, and row "
+                        f"{self.header_line} has {width}. A cell that holds {self.sep!r} needs "
                         "quotes. If that is not the separator, set data.sep."
                     )
                 if len(cells) <= last and not warned:
                     warned = True
-                    log.warning(f"{self.path}, row {line} is short; its last cells count as empty.")
+                    self.warn(f"{self.path}, row {line} is short; its last cells count as empty.")
                 cells = (cells + [""] * width)[:width]
-            if cells != header:  # files that were joined repeat it
+            if cells != header or not self.has_header:  # files that were joined repeat it
                 yield line, cells
 
     def __len__(self) -> int:
@@ -98,6 +125,7 @@ class Table:
         names = ", ".join(filter(None, self.header[:30]))[:600]
         hint = f" Did you mean {close[0]}?" if close else ""
         hint = hint if self.columns[1:] else " If these are several, set data.sep."
+        hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
         raise InputError(f"{self.path} has no column {name} ({why}). It has {names}.{hint}")
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
@@ -114,9 +142,41 @@ class Table:
         place = f"{self.path}, row {self.lines[row]}, column {column}"
         return InputError(f"{place}: {cell[:80]!r} {problem}.")
 
-    def text(self, column: str) -> list[str]:
-        """As written, so NA and 007 are themselves. A missing cell is empty."""
-        return self._present(column).split("\0")[1:]
+    def text(self, column: str, known: Iterable[str] = ()) -> list[str]:
+        """Return the cells as written, so NA and 007 are themselves. A missing cell is empty.
+
+        Cells that look the same get one spelling: that in `known`, or else the commonest.
+        """
+        joined, known = self._present(column), dict.fromkeys(known)
+        cells = joined.split("\0")[1:]
+        if joined.isascii() and all(map(str.isascii, known)):
+            return cells
+        distinct = [cell for cell, _ in Counter(cells).most_common()]
+        usual = {appearance(cell): cell for cell in reversed([*known, *distinct])} | {"": ""}
+        spelt = {cell: cell if cell in known else usual[appearance(cell)] for cell in distinct}
+        if odd := next((cell for cell in distinct if spelt[cell] != cell), None):
+            self.warn(
+                f"{self.path}, column {column}: values that look the same count as one, such as "
+                f"{odd!a} and {spelt[odd]!a}."
+            )
+        return [spelt[cell] for cell in cells]
+
+    def labels(self, column: str) -> list[str]:
+        """Return the text of a column of classes, in which R's NA and its like are empty.
+
+        NA stays a class among other codes of two capitals, and in data.categorical.
+        """
+        cells = self.text(column)
+        if column in map(plain, self.format.categorical):
+            return cells
+        names = set(cells) - {""}
+        absent = set() if all(re.fullmatch("[A-Z]{2}", n) for n in names) else names & NO_LABEL
+        place = f"{self.path}, column {column}"
+        if absent:
+            self.warn(f"{place}: {min(absent)} means no label. If it is one, see data.categorical.")
+        if odd := [name for name in names - absent if name.lower() in MISSING]:
+            self.warn(f"{place}: {min(odd)} counts as a class. If it is none, see data.missing.")
+        return ["" if cell in absent else cell for cell in cells]
 
     def _present(self, column: str) -> str:
         joined = self._joined[column]
@@ -134,8 +194,8 @@ class Table:
         declared = column in map(plain, self.format.categorical)
         return not declared and self._as_numbers(column).is_numeric()
 
-    def numbers(self, column: str) -> NDArray[np.float64]:
-        """A missing cell is NaN. TRUE and FALSE are 1 and 0."""
+    def numbers(self, column: str, infinite: bool = False) -> NDArray[np.float64]:
+        """A missing cell is NaN. TRUE and FALSE are 1 and 0. inf is refused, unless `infinite`."""
         numbers, mark = self._as_numbers(column), self._decimal_mark(column)
         if (row := numbers.first_stray(mark)) is not None:
             raise self.error(
@@ -146,8 +206,9 @@ class Table:
                 "data.categorical or data.drop",
             )
         values = numbers.values(mark)
-        if np.isinf(values).any():
-            raise self.error(int(np.isinf(values).argmax()), column, "is too large a number")
+        if not infinite and np.isinf(values).any():
+            problem = "is too large a number. Fix it, or list it in data.missing"
+            raise self.error(int(np.isinf(values).argmax()), column, problem)
         return values
 
     def _decimal_mark(self, column: str) -> str:
