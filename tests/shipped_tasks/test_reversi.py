@@ -194,7 +194,27 @@ def test_a_short_run_learns_to_beat_the_random_player(cli):
     values = [float(row["value"]) for row in first]
     assert values == sorted(values, reverse=True) and first[0]["player"] == "white"
     assert len(rows) == len(first) + 4 + 1 and rows[-1]["move"] == "game over"
+    assert [rows[-1][key] for key in ("winner", "black_discs", "white_discs")] == [
+        "black",
+        "13",
+        "0",
+    ]
     assert "move 2, a1, is illegal" in cli.run("predict.py", "run", "f5a1", status=2).err
+
+
+def test_a_finished_games_winner_and_discs_are_openspiels():
+    rng, winners = np.random.default_rng(0), set()
+    for _ in range(60):
+        state = pyspiel.load_game("othello").new_initial_state()
+        while not state.is_terminal():
+            state.apply_action(rng.choice(state.legal_actions()))
+        _, black, white = np.reshape(state.observation_tensor(0), (3, 64)).sum(axis=1)
+        winner = {1: "black", 0: "draw", -1: "white"}[state.returns()[0]]
+        moves = "".join(NAMES[action] for action in state.history() if action != board.PASS)
+        expected = {"winner": winner, "black_discs": black, "white_discs": white}
+        assert read_moves(moves).result() == expected
+        winners.add(winner)
+    assert len(winners) == 3
 
 
 def test_move_lists_may_leave_passes_out():

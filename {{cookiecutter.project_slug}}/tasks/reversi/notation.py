@@ -27,6 +27,13 @@ class Position(NamedTuple):
         own, other = board.play(self.own, self.other, np.array([action]))
         return Position(own, other, "white" if self.colour == "black" else "black")
 
+    def result(self) -> dict[str, str | int]:
+        """Return a finished game's winner, and the discs of each colour."""
+        own, other = int(board.count(self.own)[0]), int(board.count(self.other)[0])
+        black, white = (own, other) if self.colour == "black" else (other, own)
+        winner = "black" if black > white else "white" if white > black else "draw"
+        return {"winner": winner, "black_discs": black, "white_discs": white}
+
 
 def read_moves(text: str) -> Position:
     """Case, spaces and commas do not matter. A pass may be written, or left out."""

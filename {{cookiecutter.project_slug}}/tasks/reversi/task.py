@@ -58,7 +58,7 @@ class ReversiTask(SupervisedTask):
         for text, position in [(text, read_moves(text)) for text in inputs]:
             row = {"position": text, "player": position.colour}
             if not position.legal():
-                yield row | {"move": "game over", "value": None}
+                yield row | {"move": "game over", "value": None} | position.result()
             values = self.values(model, position.own, position.other)[0]
             for action in sorted(position.legal(), key=lambda action: -values[action]):
                 yield row | {"move": NAMES[action], "value": round(float(values[action]), 6)}
