@@ -91,6 +91,8 @@ def test_files_as_people_save_them_read_like_a_clean_one(saved):
         (CLEAN.replace("seed: ", "seed\uff1a"), "c.yaml:3: a full-width colon"),
         (CLEAN.replace("lr: ", "lr\uff1a"), "c.yaml:5: a full-width colon"),
         (CLEAN.replace("  lr", "\u00a0\u00a0lr"), "c.yaml:5: a no-break space"),
+        (CLEAN + "sweep:\n  space:\n    optim.lr:\u00a0[1]", "c.yaml:10: a no-break space"),
+        (f"```yaml\n{CLEAN}```", "c.yaml:1: ``` is Markdown"),
         (CLEAN.replace("0.001", "０.００１"), "full-width characters"),
         (CLEAN.replace("猫", "\x00"), "c.yaml:7:"),
         (CLEAN.replace("猫", "[1, 2"), "YAML syntax"),
@@ -105,6 +107,12 @@ def test_files_as_people_save_them_read_like_a_clean_one(saved):
 )
 def test_what_cannot_be_read_is_named(saved, cause):
     assert cause in mistakes(saved)
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u00a0 "])
+def test_a_no_break_space_after_a_key_is_the_only_mistake_named(space):
+    (message,) = mistakes(CLEAN.replace("task: ", f"task:{space}")).splitlines()
+    assert message.startswith("c.yaml:1: a no-break space")
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
+from engine.config.variables import HYDRA_KEYS, expand_path, path_variables
 from engine.errors import InputError, did_you_mean, refuse_all
 
 MAX_BYTES = 256 * 1024
@@ -22,6 +24,18 @@ class Layer:
     place: str = COMMAND_LINE  # the file's name, or where the KEY=VALUE came from
     is_file: bool = False
     cwd: str = field(default_factory=os.getcwd)
+    # The environment variables in its paths are kept, like cwd, so that a resumed sweep reads it
+    # as it did at first. None expands nothing.
+    variables: dict[str, str] | None = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.variables is not None:
+            object.__setattr__(self, "variables", path_variables(self.text) | self.variables)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Layer":
+        """Rebuild a stored layer. One without `variables` was written when $ meant nothing."""
+        return replace(cls(**record), variables=record.get("variables"))
 
 
 def read_layers(
@@ -46,7 +60,7 @@ def read_layers(
         originals[path.absolute()] = raw
         layer = Layer(_decode(raw, path), str(path), is_file=True)
         for base in _bases(parse_file(layer.text, str(path), "", [])):
-            file = path.parent / os.path.expanduser(str(base.value))
+            file = path.parent / expand_path(replace(base, variables={}), "base")
             add(file, f"{base.place}: base: ", [*chain, path])
         layers.append(layer)
 
@@ -105,6 +119,8 @@ def merge(layers: Sequence[Layer], problems: list[str], onto: Node | None = None
             tree = _overlay(tree, _override_tree(layer), "")
         except InputError as error:
             problems.append(str(error))
+    if "defaults" in tree.children and "task" not in tree.children:
+        problems.append(f"{tree.children['defaults'].place}: {HYDRA_KEYS['defaults']}")
     return tree
 
 
@@ -114,15 +130,24 @@ def _file_tree(layer: Layer, problems: list[str]) -> Node:
         refuse_all([*problems, f"{root.place}: a config holds `key: value` lines."])
     # Keys that start with x- are there to hold anchors.
     keys = {k: v for k, v in root.children.items() if k != "base" and not k.startswith("x-")}
-    return replace(root, value=keys)
+    return _with_variables(replace(root, value=keys), layer, saved="format_version" in keys)
 
 
 def _override_tree(layer: Layer) -> Node:
     key, text = split_override(layer.text)
-    node = parse_value(text, layer.cwd, layer.place)
+    node = _with_variables(parse_value(text, layer.cwd, layer.place), layer, saved=False)
     for part in reversed(key.split(".", 2 if key.startswith("sweep.space.") else -1)):
         node = Node({part: node}, layer.place, layer.cwd)
     return node
+
+
+def _with_variables(node: Node, layer: Layer, saved: bool) -> Node:
+    value = node.value
+    if isinstance(value, dict):
+        value = {key: _with_variables(child, layer, saved) for key, child in value.items()}
+    elif isinstance(value, list):
+        value = [_with_variables(child, layer, saved) for child in value]
+    return replace(node, value=value, variables=layer.variables, saved=saved)
 
 
 def _overlay(old: Node, new: Node, key: str) -> Node:

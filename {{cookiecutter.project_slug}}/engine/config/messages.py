@@ -8,6 +8,7 @@ from typing import Any
 from engine.config.annotations import dotted_keys, names_of, tag_of
 from engine.config.sections import Section
 from engine.config.syntax import COMMAND_LINE, Node
+from engine.config.variables import HYDRA_KEYS, hydra_hint
 from engine.errors import did_you_mean
 
 _EXPECTED = {
@@ -43,6 +44,7 @@ def explain(
         elif first["type"] == "model_type" and not name:
             example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
             hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
+            hint = hydra_hint(node.value if isinstance(node.value, str) else "") or hint
             text = f"{key} holds keys such as {example}, got {node.text()}.{hint}"
         elif child is node and first["type"] == "missing":
             text = f"missing key {dotted}."
@@ -67,7 +69,9 @@ def _unknown_key(
     known = list(dotted_keys(root))
     siblings = {field for variant in variants for field in variant.model_fields}
     elsewhere = [each for each in known if each.rpartition(".")[2] == name]
-    if key in known:
+    if name in HYDRA_KEYS:
+        hint = f" {HYDRA_KEYS[name]}"
+    elif key in known:
         hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
     elif elsewhere:
         hint = f" Did you mean {elsewhere[0]}?"
@@ -85,6 +89,8 @@ def _unknown_key(
 
 def value_hint(node: Node, wanted: str) -> str:
     """Return a sentence about the likely cause of a refused value, or nothing."""
+    if hint := hydra_hint(node.value if isinstance(node.value, str) else node.text()):
+        return hint
     if not isinstance(node.value, str):
         return ""
     if any("\uff01" <= character <= "\uff5e" for character in node.value):

@@ -27,7 +27,7 @@ NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]"
 _ODD_IN_VALUE = re.compile(rf"^{_ODD_SPACE}|{_ODD_SPACE}(?= *(#|$))")
 _ODD_IN_KEY = re.compile(rf"{_ODD_SPACE}|[\uff1a\uff0c]")
-_FAILED_KEY = re.compile(rf"\w+ *(\uff1a|:{_ODD_SPACE})")  # reads as a value, meant as `key: value`
+_FAILED_KEY = re.compile(rf"[\w.-]+ *(\uff1a|:{_ODD_SPACE})")  # a value that was to be a key
 _ODD_IN_LINE = re.compile(rf"\t|{_ODD_SPACE}|[\uff1a\uff0c]")
 _ODD_BLANK_LINE = re.compile(rf"^(?:[ \t]|{_ODD_SPACE})+(?=#|$)", re.MULTILINE)
 _TAGS = {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -42,6 +42,8 @@ class Node:
     cwd: str = ""  # where a relative path starts
     quoted: bool = False
     renamed: bool = False  # inherited from a section that then changed its `name`
+    variables: dict[str, str] | None = None  # as in `Layer`; with None, a $ is only a character
+    saved: bool = False  # from a file that a run has saved, whose values are final
 
     @property
     def children(self) -> dict[str, "Node"]:
@@ -196,11 +198,22 @@ def _odd_character(place: str, character: str) -> str:
 
 def _explain(error: yaml.YAMLError, text: str, name: str) -> list[str]:
     """Explain a syntax error. Odd characters come first, as the parser fails some lines later."""
-    messages = []
+    messages, is_certain = [], False
     for number, line in enumerate(text.split("\n"), 1):
         code = re.sub(r"""(^|[ \t]+)#.*|"[^"]*"|'[^']*'""", "", line)
         if odd := _ODD_IN_LINE.search(code):
             messages.append(_odd_character(f"{name}:{number}", odd[0]))
+            is_certain |= bool(re.fullmatch(r"[ -]*", code[: odd.start()]))
+            is_certain |= bool(_FAILED_KEY.match(code.lstrip(" ")))
+        elif line.startswith("```"):
+            return [f"{name}:{number}: ``` is Markdown, not YAML. Remove such lines."]
+        elif re.search(r"(:\s+|^\s*)[{\[].*\$\{", code):
+            messages.append(
+                f"{name}:{number}: inside brackets or braces, a path with ${{NAME}} needs quotes. "
+                "There is no interpolation of other keys as in Hydra."
+            )
+    if is_certain:  # the parser's own complaint would point at a line that is fine
+        return messages
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         start = error.context_mark
         context = f" ({error.context} from line {start.line + 1})" if start else ""
@@ -215,6 +228,7 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         plain = text.isprintable() and scalar(text) == text and not _ODD_IN_KEY.search(text)
+        plain = plain and "${" not in text and text != "???"
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
 
 

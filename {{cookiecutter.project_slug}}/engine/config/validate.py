@@ -17,11 +17,11 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from engine.config import messages
+from engine.config import messages, variables
 from engine.config.annotations import names_of, options, sections_in, tag_of
 from engine.config.sections import Section, Select
 from engine.config.syntax import Node
-from engine.errors import refuse_all
+from engine.errors import InputError, refuse_all
 
 S = TypeVar("S", bound=Section)
 _INVALID = object()  # stands for a value whose mistake has been reported
@@ -99,7 +99,7 @@ class _Validator:
             fallback = inherited[name] if name in inherited else _default(field, so_far)
             child = node.children.get(name)
             if not child and isinstance(fallback, Path):  # to make it absolute
-                child = Node(str(fallback), node.place, node.cwd, quoted=True)
+                child = Node(str(fallback), node.place, node.cwd, True, variables={}, saved=True)
             elif not child and sections_in(field.annotation):
                 is_section = isinstance(fallback, Section | dict) or field.is_required()
                 child = Node({}, node.place, node.cwd) if is_section else None
@@ -119,7 +119,11 @@ class _Validator:
         if variants and (isinstance(data, dict | None) or only_sections):
             return self.section(node, variants, key, default)
         if isinstance(node.value, str):
-            return self.scalar(node, allowed, key)
+            try:
+                return self.scalar(node, allowed, key)
+            except InputError as error:
+                self.problems.append(str(error))
+                return _INVALID
         for option in allowed:
             kind, inner = get_origin(option) or option, get_args(option) or (Any, ...)
             if kind in (dict, Mapping) and isinstance(node.value, dict) and get_args(option):
@@ -139,6 +143,8 @@ class _Validator:
         literals = [each for o in allowed if get_origin(o) is Literal for each in get_args(o)]
         if data is None and any(get_origin(option) is dict for option in allowed):
             return {}
+        if str in allowed or Any in allowed:
+            variables.check_text(node, key)
         if data is None or type(data) in allowed or Any in allowed:
             return data
         if type(data) is int and float in allowed:
@@ -146,10 +152,10 @@ class _Validator:
         if type(data) is float and int in allowed and "e" in text.lower() and data.is_integer():
             return int(data)  # 1e6
         if Path in allowed and text not in literals:
-            if not text or "\0" in text:
-                self.problems.append(f"{node.place}: {key} must be a path, got {text!r}.")
-                return _INVALID
-            return Path(os.path.abspath(os.path.join(node.cwd, os.path.expanduser(text))))
+            if not text or "\0" in text or text == "???":
+                hint = variables.hydra_hint(text)
+                raise InputError(f"{node.place}: {key} must be a path, got {text!r}.{hint}")
+            return Path(os.path.abspath(os.path.join(node.cwd, variables.expand_path(node, key))))
         if datetime.date in allowed:
             with contextlib.suppress(ValueError):
                 return datetime.date.fromisoformat(text)
