@@ -211,7 +211,7 @@ def test_unlabelled_nodes_are_in_no_split_and_repeated_edges_count_once(own):
     [
         ("edges", "n4,n6", "n4,n99", r"edges.csv, row 6, column target: 'n99' is not a node"),
         ("edges", "007,007", "7,007", r"row 42, column source: '7' is not a node"),
-        ("edges", "source,target", "n99,n4", r"row 1, column #1: 'n99' is not a node"),
+        ("edges", "source,target", "n99,n4", r"row 1, column 1: 'n99' is not a node"),
         ("nodes", "n5,", "n4,", r"nodes.csv, row 7, column id: 'n4' is the id of row 6"),
         ("nodes", "n5,105", "n5,big", r"row 7, column size: 'big' is not a number"),
         ("nodes", "label", "lable", r"no column label \(data.target\).*Did you mean lable"),

@@ -8,10 +8,13 @@ import torch
 from torch_geometric import nn as pyg
 from torch_geometric.utils import coalesce, subgraph, to_undirected
 
+from engine import InputError
 from harness import config_of
 from tasks.graph.adjacency import from_edges
+from tasks.graph.config import Model
 from tasks.graph.graph import Graph, split_codes
 from tasks.graph.layers import Gcn, PygLayer, Sage
+from tasks.graph.model import GraphNet
 from tasks.graph.parts import Parts
 from tasks.graph.task import GraphTask
 
@@ -24,6 +27,17 @@ def example(directed):
     edges = np.concatenate([edges, edges[:, :9], [[7, 8, 8], [7, 8, 8]]], axis=1, dtype=np.int32)
     edge_index = (coalesce if directed else to_undirected)(torch.from_numpy(edges).long())
     return from_edges(edges, NODES, directed), edge_index
+
+
+def weighted(directed):
+    """Some weights are 0. So are all those of node 8, which has a self-loop."""
+    edge_index = example(True)[1]
+    edge_index = edge_index if directed else coalesce(edge_index.sort(dim=0).values)
+    weights = np.random.default_rng(1).uniform(-0.3, 3, edge_index.shape[1]).clip(min=0)
+    weights[(edge_index == 8).any(0)] = 0
+    adjacency = from_edges(edge_index.int().numpy(), NODES, directed, weights)
+    edges = edge_index, torch.from_numpy(weights)
+    return adjacency, *(edges if directed else to_undirected(*edges, reduce="max"))
 
 
 def pairs(edge_index):
@@ -50,11 +64,77 @@ def test_fast_layers_equal_pygs_in_outputs_and_gradients(ours, theirs, sizes, di
             torch.testing.assert_close(ours(x, adjacency._replace(chunk_nodes=chunk)), out)
 
 
+@pytest.mark.parametrize("directed", [True, False])
+@pytest.mark.parametrize("sizes", [(3, 8), (8, 3)])
+@pytest.mark.parametrize(
+    "ours, theirs", [(Gcn, pyg.GCNConv), (Sage, partial(pyg.GraphConv, aggr="mean"))]
+)
+def test_weighted_layers_equal_pygs_in_outputs_and_gradients(ours, theirs, sizes, directed):
+    torch.manual_seed(0)
+    adjacency, *edges = weighted(directed)
+    ours, theirs = ours(*sizes).double(), theirs(*sizes).double()
+    with torch.no_grad():
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            other.copy_(mine.normal_())
+    x = torch.randn(NODES, sizes[0], dtype=torch.float64, requires_grad=True)
+    upstream, found = torch.randn(NODES, sizes[1], dtype=torch.float64), []
+    for layer, given in ((ours, [adjacency]), (theirs, edges)):
+        out = layer(x, *given)
+        found.append([out, *torch.autograd.grad(out, [x, *layer.parameters()], upstream)])
+    torch.testing.assert_close(*found, rtol=1e-12, atol=1e-12)
+    with torch.no_grad():
+        for chunk in (None, 1, 7):
+            torch.testing.assert_close(ours(x, adjacency._replace(chunk_nodes=chunk)), out)
+
+
+@pytest.mark.parametrize("conv", [partial(pyg.GATConv, edge_dim=1), pyg.GraphConv, pyg.GCNConv])
+def test_a_pyg_layer_gets_the_weights_whole_and_in_chunks(conv):
+    torch.manual_seed(0)
+    (adjacency, *edges), x = weighted(True), torch.randn(NODES, 5, dtype=torch.float64)
+    layer = PygLayer(conv(5, 4)).double()
+    expected = layer.conv(x, *edges)
+    assert not torch.allclose(expected, layer.conv(x, edges[0]))
+    torch.testing.assert_close(layer(x, adjacency), expected)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x, adjacency._replace(chunk_nodes=7)), expected)
+
+
+def test_a_pyg_layer_that_would_ignore_the_weights_is_refused():
+    with pytest.raises(InputError, match="SAGEConv would ignore the edge weights"):
+        PygLayer(pyg.SAGEConv(5, 4))(torch.randn(NODES, 5), weighted(True)[0])
+
+
+@pytest.mark.parametrize("directed", [True, False])
+def test_parts_keep_the_weights_of_their_edges(directed):
+    def dense(edge_index, weights):
+        return torch.zeros(NODES, NODES).double().index_put_(tuple(edge_index), weights)
+
+    adjacency, *edges = weighted(directed)
+    parts = [np.arange(first, NODES, 3) for first in (2, 0, 1)]
+    expected = torch.block_diag(*(dense(*edges)[part][:, part] for part in parts))
+    within = adjacency.within(parts)
+    assert dense(*within.for_pyg()).equal(expected)
+    if directed:
+        assert dense(*within._replace(incoming=within.outgoing).for_pyg()).equal(expected.T)
+
+
+def test_residual_connections_add_each_layers_input_to_its_output():
+    torch.manual_seed(0)
+    (adjacency, _), x = example(False), torch.randn(NODES, 5)
+    net = GraphNet(Model(hidden=8, layers=3, dropout=0, residual=True), 5, 2)
+    first, second, last = (partial(layer, adjacency=adjacency) for layer in net.layers)
+    hidden = first(x).relu() + x @ net.skips[0].weight.T
+    hidden = second(hidden).relu() + hidden
+    torch.testing.assert_close(net(x, adjacency), last(hidden) + hidden @ net.skips[2].weight.T)
+
+
 @pytest.mark.parametrize("layer", [Gcn, Sage])
 def test_fast_layers_train_in_mixed_precision_and_without_any_edge(layer):
     torch.manual_seed(0)
     layer, x = layer(8, 3), torch.randn(NODES, 8)
-    for adjacency in (example(False)[0], from_edges(np.empty((2, 0), np.int32), NODES, False)):
+    none = np.empty((2, 0), np.int32), NODES, False
+    empty = [from_edges(*none), from_edges(*none, np.empty(0, np.float32))]
+    for adjacency in (example(False)[0], weighted(False)[0], *empty):
         with torch.autocast("cpu", torch.bfloat16):
             out = layer(x, adjacency)
         out.sum().backward()

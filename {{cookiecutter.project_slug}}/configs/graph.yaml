@@ -9,6 +9,7 @@ model:
   hidden: 32
   layers: 2
   dropout: 0.5
+  residual: false # true for many layers
 optim:
   name: adam
   lr: 0.01

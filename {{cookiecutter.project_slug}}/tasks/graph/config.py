@@ -49,6 +49,10 @@ class Csv(Data, CsvFormat):
     """The edges' two columns; null takes source and target, or else the first two."""
     directed: bool = False
     """Messages pass from the first end to the second only."""
+    weight: str | None = None
+    """The edges' column of weights, such as weight, or 3 without a header; null weighs all as 1."""
+    merge_weights: Literal["sum", "mean", "max"] | None = None
+    """How the weights of a repeated edge combine; with null they must be equal, and count once."""
     target: str | Annotated[tuple[str, ...], Field(min_length=1)] = "label"
     """The column of classes; or, for multi-label, a list of columns of 0 and 1."""
     split: str | None = None
@@ -66,6 +70,8 @@ class Csv(Data, CsvFormat):
     def _leaves_training_data(self) -> Self:
         if self.val_fraction + self.test_fraction >= 1:
             raise ValueError("val_fraction and test_fraction leave nothing to train on")
+        if self.merge_weights and self.weight is None:
+            raise ValueError("merge_weights needs data.weight, the column of weights")
         if self.ends and self.ends[0] == self.ends[1]:
             raise ValueError("ends must name two different columns")
         return self
@@ -84,6 +90,8 @@ class Model(Section):
     """Of the node features."""
     batch_norm: bool = False
     """Between layers."""
+    residual: bool = False
+    """Add each layer's input to its output, which keeps a deep network trainable."""
 
 
 def is_multi_label(data: Data) -> bool:

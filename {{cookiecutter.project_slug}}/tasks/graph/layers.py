@@ -1,6 +1,7 @@
 """Message passing. Each layer is called with the node features and an `Adjacency`."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine import InputError
 from tasks.graph.adjacency import Adjacency, from_edges
 
 log = logging.getLogger(__name__)
@@ -26,18 +28,26 @@ class Gcn(nn.Module):
         nn.init.xavier_uniform_(self.lin.weight)
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
-        degrees = adjacency.incoming.degrees().to(x.device, self.bias.dtype)
-        scale = (degrees + 1).rsqrt()[:, None]
+        ones = self.bias.new_ones(len(x), 1)
+        if adjacency.loop_weights is None:
+            loops, degrees = None, adjacency.incoming.degrees().to(ones)[:, None] + 1
+        else:  # a self-loop keeps its own weight, and the other nodes get one of weight 1
+            loops = adjacency.loop_weights.where(adjacency.loops, 1).to(ones)[:, None]
+            degrees = adjacency.neighbour_sum(ones) + loops
+        scale = degrees.rsqrt().nan_to_num(posinf=0)
 
         def propagate(x: Tensor) -> Tensor:
             x = x * scale
-            return (adjacency.neighbour_sum(x) + x) * scale
+            return (adjacency.neighbour_sum(x) + (x if loops is None else x * loops)) * scale
 
         return _on_narrower_side(propagate, self.lin, x) + self.bias
 
 
 class Sage(nn.Module):
-    """PyG's SAGEConv, with its parameter names: mean(neighbours) W_l + b + x W_r."""
+    """PyG's SAGEConv, with its parameter names: mean(neighbours) W_l + b + x W_r.
+
+    Edge weights scale the neighbours before the mean, as in PyG's GraphConv(aggr="mean").
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -48,6 +58,8 @@ class Sage(nn.Module):
         weight, bias = self.lin_l.weight, self.lin_l.bias
         loops = adjacency.loops.to(x.device, weight.dtype)[:, None]
         degrees = (adjacency.incoming.degrees().to(x.device)[:, None] + loops).clamp(min=1)
+        if adjacency.loop_weights is not None:
+            loops = adjacency.loop_weights.to(loops)[:, None]
 
         def mean(x: Tensor) -> Tensor:
             x = x.to(weight.dtype)  # a sum of hundreds can overflow half precision
@@ -64,7 +76,10 @@ def _on_narrower_side(aggregate: Callable[[Tensor], Tensor], lin: nn.Linear, x: 
 
 
 class PygLayer(nn.Module):
-    """Any PyG layer that is called as `conv(x, edge_index)`. Leave its `cached` off."""
+    """Any PyG layer that is called as `conv(x, edge_index)`. Leave its `cached` off.
+
+    Edge weights go to its `edge_weight`, or to its `edge_attr` if it was made with `edge_dim=1`.
+    """
 
     def __init__(self, conv: nn.Module) -> None:
         super().__init__()
@@ -75,30 +90,45 @@ class PygLayer(nn.Module):
             width = max(x.shape[1], getattr(self.conv, "out_channels", 1))
             edges = CHUNK_MESSAGES // (width * getattr(self.conv, "heads", 1))
             is_large = adjacency.chunk_nodes or len(adjacency.incoming.nodes) > edges
-            if is_large and self._is_local(x):
+            if is_large and self._is_local(x, adjacency.loop_weights is not None):
                 return self._in_chunks(x, adjacency, edges)
-        out: Tensor = self.conv(x, adjacency.edge_index().to(x.device))
+        return self._call(x, *adjacency.for_pyg())
+
+    def _call(self, x: Tensor, edge_index: Tensor, weights: Tensor | None) -> Tensor:
+        if weights is None:
+            given = {}
+        elif "edge_weight" in inspect.signature(self.conv.forward).parameters:
+            given = {"edge_weight": weights.to(x.device)}
+        elif getattr(self.conv, "edge_dim", None) == 1:
+            given = {"edge_attr": weights.to(x.device)[:, None]}
+        else:
+            raise InputError(
+                f"{type(self.conv).__name__} would ignore the edge weights. Give it edge_dim=1 in "
+                "make_layer if it takes that, or leave out data.weight."
+            )
+        out: Tensor = self.conv(x, edge_index.to(x.device), **given)
         return out
 
     def _in_chunks(self, x: Tensor, adjacency: Adjacency, edges: int) -> Tensor:
         outputs = []
         for first, chunk in adjacency.incoming.chunks(edges, adjacency.chunk_nodes):
-            edge_index = adjacency.edge_index(first, chunk).to(x.device)
+            edge_index, weights = adjacency.for_pyg(first, chunk)
             targets = torch.arange(first, first + len(chunk.starts) - 1, device=x.device)
-            used, renumbered = torch.cat([targets, edge_index.flatten()]).unique(
-                return_inverse=True
-            )
-            out = self.conv(x[used], renumbered[len(targets) :].view(2, -1))
+            ends = torch.cat([targets, edge_index.flatten().to(x.device)])
+            used, renumbered = ends.unique(return_inverse=True)
+            out = self._call(x[used], renumbered[len(targets) :].view(2, -1), weights)
             outputs.append(out[renumbered[: len(targets)]])
         return torch.cat(outputs)
 
-    def _is_local(self, x: Tensor) -> bool:
+    def _is_local(self, x: Tensor, weighted: bool) -> bool:
         """Whether a node's output needs only the edges into it. GCNConv's needs others' degrees."""
         rng = np.random.default_rng(0)
-        small = from_edges(rng.integers(12, size=(2, 40), dtype=np.int32), 12, directed=True)
+        edges = np.unique(rng.integers(12, size=(2, 40), dtype=np.int32), axis=1)
+        weights = np.linspace(0.5, 2, edges.shape[1], dtype=np.float32) if weighted else None
+        small = from_edges(edges, 12, True, weights)
         x = torch.from_numpy(rng.normal(size=(12, x.shape[1]))).to(x)
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
-            whole = self.conv(x, small.edge_index().to(x.device))
+            whole = self._call(x, *small.for_pyg())
             if torch.allclose(self._in_chunks(x, small, edges=5), whole, rtol=1e-4, atol=1e-5):
                 return True
         log.warning(

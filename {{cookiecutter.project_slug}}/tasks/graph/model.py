@@ -10,7 +10,7 @@ from tasks.graph.config import Model
 from tasks.graph.layers import Gcn, PygLayer, Sage
 
 
-def make_layer(name: str, inputs: int, outputs: int) -> nn.Module:
+def make_layer(name: str, inputs: int, outputs: int, weighted: bool = False) -> nn.Module:
     """To use another PyG layer, add a case like gat's, and its name to `Model` in config.py."""
     match name:
         case "gcn":
@@ -20,20 +20,27 @@ def make_layer(name: str, inputs: int, outputs: int) -> nn.Module:
         case "gat":
             from torch_geometric.nn import GATConv  # PyG takes seconds to import
 
-            return PygLayer(GATConv(inputs, outputs, heads=4, concat=False))
+            edge_dim = 1 if weighted else None
+            return PygLayer(GATConv(inputs, outputs, heads=4, concat=False, edge_dim=edge_dim))
     raise NotImplementedError(f"make_layer has no case for {name}")
 
 
 class GraphNet(nn.Module):
-    def __init__(self, config: Model, features: int, outputs: int) -> None:
+    def __init__(self, config: Model, features: int, outputs: int, weighted: bool = False) -> None:
         super().__init__()
         self.dropout, self.input_dropout = config.dropout, config.input_dropout
         widths = [features, *[config.hidden] * (config.layers - 1), outputs]
         self.layers = nn.ModuleList(
-            make_layer(config.name, *pair) for pair in itertools.pairwise(widths)
+            make_layer(config.name, *pair, weighted) for pair in itertools.pairwise(widths)
         )
         norm = nn.BatchNorm1d if config.batch_norm else nn.Identity
         self.norms = nn.ModuleList(norm(width) for width in widths[1:-1])
+        # The first and the last layer change the width, so what skips them is projected.
+        self.skips = nn.ModuleList(
+            nn.Identity() if 0 < index < config.layers - 1 else nn.Linear(*pair, bias=False)
+            for index, pair in enumerate(itertools.pairwise(widths))
+            if config.residual
+        )
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
         if self.training and self.input_dropout:
@@ -41,8 +48,10 @@ class GraphNet(nn.Module):
             found = x.flatten().nonzero()[:, 0]
             kept = nn.functional.dropout(x.flatten()[found], self.input_dropout)
             x = x.new_zeros(x.numel()).index_copy_(0, found, kept).view_as(x)
-        for layer, norm in zip(self.layers, self.norms, strict=False):
-            x = torch.relu(norm(layer(x, adjacency)))
-            x = nn.functional.dropout(x, self.dropout, self.training)
-        outputs: Tensor = self.layers[-1](x, adjacency)
-        return outputs
+        for index, layer in enumerate(self.layers):
+            out = layer(x, adjacency)
+            if index < len(self.norms):
+                out = torch.relu(self.norms[index](out))
+                out = nn.functional.dropout(out, self.dropout, self.training)
+            x = out + self.skips[index](x) if self.skips else out
+        return x

@@ -9,7 +9,15 @@ from tasks.graph import csv_files, ogb_files, planetoid
 from tasks.graph.config import Csv, Data, Ogb, Planetoid
 from tasks.graph.graph import Graph
 
-_CONVERTERS = ("adjacency", "csv_files", "graph", "ogb_files", "planetoid")
+_CONVERTERS = (
+    "adjacency",
+    "csv_edges",
+    "csv_files",
+    "csv_labels",
+    "graph",
+    "ogb_files",
+    "planetoid",
+)
 
 
 def load_graph(data: Data) -> Graph:

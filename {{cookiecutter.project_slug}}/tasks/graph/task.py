@@ -44,6 +44,10 @@ class GraphTask(SupervisedTask):
 
     def load_data(self) -> dict[str, Parts]:
         self.graph = graph = load_graph(self.config.data)
+        if graph.summary:
+            log.info(graph.summary)
+        for note in graph.notes:
+            log.warning(note)
         sizes = ", ".join(f"{len(graph.nodes(split)):,} {split}" for split in SPLITS)
         log.info(
             f"Graph: {len(graph.x):,} nodes ({sizes}), {len(graph.adjacency.incoming.nodes):,} "
@@ -55,7 +59,9 @@ class GraphTask(SupervisedTask):
         return {"train": self.parts}
 
     def build_model(self) -> nn.Module:
-        return GraphNet(self.config.model, self.info["features"], len(self.info["names"]))
+        config, info = self.config, self.info
+        weighted = isinstance(config.data, Csv) and config.data.weight is not None
+        return GraphNet(config.model, info["features"], len(info["names"]), weighted)
 
     def collate(self, samples: list[Part]) -> tuple[Inputs, Targets]:
         return self.parts.batch(samples)
