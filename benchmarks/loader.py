@@ -1,4 +1,4 @@
-"""`loader.num_workers: auto` beside fixed counts, on JPEG files and on data that waits on I/O.
+"""`loader.num_workers: auto` beside fixed counts, on uncached JPEGs and data that waits on I/O.
 
 Each figure is the median time of the epochs after the first, over three runs in rotating order.
 `auto` measures anew in each run.
@@ -16,7 +16,10 @@ from PIL import Image
 
 from scratch import harness, in_project, timed
 
-JPEG = ["configs/image.yaml", "data={name: folder, path: photos, augment: {rotate: 10}}"]
+JPEG = [
+    "configs/image.yaml",
+    "data={name: folder, path: photos, cache: false, augment: {rotate: 10}}",
+]
 CASES = {
     "jpeg": ([*JPEG], [0, 1, 2]),
     "jpeg-1-thread": ([*JPEG, "hardware.threads=1"], [0, 1, 2]),

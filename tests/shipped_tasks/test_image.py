@@ -18,7 +18,7 @@ import harness
 from engine import InputError
 from harness import assert_same_run, weights, write_idx_files
 from tasks.image.augment import augment_images
-from tasks.image.config import Augment, Cnn, Folder, ImageConfig, Torchvision
+from tasks.image.config import Augment, Backbone, Cnn, Folder, ImageConfig
 from tasks.image.files import read_image
 from tasks.image.folder import list_folder
 from tasks.image.task import ImageTask
@@ -109,10 +109,10 @@ def test_the_split_is_by_class_seeded_and_ignores_hidden_and_system_files():
         Path("photos", junk).parent.mkdir(parents=True, exist_ok=True)
         Path("photos", junk).write_text("junk")
     Path("photos/緑/loop").symlink_to("..")
-    assert listing() == clean != listing(split_seed=1)
+    assert listing().splits == clean.splits != listing(split_seed=1).splits
     labels = {split: [label for _, label in files] for split, files in clean.splits.items()}
     assert labels == {"train": [0] * 8 + [1] * 8 + [2] * 8, "val": [0, 1, 2], "test": [0, 1, 2]}
-    assert len(set(clean.paths())) == 30
+    assert len(set(clean.names())) == 30
 
 
 def test_a_class_missing_from_val_shifts_no_label():
@@ -127,8 +127,8 @@ def test_a_class_missing_from_val_shifts_no_label():
         "val": 3,
         "test": 2,
     }
-    shutil.rmtree("photos/train/緑")
-    with pytest.raises(InputError, match="classes that train lacks: 緑"):
+    shutil.move("photos/train/緑", "photos/test/fox")
+    with pytest.raises(InputError, match="classes that train lacks: fox, 緑"):
         listing()
 
 
@@ -145,32 +145,30 @@ def test_unreadable_images_are_named(cli):
     assert "bad.png" in done.err and "Traceback" not in done.err and not RUN.exists()
     Path("photos/緑/bad.png").unlink()
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), dtype=np.uint8))
-    noise.save(cut := listing().splits["train"][0][0].with_suffix(".JPG"), "JPEG")
+    noise.save(cut := Path("photos/緑/1.JPG"), "JPEG")
     whole = cut.read_bytes()
     cut.write_bytes(whole[:1500])
     assert cut.name in cli.train("image", RUN, PHOTOS, status=2).err and not RUN.exists()
     cut.write_bytes(whole.replace(b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f"))
-    done = cli.train(
-        "image", RUN, PHOTOS, "loader.num_workers=1", status=2
-    )  # only decoding finds it
+    assert cut.name in cli.train("image", RUN, PHOTOS, status=2).err and not RUN.exists()
+    uncached = ["data.cache=false", "loader.num_workers=1"]
+    done = cli.train("image", RUN, PHOTOS, *uncached, status=2)  # only decoding finds it
     assert cut.name in done.err and "Traceback" not in done.err
 
 
 def test_pixels_without_a_known_range_are_refused():
     for kind in (np.float32, np.int32):
         Image.fromarray(np.ones((8, 8), kind)).save("deep.tif")
-        with pytest.raises(InputError, match="deep.tif: its 32-bit pixels"):
+        with pytest.raises(InputError, match="deep.tif: its 32-bit or signed pixels"):
             read_image(Path("deep.tif"), 8, 3)
 
 
 def test_split_names_are_never_taken_for_classes():
     for split in ("Training", "dev", "testing", "extra"):
         photos(f"photos/{split}", count=1)
-    assert (list(listing().splits.keys() - {"val", "test"}), listing().unused()) == (
-        ["train"],
-        ["extra"],
-    )
-    assert listing().classes == sorted(COLOURS) and len(listing().paths()) == 9
+    assert listing().splits.keys() == {"train", "val", "test"}
+    assert listing().notes == ["No image is taken from these folders: extra."]
+    assert listing().classes == sorted(COLOURS) and len(listing().names()) == 9
     shutil.rmtree("photos")
     photos(classes=["緑", "=red"])
     Path("photos/緑").rename("photos/train")
@@ -252,7 +250,7 @@ def test_pretrained_weights_come_from_torchs_cache_with_a_new_head(name, monkeyp
         "hub/checkpoints/"
         + torchvision.models.get_model_weights(name).DEFAULT.url.rpartition("/")[2],
     )
-    task = ImageTask(ImageConfig(task="image", model=Torchvision(name=name, pretrained=True)))
+    task = ImageTask(ImageConfig(task="image", model=Backbone(name=name, pretrained=True)))
     task.load_data()
     model = task.build_model()
     *body, _, head = model.state_dict().items()

@@ -3,12 +3,17 @@ task: image
 seed: 0
 data:
   name: digits # or mnist, fashion-mnist, cifar10, cifar100; or folder, with path: photos/
-  augment: {flip: false, rotate: 0, shift: 0} # degrees; share of the side
+  resize: pretrained # crop and interpolate as pretrained weights expect; or plain
+  bits: auto # scale 16-bit images by the bits that they use
+  augment: {flip: false, rotate: 0, shift: 0, mixup: 0} # degrees; share of the side; alpha
 model:
-  name: cnn # or a torchvision model, such as resnet18, with pretrained: true
+  name: cnn # or torchvision's resnet18, or timm/convnext_tiny, ..., with pretrained: true
   hidden: 32
   layers: 2
   dropout: 0.1
+loss:
+  label_smoothing: 0
+  class_weights: null # or balanced, or {cat: 2}
 loader:
   batch_size: 64 # over all devices together
 optim:

@@ -1,4 +1,4 @@
-"""Image classification: a small CNN or a torchvision model, on a folder or a public data set."""
+"""Image classification: a small CNN, torchvision or timm, on a folder or a public data set."""
 
 from tasks.image.task import ImageTask
 

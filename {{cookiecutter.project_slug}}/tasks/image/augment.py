@@ -15,7 +15,7 @@ from tasks.image.config import Augment
 
 def augment_images(images: Tensor, config: Augment) -> Tensor:
     """uint8 [images, channels, side, side] -> the same."""
-    if config == Augment():
+    if config == Augment(mixup=config.mixup):
         return images
 
     def draw(limit: float) -> Tensor:
@@ -37,3 +37,11 @@ def augment_images(images: Tensor, config: Augment) -> Tensor:
     if config.brightness:
         pixels *= (1 + draw(config.brightness)).view(-1, 1, 1, 1)
     return pixels.round_().clamp_(0, 255).to(torch.uint8)
+
+
+def mix_up(images: Tensor, shares: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    """Blend each image with its neighbour in the batch, and their class `shares` alike."""
+    own = torch.distributions.Beta(alpha, alpha).sample((len(images), 1))
+    pixels = images.float()
+    pixels = pixels.roll(1, 0).lerp_(pixels, own[..., None, None])
+    return pixels.round_().to(torch.uint8), shares.roll(1, 0).lerp_(shares, own)

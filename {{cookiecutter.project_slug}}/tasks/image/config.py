@@ -4,11 +4,14 @@ import difflib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from engine import Config, Section, Select
+from tasks._files.config import CsvFormat
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+CACHE_GIB = 10.0
 
 
 class Augment(Section):
@@ -26,6 +29,8 @@ class Augment(Section):
     """Up or down, by up to this share."""
     contrast: Share = 0.0
     """Up or down, by up to this share."""
+    mixup: NonNegativeFloat = 0.0
+    """Blend each image and its label with another's, by a draw from Beta(mixup, mixup)."""
 
 
 class Data(Section):
@@ -36,13 +41,25 @@ class Data(Section):
     """Of each class, where the data comes without any split."""
     split_seed: NonNegativeInt = 0
     """Apart from seed, so that runs of different seeds are scored on the same images."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Cut all but the test images into this many folds, instead of using val_fraction."""
+    fold: NonNegativeInt = 0
+    """The fold to validate on, counted from 0."""
     size: Annotated[int, Field(ge=4)] | Literal["auto"] = "auto"
     """The side of the model's square input, in pixels."""
+    resize: Literal["pretrained", "plain"] | None = None
+    """Crop and interpolate as a pretrained model's weights expect, or take the centre square.
+    null means pretrained for timm, and plain for torchvision."""
+    bits: Annotated[int, Field(ge=8, le=16)] | Literal["auto"] = 16
+    """How many bits the pixels of 16-bit grey files use. auto goes by the brightest."""
     augment: Augment = Augment()
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
-        if self.val_fraction + self.test_fraction >= 1 and not isinstance(self, Download):
+        if self.fold >= (self.folds or 1):
+            raise ValueError(f"fold counts from 0, so fold {self.fold} needs more data.folds")
+        held_out = self.test_fraction + (0 if self.folds else self.val_fraction)
+        if held_out >= 1 and not isinstance(self, Download):
             raise ValueError("val_fraction and test_fraction leave nothing to train on")
         return self
 
@@ -51,10 +68,18 @@ class Digits(Data):
     name: Literal["digits"] = "digits"
 
 
-class Folder(Data):
+class Folder(CsvFormat, Data):
     name: Literal["folder"] = "folder"
     path: Path
-    """Holds class/file, or train|val|test/class/file."""
+    """Holds class/file, or train|val|test/class/file. With labels, any layout will do."""
+    labels: Path | None = None
+    """A CSV file with a row for each image, which gives the classes instead of the folders."""
+    file_column: str | None = None
+    """Its column of file names; null finds it."""
+    target: str | None = None
+    """Its column of classes; null means the only other one, or the one named label."""
+    cache: bool | NonNegativeFloat = CACHE_GIB
+    """The GiB of disk that resized images may take in data/cache/images/, or false."""
 
 
 class Download(Data):
@@ -73,11 +98,15 @@ class Cnn(Section):
     """Before the last layer."""
 
 
-class Torchvision(Section):
+class Backbone(Section):
     name: str
-    """Any of torchvision's classification models, such as resnet18."""
+    """A torchvision classifier, such as resnet18, or a timm model, such as timm/convnext_tiny."""
     pretrained: bool = False
-    """Start from its ImageNet weights, which are downloaded once."""
+    """Start from its published weights, which are downloaded once."""
+
+    @property
+    def timm_name(self) -> str | None:
+        return self.name.removeprefix("timm/") if self.name.startswith("timm/") else None
 
     @field_validator("name")
     @classmethod
@@ -86,12 +115,27 @@ class Torchvision(Section):
 
         known = ["cnn", *models.list_models(models)]
         if name not in known:
+            import timm
+
+            known += [f"timm/{each}" for each in (*timm.list_models(), *timm.list_pretrained())]
+        if name not in known:
             close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
-            raise ValueError(f"{name} is not cnn or a torchvision model. Did you mean {close}?")
+            close = f"timm/{name}" if f"timm/{name}" in known else close
+            raise ValueError(f"{name} is not cnn, or in torchvision or timm. Did you mean {close}?")
         return name
+
+
+class Loss(Section):
+    """These apply in training only, so that val/loss compares between runs."""
+
+    label_smoothing: Share = 0.0
+    """The share of each label that is spread over all classes."""
+    class_weights: dict[str, PositiveFloat] | Literal["balanced"] | None = None
+    """By class name, with 1 for the others. balanced makes every class count the same."""
 
 
 class ImageConfig(Config):
     data: Digits | Folder | Download = Digits()
-    model: Cnn | Torchvision = Cnn()
+    model: Cnn | Backbone = Cnn()
+    loss: Loss = Loss()
     select: Select = Select(metric="val/accuracy")

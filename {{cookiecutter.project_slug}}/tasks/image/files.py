@@ -1,9 +1,11 @@
 """Finding image files and reading one. Training and prediction both go through here."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", "
 SUFFIXES |= {".ppm", ".pgm", ".pbm", ".heic", ".heif"}
 SYSTEM_FOLDERS = {"__macosx", "__pycache__", "$recycle.bin", "@eadir", "lost+found"}
 SYSTEM_FOLDERS |= {"system volume information"}
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS = 300_000_000  # Pillow's own limit is below a phone's photos
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -28,56 +31,89 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted((e for e in found if not e.name.startswith(".")), key=lambda entry: entry.name)
 
 
-def images_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path, prefix: str = "") -> Iterator[str]:
+    """Yield the files' paths from `folder`, as text: making a Path costs more than listing it."""
     for entry in entries(folder):
-        path = Path(entry.path)
         if not entry.is_dir():
-            if path.suffix.lower() in SUFFIXES:
-                yield path
-        elif not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            yield from images_under(path)  # but never along a link that leads back up
+            yield prefix + entry.name
+        elif not (entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve())):
+            yield from files_under(Path(entry), f"{prefix}{entry.name}/")  # never back up a link
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
-                raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16")
+                raise ValueError(
+                    "its 32-bit or signed pixels have no known range; save it with 8 or 16 bits"
+                )
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, UnidentifiedImageError)
-        reason = (
-            "it is not in a known format" if unknown else getattr(error, "strerror", None) or error
-        )
+        known: dict[type, str] = {
+            UnidentifiedImageError: "it is not in a known format",
+            Image.DecompressionBombError: f"it has over {MAX_PIXELS // 10**6} megapixels",
+        }
+        reason = known.get(type(error)) or getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the image {path}: {reason}.") from None
 
 
-def check_image(path: Path) -> None:
-    """Decode only what cannot show in a quicker way that it is whole."""
+class Depth(NamedTuple):
+    """Says how much of its range a 16-bit image uses."""
+
+    is_grey: bool
+    brightest: int
+    bright: int  # without the top 0.1%, which may be hot pixels
+
+
+def check_image(path: Path) -> Depth | None:
+    """Raise unless the file is whole. Decode it only if it has 16 bits, or nothing else tells."""
     with opened(path) as image:
+        is_grey = image.mode.startswith("I")
+        if is_grey or re.search(";16[BLN]", str(getattr(image, "tile", ""))):
+            # Of colours, Pillow gives the upper 8 bits only.
+            values = np.asarray(image) if is_grey else np.asarray(image)[..., :3] * np.uint16(256)
+            return Depth(is_grey, int(values.max()), int(np.quantile(values, 0.999)))
         if image.format == "PNG":
             image.verify()
-            return
+            return None
         with path.open("rb") as file:
             file.seek(-2, os.SEEK_END)
             ends_as_jpeg = file.read() == b"\xff\xd9"
         if not (image.format == "JPEG" and ends_as_jpeg):
+            image.draft(None, (1, 1))
             image.load()
+    return None
 
 
-def read_image(path: Path, size: int, channels: int) -> Tensor:
-    """uint8 [channels, size, size]: upright, and the centre square if it is not square."""
+def read_image(
+    path: Path, size: int, channels: int, bits: int = 16, resize: dict[str, Any] | None = None
+) -> Tensor:
+    """Return uint8 [channels, size, size], upright.
+
+    That is the centre square, unless `resize` has the crop and interpolation of pretrained weights.
+    """
     with opened(path) as file:
         file.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction
         image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I"):  # converting would clip 16-bit grey, not scale it
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            image = Image.fromarray((np.asarray(image) >> bits - 8).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:  # hidden pixels hold any colour; viewers show white
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
         image = image.convert("L" if channels == 1 else "RGB")
+        if resize:
+            from timm.data import create_transform
+
+            pixels: Tensor = create_transform(size, normalize=False, **resize)(image)
+            return pixels
         if image.size != (size, size):
             image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)

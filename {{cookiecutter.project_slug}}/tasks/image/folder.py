@@ -1,18 +1,15 @@
-"""A folder of images: `class/file`, or `train|val|test/class/file`."""
+"""A folder of images: `class/file`, `train|val|test/class/file`, or with a table of labels."""
 
 import hashlib
-import statistics
+import re
 import unicodedata
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-from torch.utils.data import Dataset
-
 from engine import InputError
 from tasks.image.config import Folder
-from tasks.image.files import check_image, entries, images_under, opened, read_image
+from tasks.image.files import entries, files_under, is_image
 from tasks.image.splits import split_by_class
 
 SPLIT_NAMES = {
@@ -20,113 +17,147 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-Labelled = list[tuple[Path, int]]
+FILLERS = "(data|sets?|images?|imgs?|photos?|files?|split|folder|dir)"  # as in training_set
 
-
-class ImageFiles(Dataset[tuple[Tensor, int]]):
-    def __init__(self, files: Labelled, size: int) -> None:
-        self.files, self.size = files, size
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path, label = self.files[index]
-        return read_image(path, self.size, channels=3), label
+Labelled = list[tuple[str, int]]  # paths from data.path, with their labels
+ByClass = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
 class Listing:
-    root: Path
     classes: list[str]
     splits: dict[str, Labelled]
+    notes: list[str]  # about what was left out, or may have been misread
 
-    def paths(self) -> list[Path]:
-        return [path for files in self.splits.values() for path, _ in files]
+    def names(self) -> list[str]:
+        return sorted(name for files in self.splits.values() for name, _ in files)
 
-    def digest(self) -> str:
+    def digest(self, with_labels: bool) -> str:
         """Changes when a train or val file is added, removed or renamed; not when all move."""
         files = self.splits["train"] + self.splits["val"]
-        names = [_composed(path.relative_to(self.root).as_posix()) for path, _ in files]
+        names = [_composed(f"{name},{label}" if with_labels else name) for name, label in files]
         return hashlib.sha256(ascii(names).encode()).hexdigest()
-
-    def usual_side(self) -> int:
-        files, sides = self.splits["train"], []
-        for path, _ in files[:: len(files) // 32 + 1]:
-            with opened(path) as image:
-                sides.append(min(image.size))
-        return statistics.median_low(sides)
-
-    def unused(self) -> list[str]:
-        """The folders at the top from which no image is taken."""
-        used = {path.relative_to(self.root).parts[0] for path in self.paths()}
-        return [
-            entry.name for entry in entries(self.root) if entry.is_dir() and entry.name not in used
-        ]
-
-    def verify(self) -> None:
-        """Name the files that are not images now, not hours into training."""
-        with ThreadPoolExecutor(8) as pool:  # on a network disk the time goes into waiting
-            chunks = [self.paths()[start::8] for start in range(8)]
-            problems = sorted(line for lines in pool.map(_unreadable, chunks) for line in lines)
-        if problems:
-            more = [f"... and {len(problems) - 20} more."] if problems[20:] else []
-            raise InputError("\n".join([*problems[:20], *more, "Remove or replace them."]))
 
 
 def list_folder(data: Folder) -> Listing:
     if not data.path.is_dir():
         raise InputError(f"data.path: {data.path} is not a folder.")
-    roots = _split_roots(data.path)
-    found = {split: _by_class(root) for split, root in roots.items()}
+    notes: list[str] = []
+    if data.labels:
+        from tasks.image.labels import read_labels  # it imports pandas
+
+        roots, found = {"train": data.path}, {"train": read_labels(data, data.labels, notes)}
+    else:
+        roots = _split_roots(data.path, notes)
+        found = _by_class(data.path, roots, notes)
     classes = sorted(found["train"])
     if len(classes) < 2:
         raise InputError(
-            f"data.path: {data.path} needs images in at least two class folders, "
-            f"as class/file or train/class/file. It has {len(classes)}."
+            f"data.path: {data.path} needs images in at least two class folders, as class/file or "
+            f"train/class/file. It has {len(classes)}. If a CSV file has the classes, set "
+            "data.labels."
         )
     splits: dict[str, Labelled] = {}
     for split, by_class in found.items():
-        if unknown := sorted(by_class.keys() - classes):
+        unknown = sorted(by_class.keys() - classes)
+        if len(by_class) == len(unknown) <= 1:  # as a competition's test/images/
+            notes.append(f"{roots[split]} has no labels, as no folder in it is named for a class.")
+        elif unknown:
             raise InputError(f"{roots[split]} has classes that train lacks: {', '.join(unknown)}.")
-        # Labels come from the train classes, so a class that is missing here shifts none.
-        if files := [
-            (p, label) for label, name in enumerate(classes) for p in by_class.get(name, [])
-        ]:
-            splits[split] = files
+        else:  # labels come from the train classes, so a class that is missing here shifts none
+            splits[split] = [
+                (f, n) for n, name in enumerate(classes) for f in by_class.get(name, [])
+            ]
+    if data.folds and "val" in splits:
+        notes.append(f"The images in {roots['val']} join those of train, to be cut into folds.")
+        splits["train"] += splits.pop("val")
     if "val" not in splits:
-        files, test_fraction = (
-            splits["train"],
-            data.test_fraction if roots["train"] == data.path else 0,
-        )
-        shares = split_by_class([label for _, label in files], data, test_fraction)
+        files, is_whole = splits["train"], roots["train"] == data.path
+        shares = split_by_class([n for _, n in files], data, data.test_fraction * is_whole)
         splits |= {split: [files[row] for row in rows] for split, rows in shares.items()}
-    return Listing(data.path, classes, splits)
+    return Listing(classes, splits, notes)
 
 
-def _split_roots(root: Path) -> dict[str, Path]:
-    """For each split, the folder that holds its class folders."""
-    folders = [Path(entry.path) for entry in entries(root) if entry.is_dir()]
-    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
-    roots = {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
+def _split_roots(root: Path, notes: list[str]) -> dict[str, Path]:
+    """Return, for each split, the folder that holds its class folders."""
+    folders = _folders(root)
+    named = _named_as_splits(folders)
+    roots = {split: _inside_its_double(folder) for folder, split in named.items()}
+    listed = ", ".join(folder.name for folder in named)
     if len(roots) < len(named):
-        raise InputError(
-            f"{root} has two folders for one split: {', '.join(f.name for f in named)}."
-        )
-    if "train" in roots and sum(entry.is_dir() for entry in entries(roots["train"])) > 1:
+        raise InputError(f"{root} has two folders for one split: {listed}.")
+    if "train" in roots and len(_folders(roots["train"])) > 1:
+        if unused := [folder.name for folder in folders if folder not in named]:
+            notes.append(f"No image is taken from these folders: {', '.join(unused)}.")
         return roots
     if len(named) > 1:  # one alone may well be a class, such as "train" beside "car"
         raise InputError(
-            f"{root} looks split into {', '.join(f.name for f in named)}. Then it needs a train "
-            "folder, and in each split a folder for each class: train/class/file."
+            f"{root} looks split into {listed}. Then it needs a train folder, and in each split a "
+            "folder for each class: train/class/file. If a CSV file has the classes, set "
+            "data.labels."
         )
     return {"train": root}
 
 
-def _by_class(root: Path) -> dict[str, list[Path]]:
-    folders = [entry for entry in entries(root) if entry.is_dir()]
-    found = {_composed(entry.name): list(images_under(Path(entry.path))) for entry in folders}
-    return {name: files for name, files in found.items() if files}
+def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
+    """Find train, training_set and seg_train, but leave train_station and test_tube alone."""
+    parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
+    exact = {f: SPLIT_NAMES[f.name.lower()] for f in folders if f.name.lower() in SPLIT_NAMES}
+    named, kinds = dict(exact), set(parsed.values())
+    for folder, (split, rest) in parsed.items():
+        akin = {other for other, its in kinds if its == rest or len(parsed) == len(folders)}
+        is_one_of_several = "train" in akin and len(akin) > 1
+        if split not in exact.values() and (is_one_of_several or not rest):
+            named[folder] = split
+    return named
+
+
+def _split_and_rest(name: str) -> tuple[str, str] | None:
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [word for each in words if (word := re.sub(f"{FILLERS}+$", "", each))]
+    split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+    return (split, " ".join(word for word in words if word not in SPLIT_NAMES)) if split else None
+
+
+def _inside_its_double(folder: Path) -> Path:
+    """Unpacking an archive often leaves train/train/."""
+    return folder / folder.name if _folders(folder) == [folder / folder.name] else folder
+
+
+def _by_class(top: Path, roots: dict[str, Path], notes: list[str]) -> dict[str, ByClass]:
+    found: dict[str, ByClass] = {}
+    spellings: dict[str, str] = {}
+    left_out: list[str] = []
+    for split in sorted(roots, key="train".__ne__):
+        root, by_class = roots[split], found.setdefault(split, {})
+        left_out += [e.path for e in entries(root) if is_image(e.name) and not e.is_dir()]
+        for folder in _folders(root):
+            files = list(files_under(folder, f"{folder.relative_to(top).as_posix()}/"))
+            left_out += [f"{top}/{file}" for file in files if not is_image(file)]
+            if not (images := list(filter(is_image, files))):
+                notes.append(f"{folder} holds no image.")
+                continue
+            name = spellings.setdefault(_appearance(folder.name), _composed(folder.name))
+            if name in by_class:
+                notes.append(f"{root}: {folder.name!a} looks the same as {name!a}, and joins it.")
+            by_class.setdefault(name, []).extend(images)
+    if left_out:
+        notes.append(
+            f"{len(left_out):,} files are left out, as they are no images or lie in no class "
+            f"folder. One is {left_out[0]}."
+        )
+    if roots["train"] == top:
+        inner = Counter(each.name for folder in _folders(top) for each in _folders(folder))
+        if odd := [name for name, n in inner.items() if n > 1 or name.lower() in SPLIT_NAMES]:
+            notes.append(
+                f"The folders in {top} are taken for the classes, though they hold folders such as "
+                f"{odd[0]}. If they are splits, name them train, val and test."
+            )
+    return found
+
+
+def _folders(root: Path) -> list[Path]:
+    return [Path(entry) for entry in entries(root) if entry.is_dir()]
 
 
 def _composed(name: str) -> str:
@@ -134,11 +165,5 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _unreadable(paths: list[Path]) -> list[str]:
-    problems = []
-    for path in paths:
-        try:
-            check_image(path)
-        except InputError as error:
-            problems.append(str(error))
-    return problems
+def _appearance(name: str) -> str:
+    return " ".join(re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFKC", name)).split())

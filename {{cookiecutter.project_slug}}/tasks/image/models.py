@@ -1,16 +1,17 @@
-"""The small CNN, and torchvision's classifiers."""
+"""The small CNN, and the classifiers of torchvision and timm."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
 from torch import nn
 
 from engine import InputError
-from tasks.image.config import Cnn, Torchvision
+from tasks.image.config import Backbone, Cnn
 
 GRID = 4  # the side of the feature map that the CNN's last layer sees
 FIXED_SIZE = ("alexnet", "inception", "maxvit", "vit_")
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each colour's mean and deviation
 
 
 def small_cnn(config: Cnn, channels: int, side: int, classes: int) -> nn.Module:
@@ -27,20 +28,66 @@ def small_cnn(config: Cnn, channels: int, side: int, classes: int) -> nn.Module:
     return nn.Sequential(*layers, *head)
 
 
-def torchvision_model(config: Torchvision, side: int, classes: int) -> nn.Module:
-    options: dict[str, Any] = {}
-    if config.name in ("googlenet", "inception_v3"):  # their side outputs need a loss of their own
-        options = {"aux_logits": False, "init_weights": True}
-    if config.name.startswith("vit_"):
-        options = {"image_size": side}
-    model: nn.Module = torchvision.models.get_model(config.name, num_classes=classes, **options)
+class Design(NamedTuple):
+    """Describes the input that a backbone was made for."""
+
+    side: int
+    least_side: int
+    normalisation: tuple[tuple[float, ...], ...]  # as IMAGENET
+    resize: dict[str, Any]  # arguments for timm's create_transform
+
+
+def design_of(config: Backbone) -> Design:
+    if config.timm_name:
+        import timm
+
+        own = timm.get_pretrained_cfg(config.timm_name)
+        side, scale = own.input_size[1], (tuple(own.mean), tuple(own.std))
+        is_fixed = own.fixed_input_size or config.timm_name.startswith(("csat", "inception"))
+        least = side if is_fixed else (own.min_input_size or (3, 32, 32))[1]
+        keys = ("crop_pct", "crop_mode", "interpolation", "mean")
+        return Design(side, least, scale, {key: getattr(own, key) for key in keys})
+    own = torchvision.models.get_model_weights(config.name).DEFAULT.transforms()
+    side, scale = own.crop_size[0], (tuple(own.mean), tuple(own.std))
+    if config.name in ("googlenet", "inception_v3"):  # what their transform_input amounts to
+        scale = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+    crop = side / own.resize_size[0] - 1e-9  # timm divides by it, and rounds down
+    resize = {"crop_pct": crop, "interpolation": own.interpolation.value}
+    return Design(side, side if config.name.startswith(FIXED_SIZE) else 32, scale, resize)
+
+
+def timm_model(name: str, side: int, classes: int, pretrained: bool) -> nn.Module:
+    import timm
+
+    own = timm.get_pretrained_cfg(name)
+    if pretrained and not own.has_weights:
+        raise InputError(f"timm has no weights for {name}. Set model.pretrained=false.")
+    options = {"img_size": side} if own.fixed_input_size and side != own.input_size[1] else {}
+    try:
+        model: nn.Module = timm.create_model(name, pretrained, num_classes=classes, **options)
+    except OSError as error:
+        raise InputError(
+            f"Cannot download the weights of timm/{name}: {error}\nOn a machine with a network, "
+            f"run timm.create_model({name!r}, pretrained=True), and copy ~/.cache/huggingface here."
+        ) from None
     return model
 
 
-def load_pretrained(model: nn.Module, config: Torchvision) -> None:
-    """All that fits, which leaves the new classes' layer as it was initialised."""
+def torchvision_model(name: str, side: int, classes: int, pretrained: bool) -> nn.Module:
+    options: dict[str, Any] = {}
+    if name in ("googlenet", "inception_v3"):  # their side outputs need a loss of their own
+        options = {"aux_logits": False, "init_weights": True}
+    if name.startswith("vit_"):
+        options = {"image_size": side}
+    model: nn.Module = torchvision.models.get_model(name, num_classes=classes, **options)
+    if pretrained:
+        _load_what_fits(model, _torchvision_weights(name))
+    return model
+
+
+def _load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
+    """This leaves the new classes' layer as it was initialised."""
     own = model.state_dict()
-    weights = _pretrained_weights(config)
     # DenseNet's files have older names: "norm.1" for "norm1".
     for old in [key for key in weights if ".denselayer" in key]:
         weights[old.replace(".1.", "1.").replace(".2.", "2.")] = weights.pop(old)
@@ -48,19 +95,12 @@ def load_pretrained(model: nn.Module, config: Torchvision) -> None:
     model.load_state_dict(own)
 
 
-def _pretrained_weights(config: Torchvision) -> dict[str, Any]:
-    weights = torchvision.models.get_model_weights(config.name).DEFAULT
+def _torchvision_weights(name: str) -> dict[str, Any]:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
     try:
         return dict(weights.get_state_dict(check_hash=True, map_location="cpu"))
     except OSError as error:
         raise InputError(
-            f"Cannot download the weights of {config.name}: {error}\n"
+            f"Cannot download the weights of {name}: {error}\n"
             f"Fetch {weights.url} elsewhere and put it in {torch.hub.get_dir()}/checkpoints/."
         ) from None
-
-
-def usual_side(config: Torchvision, image_side: int) -> int:
-    """The side that the model was designed for, unless it is untrained and can take less."""
-    designed = torchvision.models.get_model_weights(config.name).DEFAULT.transforms().crop_size[0]
-    flexible = not config.pretrained and not config.name.startswith(FIXED_SIZE)
-    return int(min(max(image_side, 32), designed) if flexible else designed)

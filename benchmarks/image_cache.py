@@ -1,0 +1,92 @@
+"""The image task beside the release c13cf92: an epoch on JPEG files, and a start on 100,000 files.
+
+An epoch is timed with its validation and its checkpoints, as the time between two epochs' lines in
+the log. Each figure is a run's median over the epochs after the first.
+"""
+
+import contextlib
+import io
+import itertools
+import statistics
+import subprocess
+import sys
+import tarfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from comparison import in_turn, show
+from scratch import harness, in_project, parse_arguments, timed
+
+PROJECTS = {"today": Path(), "c13cf92": Path("c13cf92/project")}
+LOAD = """
+import time
+from pathlib import Path
+from tasks.image.config import Folder, ImageConfig
+from tasks.image.task import ImageTask
+task = ImageTask(ImageConfig(task="image", data=Folder(path=Path({!r}))))
+for hook in (task.prepare, task.load_data):
+    started = time.perf_counter()
+    hook()
+    print(time.perf_counter() - started)
+"""
+
+
+def write_photos(root: Path, count: int, size: tuple[int, int]) -> Path:
+    """Write JPEG files in four classes. Past the first 800 they repeat."""
+    rng, photos = np.random.default_rng(0), []
+    for _ in range(min(count, 800)):
+        coarse = Image.fromarray(rng.integers(0, 255, (48, 64, 3), dtype=np.uint8))
+        coarse.resize(size, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=90)
+        photos.append(file.getvalue())
+    for index in range(count):
+        (folder := root / str(index % 4)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{index}.jpg").write_bytes(photos[index % 800])
+    return root.absolute()
+
+
+def epoch() -> None:
+    photos = write_photos(Path("photos"), 800, (500, 375))
+
+    def train(side: str, repeat: int) -> float:
+        command = [sys.executable, "train.py", "-c", "configs/image.yaml", "train.epochs=6"]
+        command += ["data.name=folder", f"data.path={photos}", "--run-dir", f"run-{repeat}"]
+        with subprocess.Popen(
+            command, cwd=PROJECTS[side], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        ) as process:
+            ends = [time.perf_counter() for line in process.stderr or () if b"val/loss" in line]
+        assert process.returncode == 0 and len(ends) == 7  # the last line has the final metrics
+        return statistics.median(b - a for a, b in itertools.pairwise(ends[:6]))
+
+    seconds = in_turn({side: partial(train, side) for side in PROJECTS})
+    show("Seconds for an epoch on 800 files of 500x375", seconds, targets={"c13cf92": 2.5})
+    for repeat in range(3):
+        ours, theirs = (harness.weights(each / f"run-{repeat}") for each in PROJECTS.values())
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    print("  The weights are identical.")
+
+
+def start() -> None:
+    code = LOAD.format(str(write_photos(Path("many"), 100_000, (64, 48))))
+
+    def load(side: str, repeat: int) -> list[float]:
+        with contextlib.chdir(PROJECTS[side]):
+            timed("-c", code)
+            return [float(line) for line in Path("stdout.txt").read_text().split()]
+
+    print(f"Checking and caching 100,000 files of 64x48, once: {load('today', 0)[0]:.3g} s")
+    found = in_turn({side: partial(load, side) for side in PROJECTS})
+    show("Seconds at a later start", {side: list(map(sum, found[side])) for side in found})
+    show("Seconds in a trial", {side: [each[1] for each in found[side]] for side in found})
+
+
+parts = parse_arguments(__doc__, epoch, start).parts
+with in_project():
+    with tarfile.open(harness.ROOT / "tests/releases/c13cf92.tar.xz") as archive:
+        archive.extractall("c13cf92", filter="data")
+    for part in parts:
+        part()

@@ -1,0 +1,67 @@
+"""A folder's images as data sets, at the size and in the range that the model takes."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from tasks.image.config import Folder
+from tasks.image.files import opened, read_image
+from tasks.image.folder import Labelled, Listing
+
+
+@dataclass(eq=False)
+class ImageFiles(Dataset[tuple[Tensor, int]]):
+    """Reads an image from the cache if that holds it, and else from its file, with one result."""
+
+    root: Path
+    files: Labelled
+    cached: Any  # uint8 [images, side, side, 3]
+    rows: dict[str, int]  # of each file there
+    side: int
+    reading: dict[str, Any]  # further arguments of read_image
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        name, label = self.files[index]
+        if (row := self.rows[name]) < len(self.cached):
+            return torch.from_numpy(self.cached[row].copy()).permute(2, 0, 1), label
+        return read_image(self.root / name, self.side, 3, **self.reading), label
+
+
+def usual_side(data: Folder, listing: Listing) -> int:
+    """Return the median shorter side of a few images, which is the same for every fold."""
+    files, sides = listing.splits["train"], []
+    files = sorted(files + listing.splits["val"]) if data.folds else files
+    for name, _ in files[:: len(files) // 32 + 1]:
+        with opened(data.path / name) as image:
+            sides.append(min(image.size))
+    return statistics.median_low(sides)
+
+
+def choose_bits(data: Folder, levels: dict[str, int], notes: list[str]) -> int:
+    """Return the bits that 16-bit grey is scaled from, and note if that loses much of it."""
+    if count := levels["dark colour"]:
+        notes.append(
+            f"{count:,} colour images have 16 bits and use 12 at most. Only the upper 8 are read, "
+            "so they are nearly black. Save them with 8 bits, or as grey."
+        )
+    if "brightest" not in levels:
+        return 16
+    needed = max(8, levels["brightest"].bit_length())
+    bits = needed if data.bits == "auto" else data.bits
+    usual = max(8, levels["usual"].bit_length())
+    if usual <= bits - 4:
+        notes.append(
+            f"Most 16-bit images use little of the range, up to {levels['usual']} of "
+            f"{2**bits - 1}, so they are read as nearly black. Set data.bits={usual}."
+        )
+    if needed > bits:
+        notes.append(f"Pixels go up to {levels['brightest']}, and data.bits={bits} clips them.")
+    return bits
