@@ -8,14 +8,14 @@ from pathlib import Path
 # cookiecutter has checked this answer against the list of choices, so it is safe between quotes.
 CHOICE = "{{ cookiecutter.tasks }}"
 OPTIONAL_TASKS = ["image", "graph", "reversi", "tabular"]
-SHARED = {"_files": {"graph", "tabular"}}  # packages in tasks/, and the tasks that need each
+SHARED = {"_files": {"graph", "image", "tabular"}}  # packages in tasks/, and who needs each
 PAGES = {"_files": "csv"}
 
 
 def files_of(task: str) -> list[Path]:
     page = PAGES.get(task, task)
     patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{page}.md"]
-    patterns += ["tasks/_files/dates.py"] if task == "tabular" else []
+    patterns += ["tasks/_files/dates.py", "tasks/_files/folder.py"] if task == "tabular" else []
     return [path for pattern in patterns for path in sorted(Path().glob(pattern), reverse=True)]
 
 

@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     sep: str
     line: int  # of the header, or of the first row if there is none
     header: list[str] | None
+    height: int  # the header's rows
     skipped: int  # the rows above that line, without the blank ones
     doubtful: bool  # the header looks like a row of data
     rows: Iterator[Row]
@@ -48,26 +49,27 @@ def find_layout(
     else:
         at = _header_with(sample, expected) if _has(sample, expected) else _header(sample)
     at, joined = _three_rows(sample, at, format) or (at, [])
-    line, below = sample[at][0], sample[at + (3 if joined else 1) :]
+    height = 3 if joined else 1
+    line, below = sample[at][0], sample[at + height :]
     rows = _rows(path, itertools.chain(start[line - 1 :], text), sep, first_line=line)
 
     if format.header is False or is_data([cell.strip() for cell in sample[at][1]]):
         _refuse_skipped_data(path, sample[:at], sample[at], sep, is_data)
-        return Layout(sep, line, None, at, False, rows)
-    (_, names), *_ = itertools.islice(rows, 3 if joined else 1)
+        return Layout(sep, line, None, 0, at, False, rows)
+    (_, names), *_ = itertools.islice(rows, height)
     names = joined or names
     # Unquoted decimal commas make every row too wide as well.
     if below and (sep != "," or start[below[0][0] - 1][0] == '"') and _has_row_names(names, below):
         names = ["", *names]
     doubtful = not format.header and _is_like_data(names, below)
-    is_position = expected in map(str, range(len(names) + 1))
+    is_position = expected in [str(number) for number in range(len(names) + 1)]
     is_amid_rows = at > 0 and _has(sample, expected) and _words(sample[at - 1][1]) <= _words(names)
     if doubtful and (is_position or is_amid_rows and len(sample[at - 1][1]) == len(names)):
         raise InputError(
             f"{path} seems to have no header: row {line} looks like data. Set data.header=false, "
             "and the columns are named 1, 2, ... If that row is the header, set data.header=true."
         )
-    return Layout(sep, line, names, at, doubtful, rows)
+    return Layout(sep, line, names, height, at, doubtful, rows)
 
 
 def _rows(
@@ -95,16 +97,18 @@ def _separator(
     """data.sep holds for each file that it splits, since a graph's two files may differ."""
     given = {"tab": "\t", r"\t": "\t", "space": " "}.get(format.sep or "", format.sep or "")
     samples = {sep: list(_rows(path, iter(start), sep, strict=False)) for sep in given + SEPARATORS}
-    if given and (_width(samples[given]) > 1 or _has(samples[given], expected)):
+    named = [sep for sep in samples if _has(samples[sep], expected)]
+    if given in named or given and _width(samples[given]) > 1 and not set(named) - {" "}:
         return given, samples[given]
     spaced = samples.pop(" ")
     sep = max(samples, key=lambda sep: _likelihood(samples[sep], expected))
-    if _width(samples[sep]) < 2 or not _has(samples[sep], expected) and _has(spaced, expected):
-        # Names and dates hold spaces too, so these separate only if something else says so.
+    # Names and dates hold spaces too, so these separate only if something else says so.
+    if sep not in named and _width(spaced) > 1:
         is_even = len({len(cells) for _, cells in spaced}) == 1
-        is_named = _has(spaced, expected) or is_even and _words(spaced[-1][1]) < _width(spaced)
-        if _width(spaced) > 1 and (is_named or format.header is False or is_data(spaced[-1][1])):
-            return (sep, samples[sep]) if _has(samples[sep], expected) else (" ", spaced)
+        has_numbers = is_even and _words(spaced[-1][1]) < _width(spaced)
+        is_table = has_numbers or format.header is False or is_data(spaced[-1][1])
+        if " " in named or is_table and _width(samples[sep]) < 2:
+            return " ", spaced
     return sep, samples[sep]
 
 

@@ -56,5 +56,5 @@ def _first_sheet(path: Path, raw: bytes) -> str:
     with pd.ExcelFile(io.BytesIO(raw)) as book:
         if book.sheet_names[1:]:
             log.warning(f"{path}: only the first sheet, {book.sheet_names[0]}, is read.")
-        cells = book.parse(0, header=None, dtype=object, keep_default_na=False)
+        cells = pd.read_excel(book, header=None, dtype=object, keep_default_na=False)
     return str(cells.to_csv(header=False, index=False))

@@ -39,13 +39,15 @@ class Table:
         expected: str | None = None,
         is_data: IsData = lambda cells: False,
         index: str = "",
+        quiet: bool = False,
     ) -> None:
         """`expected` names one of the columns, which helps to find the header.
 
         `is_data` tells from the first row that there is no header. `index` names a first column
-        that has no name, as pandas and R write it; otherwise that is left out.
+        that has no name, as pandas and R write it; otherwise that is left out. With `quiet`,
+        the caller logs the `summary` and the `notes`.
         """
-        self.path = path
+        self.path, self._quiet = path, quiet
         self.usual_mark: str | None = None
         """The decimal mark to take where the file does not show one."""
         self.not_numbers: set[str] = set()
@@ -53,17 +55,22 @@ class Table:
         self.notes: list[str] = []
         """The warnings so far, for a task that repeats them when it reads from its cache."""
         text, self.format = open_table(path, format)
-        self.sep, self.header_line, names, skipped, self._doubtful, rows = find_layout(
-            path, text, self.format, expected, is_data
-        )
-        self.has_header = names is not None
-        if names is None:
+        layout = find_layout(path, text, self.format, expected, is_data)
+        self.sep, self.header_line, self._doubtful = layout.sep, layout.line, layout.doubtful
+        self.has_header, rows = layout.header is not None, layout.rows
+        if (header := layout.header) is None:
             first = next(rows)
-            rows, names = itertools.chain([first], rows), [str(n + 1) for n in range(len(first[1]))]
-        header = names
-        found = "is the header" if self.has_header else "is the first of the data, with no header"
-        self.summary = f"{path}: row {self.header_line} {found}; {skipped} row(s) above it skipped."
-        (self.warn if skipped else log.info)(self.summary)
+            rows = itertools.chain([first], rows)
+            header = [str(n + 1) for n in range(len(first[1]))]
+        found = {0: "is data, not a header", 1: "is the header", 3: "begins a header of 3 rows"}
+        self.summary = (
+            f"{path}: row {layout.line} {found[layout.height]}; "
+            f"{layout.skipped} row(s) above it were skipped."
+        )
+        if layout.skipped:
+            self.warn(self.summary)
+        elif not quiet:
+            log.info(self.summary)
         if self._doubtful:
             self.warn(f"{path}: the header looks like data. Set data.header to false or true.")
         self.has_index = not header[0].strip() and plain(index) not in ("", *map(plain, header))
@@ -86,6 +93,10 @@ class Table:
         self._joined = {name: "".join(parts[at]) for at, name in named.items()}
         if any(joined.count("\0") != len(self) for joined in self._joined.values()):
             raise InputError(f"{path} holds NUL characters, so it is damaged or not text.")
+        self.files = np.full(len(self), path, object)
+        """For each row, its file."""
+        self.unnamed = [] if 0 in named else "".join(parts[0][:1]).split("\0")[1:20]
+        """The first cells of a first column that was left out."""
         for at, part in enumerate(parts):
             if at not in named and any(text.strip("\0") for text in part):
                 self.warn(f"{path}: column {at + 1} has no name, so it is left out.")
@@ -94,7 +105,7 @@ class Table:
     def warn(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
-            log.warning(note)
+            log.log(logging.DEBUG if self._quiet else logging.WARNING, note)
 
     def _checked(self, rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         width, last = len(header), max(i for i, cell in enumerate(header) if cell.strip())
@@ -128,19 +139,39 @@ class Table:
         hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
         raise InputError(f"{self.path} has no column {name} ({why}). It has {names}.{hint}")
 
+    def add_column(self, name: str, cell: str) -> None:
+        """Put a column first that holds the same in each row."""
+        self.columns.insert(0, name)
+        self.header.insert(0, name)
+        self._joined[name] = f"\0{cell}" * len(self)
+
+    def extend(self, others: list["Table"]) -> None:
+        """Append the rows of tables with the same columns, before any column is read."""
+        tables = [self, *others]
+        self._joined = {name: "".join(t._joined[name] for t in tables) for name in self.columns}
+        self.lines = np.concatenate([table.lines for table in tables])
+        self.files = np.concatenate([table.files for table in tables])
+        notes = [note for table in tables for note in table.notes]
+        self.notes = notes[:5] + [f"There are {len(notes) - 5:,} more such warnings."] * (
+            len(notes) > 5
+        )
+        self.sep = self.sep if all(table.sep == self.sep for table in others) else ""
+
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Drop the other rows."""
         if not rows.all():
-            self.lines, self._numbers = self.lines[rows], {}
+            self.lines, self.files, self._numbers = self.lines[rows], self.files[rows], {}
             for name, joined in self._joined.items():
                 self._joined[name] = "\0".join(
                     itertools.compress(joined.split("\0"), [True, *rows])
                 )
 
+    def place(self, row: int) -> str:
+        return f"{self.files[row]}, row {self.lines[row]}"
+
     def error(self, row: int, column: str, problem: str) -> InputError:
         cell = self._joined[column].split("\0")[row + 1]
-        place = f"{self.path}, row {self.lines[row]}, column {column}"
-        return InputError(f"{place}: {cell[:80]!r} {problem}.")
+        return InputError(f"{self.place(row)}, column {column}: {cell[:80]!r} {problem}.")
 
     def text(self, column: str, known: Iterable[str] = ()) -> list[str]:
         """Return the cells as written, so NA and 007 are themselves. A missing cell is empty.

@@ -19,6 +19,9 @@ lgb.register_logger(logging.getLogger(__name__))
 
 REPORT_EVERY_ROUNDS = 10
 
+# These need a target that is positive, or divide by it, so they cannot learn a change.
+_OF_LEVELS = {"poisson", "gamma", "tweedie", "mape", "cross_entropy"}
+
 Params = dict[str, Any]
 
 
@@ -29,7 +32,20 @@ class Outcome(NamedTuple):
     predicted: NDArray[Any]
 
 
-def binned(rows: Rows, numbers: NDArray[np.intp], params: Params) -> lgb.Dataset:
+def learns_change(rows: Rows, params: Params) -> bool:
+    """Trees cannot follow a trend, so a forecast learns the change from the last known value."""
+    is_level = rows.schema["classes"] or params["objective"] in _OF_LEVELS
+    return rows.last is not None and not is_level
+
+
+def offset(rows: Rows, params: Params) -> NDArray[np.float64]:
+    """Return what is added to the trees' output for each row."""
+    return np.asarray(rows.last) if learns_change(rows, params) else np.zeros(len(rows.y))
+
+
+def binned(
+    rows: Rows, numbers: NDArray[np.intp], params: Params, like: lgb.Dataset | None = None
+) -> lgb.Dataset:
     features = rows.schema["features"]
     # LightGBM refuses some characters in names, and equal names.
     names = [re.sub(r"\W", "_", name) for name in feature_names(rows.schema)]
@@ -37,7 +53,8 @@ def binned(rows: Rows, numbers: NDArray[np.intp], params: Params) -> lgb.Dataset
     is_prefix = numbers[-1] == len(numbers) - 1  # which needs no copy
     return lgb.Dataset(
         rows.x[: len(numbers)] if is_prefix else rows.x[numbers],
-        rows.y[numbers],
+        (rows.y - offset(rows, params))[numbers],
+        reference=like,
         feature_name=names,
         categorical_feature=[at for at, feature in enumerate(features) if "categories" in feature],
         params=params,
@@ -56,12 +73,13 @@ def cross_validate(
 
     The test rows are not even binned.
     """
-    whole, boosters = binned(rows, splits.train, params).construct(), []
-    for train, val in splits.folds:
-        boosters.append(lgb.Booster(params, whole.subset(train.tolist())))
-        boosters[-1].add_valid(whole.subset(val.tolist()), "val")
+    boosters = []
+    for train, val in fold_sets(rows, splits, params):
+        boosters.append(lgb.Booster(params, train))
+        boosters[-1].add_valid(val, "val")
     sizes = [len(val) for _, val in splits.folds]
-    truth = rows.y[splits.train[np.concatenate([val for _, val in splits.folds])]]
+    scored = np.concatenate([val for _, val in splits.parts()])
+    truth, start = rows.y[scored], offset(rows, params)[scored]
     best = None
     for number in range(1, rounds + 1):
         for booster in boosters:
@@ -70,7 +88,8 @@ def cross_validate(
         if patience or is_reported or number == rounds:
             losses, predictions = zip(*map(_validate, boosters), strict=True)
             loss = float(np.average(losses, weights=sizes))
-            now = Outcome(number, loss, truth, np.concatenate(predictions))
+            predicted = np.concatenate(predictions)
+            now = Outcome(number, loss, truth, (predicted.T + start).T)
             if is_reported:
                 report(now)
             if not (best and patience) or loss < best.loss:
@@ -79,6 +98,17 @@ def cross_validate(
                 break
     assert best
     return best
+
+
+def fold_sets(rows: Rows, splits: Splits, params: Params) -> Iterator[tuple[lgb.Dataset, ...]]:
+    """Binning once is faster, but would let later rows shape a forecast's earlier folds."""
+    if rows.last is None:
+        whole = binned(rows, splits.train, params).construct()
+        for train, val in splits.folds:
+            yield whole.subset(train.tolist()), whole.subset(val.tolist())
+    else:
+        for train, val in splits.parts():
+            yield (learnt := binned(rows, train, params)), binned(rows, val, params, learnt)
 
 
 def _validate(booster: lgb.Booster) -> tuple[float, NDArray[Any]]:

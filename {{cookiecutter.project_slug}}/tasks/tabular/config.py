@@ -24,6 +24,8 @@ class Data(Section):
     """With data.time, the newest rows. With 0, the final model learns from every row."""
     split_seed: NonNegativeInt = 0
     """Apart from seed, so that runs of different seeds are scored on the same rows."""
+    refit: bool = False
+    """After the test, train the final model again on all rows."""
 
 
 class Bundled(Data):
@@ -33,11 +35,17 @@ class Bundled(Data):
 class Csv(Data, CsvFormat):
     name: Literal["csv"] = "csv"
     path: Path
-    """The file."""
+    """The file, or a folder with a file for each group."""
     target: str
     """The column to predict."""
     time: str | None = None
     """A column of dates, or of numbers that rise with time. Folds then move forward in time."""
+    horizon: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Forecast the target so many rows ahead in each group; null predicts each row's own."""
+    lags: tuple[Annotated[int, Field(ge=1, le=1_000_000)], ...] = ()
+    """Add as features the target so many rows earlier, such as [1, 2, 7]."""
+    windows: tuple[Annotated[int, Field(ge=2, le=1_000_000)], ...] = ()
+    """Add as features the target's mean and deviation over so many rows, such as [7, 28]."""
     gap: NonNegativeInt = 0
     """Timestamps left out between the rows that a model learns from and those it is scored on."""
     group: str | None = None
@@ -47,10 +55,14 @@ class Csv(Data, CsvFormat):
     drop: tuple[str, ...] = ()
     """Columns that are no features."""
 
+    @property
+    def is_forecast(self) -> bool:
+        return bool(self.horizon or self.lags or self.windows)
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if self.only is not None and not self.group:
-            raise ValueError("data.only names a group, so set data.group to their column")
+        if not self.time and self.is_forecast:
+            raise ValueError("data.horizon, data.lags and data.windows need data.time")
         if not self.time and (self.gap or self.date_format):
             raise ValueError("data.gap and data.date_format need data.time")
         return self

@@ -19,21 +19,42 @@ class Splits(NamedTuple):
     test: Numbers
     folds: list[tuple[Numbers, Numbers]]  # to learn from and to validate on: positions in `train`
 
+    def parts(self) -> list[tuple[Numbers, Numbers]]:
+        """Return the folds as numbers of rows."""
+        return [(self.train[learnt], self.train[val]) for learnt, val in self.folds]
+
 
 def split(rows: Rows, data: Data) -> Splits:
     if rows.times is None:
         splits = _at_random(rows.y if rows.schema["classes"] else np.zeros(len(rows.y)), data)
     else:
         splits = _forward_in_time(rows.times, data, getattr(data, "gap", 0))
+        if rows.due is not None and len(rows.y):
+            splits = _without_overlap(splits, rows.times, rows.due)
     too_few = any(len(train) < MIN_TRAINING_ROWS or not len(val) for train, val in splits.folds)
     if too_few or (data.test_fraction and not len(splits.test)):
         spread = "" if rows.times is None else f" at {len(np.unique(rows.times)):,} times"
         raise InputError(
             f"{len(rows.y):,} rows{spread} are too few for {data.folds} folds"
             f"{' and a test set' if data.test_fraction else ''}. See data.folds"
-            f"{' and data.gap' if getattr(data, 'gap', 0) else ''}."
+            f"{' and data.gap' if getattr(data, 'gap', 0) else ''}"
+            f"{' and data.horizon' if getattr(data, 'horizon', 0) else ''}."
         )
     return splits
+
+
+def _without_overlap(splits: Splits, times: NDArray[np.int64], due: NDArray[np.float64]) -> Splits:
+    """Leave out the rows before a cut whose targets lie at it or past it."""
+
+    def before(learnt: Numbers, scored: Numbers) -> Numbers:
+        return learnt[due[learnt] < times[scored[0]]] if len(scored) else learnt
+
+    train = before(splits.train, splits.test)
+    folds = [
+        (np.flatnonzero(np.isin(train, before(learnt, val))), np.flatnonzero(np.isin(train, val)))
+        for learnt, val in splits.folds
+    ]
+    return Splits(train, splits.test, folds)
 
 
 def _forward_in_time(times: NDArray[np.int64], data: Data, gap: int) -> Splits:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,42 +12,63 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.cache import cached, digest
+from tasks._files.folder import files_of
 from tasks._files.layout import plain
-from tasks._files.table import CODE, Table
-from tasks.tabular import columns
+from tasks._files.table import CODE, appearance
 from tasks.tabular.config import Bundled, Csv
+from tasks.tabular.convert import Arrays, convert
+from tasks.tabular.timeline import spelt
 
 log = logging.getLogger(__name__)
 
-_SPLITTING = {"folds", "test_fraction", "split_seed", "gap", "only"}
+_SPLITTING = {"folds", "test_fraction", "split_seed", "gap", "only", "refit"}
+_CODE = [
+    Path(__file__).with_name(f"{name}.py") for name in ("rows", "convert", "columns", "history")
+]
 
 
 @dataclass
 class Rows:
-    """In the order of their times, if they have any."""
+    """Holds the rows in the order of their times, if they have any."""
 
     x: NDArray[np.float64]
     y: NDArray[np.float64]
-    times: NDArray[np.int64] | None  # ranks: equal times have equal ones
+    lines: NDArray[np.int64]  # in their file
+    groups: NDArray[np.int64]  # positions in schema["groups"]
     schema: dict[str, Any]  # all that it takes to encode another file the same way
     digest: str  # of the whole file's content
+    stamps: NDArray[Any]  # the distinct times, rising
+    times: NDArray[np.int64] | None = None  # positions in `stamps`
+    due: NDArray[np.float64] | None = None  # likewise, the time of a forecast's target
+    last: NDArray[np.float64] | None = None  # a forecast's last known value of the target
+
+    def dates(self, positions: NDArray[Any]) -> list[str]:
+        return spelt(self.stamps[positions.astype(int)])
 
 
 def load_rows(data: Bundled | Csv) -> Rows:
     found = _converted(data)
-    for note in found["schema"].get("notes", []):
+    schema = found["schema"]
+    for note in schema.get("notes", []):
         _warn_once(note)
     rows: Any = slice(None)
     if isinstance(data, Csv) and data.only is not None:
-        if data.only not in (names := found["schema"]["groups"]):
+        if not schema["group"]:
+            raise InputError("data.only names a group, so set data.group to their column.")
+        if appearance(data.only) not in (names := list(map(appearance, schema["groups"]))):
             raise InputError(
                 f"data.only: {data.path} has no group {data.only}, only {some(names)}."
             )
-        first, end = found["group_starts"][names.index(data.only) :][:2]
+        first, end = found["group_starts"][names.index(appearance(data.only)) :][:2]
         rows = found["by_group"][first:end].numpy()
-    x, y = found["x"].numpy()[rows], found["y"].numpy()[rows]
-    times = found["times"].numpy()[rows] if "times" in found else None
-    return Rows(x, y, times, found["schema"], found["digest"])
+    by_row = found.keys() & {"x", "y", "lines", "groups", "times", "due", "last"}
+    stamps = found["stamps"].numpy() if "stamps" in found else np.empty(0)
+    return Rows(
+        **{name: found[name].numpy()[rows] for name in by_row},
+        schema=schema,
+        digest=found["digest"],
+        stamps=stamps.view("datetime64[us]") if schema.get("is_dated") else stamps,
+    )
 
 
 @functools.cache
@@ -66,17 +86,19 @@ def some(names: list[str], most: int = 10) -> str:
 
 def _converted(data: Bundled | Csv) -> dict[str, Any]:
     def build() -> dict[str, Any]:
-        arrays, schema = _from_csv(data) if isinstance(data, Csv) else _from_sklearn(data)
+        arrays, schema = convert(data) if isinstance(data, Csv) else _from_sklearn(data)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        content = digest(*tensors.values(), schema["features"], schema["groups"])
+        learnt = [
+            tensors[n] for n in ("x", "y", "times", "by_group", "group_starts") if n in arrays
+        ]
+        content = digest(*learnt, schema["features"], schema["groups"])
         return tensors | {"schema": schema, "digest": content}
 
-    files = [data.path] if isinstance(data, Csv) else []
-    code = [*CODE, Path(__file__), Path(columns.__file__)]
-    return cached(files, data.model_dump(exclude=_SPLITTING), code, build)
+    files = files_of(data.path) if isinstance(data, Csv) else []
+    return cached(files, data.model_dump(exclude=_SPLITTING), [*CODE, *_CODE], build)
 
 
-def _from_sklearn(data: Bundled) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+def _from_sklearn(data: Bundled) -> tuple[Arrays, dict[str, Any]]:
     from sklearn import datasets
 
     unscaled = {"scaled": False} if data.name == "diabetes" else {}
@@ -86,55 +108,6 @@ def _from_sklearn(data: Bundled) -> tuple[dict[str, NDArray[Any]], dict[str, Any
         raise InputError(f"data.kind cannot be {data.kind} for {data.name}.")
     features = [{"column": plain(str(name))} for name in bunch.feature_names]
     schema = {"features": features, "classes": classes, "groups": [], "group": None, "time": None}
-    return {"x": bunch.data.astype(np.float64), "y": bunch.target.astype(np.float64)}, schema
-
-
-def _from_csv(data: Csv) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    table = Table(data.path, data, expected=data.target)
-    target = table.find(data.target, "data.target")
-    time = table.find(data.time, "data.time") if data.time else None
-    group = table.find(data.group, "data.group") if data.group else None
-    dropped = {table.find(name, "data.drop") for name in data.drop}
-    for name in data.categorical:
-        table.find(name, "data.categorical")
-    if target in (time, group) or (time and time == group):
-        raise InputError("data.target, data.time and data.group must be different columns.")
-    table.not_numbers = {*dropped, time or "", group or ""}
-    notes = list(_keep_rows_with_target(table, target))
-    if group and "" in (cells := table.text(group)):
-        raise table.error(cells.index(""), group, "is no group, and each row needs one")
-
-    used = [column for column in table.columns if column not in {target, time, *dropped}]
-    features = columns.features_of(table, used, as_text=group)
-    times = columns.read_times(table, time) if time else None
-    if time and times and time not in dropped:
-        features += columns.calendar_features(time, times)
-    if not features:
-        raise InputError(f"{table.path} has no column left to learn from.")
-    y, classes = columns.read_target(table, target, data.kind)
-    arrays: dict[str, NDArray[Any]] = {"x": columns.encode(table, features, times), "y": y}
-    schema = {"features": features, "classes": classes, "groups": [], "group": group, "time": time}
-    schema["notes"] = [*notes, *columns.doubts(features, len(table), has_time=bool(time))]
-    schema["decimal"] = min(table.marks_shown) if len(table.marks_shown) == 1 else None
-    order: Any = slice(None)
-    if times:
-        schema["date_order"] = times.dates and times.dates.order
-        arrays["times"] = np.unique(times.order, return_inverse=True)[1]
-        order = np.argsort(arrays["times"], kind="stable")
-    arrays = {name: array[order] for name, array in arrays.items()}
-    if group:
-        names, codes = np.unique(np.array(table.text(group), object)[order], return_inverse=True)
-        schema["groups"] = names.tolist()
-        arrays["by_group"] = np.argsort(codes, kind="stable")
-        arrays["group_starts"] = np.append(0, np.bincount(codes).cumsum())
-    return arrays, schema
-
-
-def _keep_rows_with_target(table: Table, target: str) -> Iterator[str]:
-    known = columns.has_target(table, target)
-    if not known.any():
-        raise InputError(f"{table.path} has no row with a value of {target}.")
-    if not known.all():
-        first = table.lines[known.argmin()]
-        yield f"{(~known).sum():,} row(s) have no {target} and are left out; row {first} is one."
-    table.keep(known)
+    arrays = {"x": bunch.data.astype(np.float64), "y": bunch.target.astype(np.float64)}
+    lines = np.arange(len(bunch.target))
+    return arrays | {"lines": lines, "groups": np.zeros_like(lines)}, schema
