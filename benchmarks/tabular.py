@@ -86,9 +86,11 @@ def weather() -> None:
     if "REAL_DATA" not in os.environ:
         return print("The weather is left out: REAL_DATA names no folder with weather.csv")
     keys = [f"data.path={os.environ['REAL_DATA']}/weather.csv", "data.target=temp_max"]
+    keys += ["data.horizon=1", "data.lags=[1,2,7]", "data.windows=[7,28]"]
     seconds = timed(*SWEEP, "--sweep-dir", "weather", *DATA, *keys, "data.group=location")
     for row in harness.results(Path("weather"), "best.csv"):
-        print(f"{row['group']}: test RMSE {float(row['test/rmse']):.2f}")
+        ours, naive = (float(row[f"test/{name}"]) for name in ("rmse", "baseline_rmse"))
+        print(f"{row['group']}: tomorrow's test RMSE {ours:.2f}, today's value's {naive:.2f}")
     print(f"both cities in {seconds:.0f} s")
 
 
