@@ -119,6 +119,13 @@ def test_numbers_may_be_the_names_of_columns(header, name):
     assert read(f"{header}\n5,6,7\n8,9,10\n", name).numbers(name).tolist() == [7, 10]
 
 
+@pytest.mark.parametrize(
+    "header, name", [("Title,,,\nname,2019,2020,2021", "2021"), ("name,1,2,3", "3")]
+)
+def test_years_and_months_may_head_a_table_of_names(header, name):
+    assert read(f"{header}\na,5,6,7\nb,8,9,10\n", name).numbers(name).tolist() == [7, 10]
+
+
 def test_a_missing_name_points_to_the_key_if_the_header_looks_like_data():
     with pytest.raises(InputError, match=r"no column label.*data\.header=false"):
         read("0\ta\n1\tb\n2\ta\n", "label").find("label", "data.target")
@@ -205,6 +212,12 @@ def test_values_that_look_the_same_are_one(caplog):
     table = column("Cafe\u0301 Nord", "Café Nord", "Café\xa0Nord", "Café Nord", "Ｂ", "B\u200b")
     assert table.text("a") == ["Café Nord"] * 4 + ["Ｂ"] * 2 and "look the same" in caplog.text
     assert column("A B").text("a", known=["A\xa0B"]) == ["A\xa0B"]
+
+
+def test_values_that_differ_only_in_case_are_warned_of():
+    Path("t.csv").write_text("sky,y\nrain,yes\nRain,no\nsun,no.\n")
+    sky, y = rows_of("t.csv", "data.target=y").schema["notes"]
+    assert "'Rain' and 'rain'" in sky and "'no' and 'no.'" in y
 
 
 # Folders

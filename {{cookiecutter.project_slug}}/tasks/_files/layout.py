@@ -63,8 +63,8 @@ def find_layout(
         names = ["", *names]
     doubtful = not format.header and _is_like_data(names, below)
     is_position = expected in [str(number) for number in range(len(names) + 1)]
-    is_amid_rows = at > 0 and _has(sample, expected) and _words(sample[at - 1][1]) <= _words(names)
-    if doubtful and (is_position or is_amid_rows and len(sample[at - 1][1]) == len(names)):
+    is_amid_rows = at > 0 and _filled(sample[at - 1][1]) >= _filled(names)
+    if doubtful and (is_position or is_amid_rows):
         raise InputError(
             f"{path} seems to have no header: row {line} looks like data. Set data.header=false, "
             "and the columns are named 1, 2, ... If that row is the header, set data.header=true."
@@ -187,7 +187,9 @@ def _has_row_names(header: list[str], below: list[Row]) -> bool:
 def _is_like_data(header: list[str], below: list[Row]) -> bool:
     """A header has a word above a column of numbers, or counts its columns as pandas does."""
     names = [cell.strip() for cell in header if cell.strip()]
-    if any(names == [str(first + n) for n in range(len(names))] for first in (0, 1)):
+    counted = [name for name in names if name.isdecimal()]
+    is_count = any(counted == [str(first + n) for n in range(len(counted))] for first in (0, 1))
+    if is_count and (counted == names or len(counted) > 2):
         return False
     columns = zip(header, *(cells for _, cells in below if len(cells) >= len(header)), strict=False)
     above = [name for name, *cells in columns if 2 * _words(cells) < _filled(cells)]
