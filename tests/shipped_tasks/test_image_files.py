@@ -80,6 +80,7 @@ def test_split_folders_are_known_by_their_usual_names(train, test):
         ["negative_test", "positive_test"],
         ["freight_train", "passenger_train"],
         ["invalid", "valid"],
+        ["dev1", "dev2"],
     ],
 )
 def test_classes_may_have_a_splits_word_in_their_name(names):
@@ -93,9 +94,18 @@ def test_split_folders_without_classes_point_to_a_labels_file():
         listing()
 
 
-def test_classes_that_hold_the_same_folders_get_a_warning():
-    write("学習/cat", "学習/dog", "評価/cat", "評価/dog")
-    assert "If they are splits" in listing().notes[0]
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "学習/cat 学習/dog 評価/cat 評価/dog",
+        "seg_train/cat seg_train/dog seg_pred",
+        "train_images eval_images",
+        "data/train/cat data/test/cat samples",
+    ],
+)
+def test_classes_that_may_be_splits_get_a_warning(folders):
+    write(*folders.split())
+    assert "may be splits" in listing().notes[0]
 
 
 @pytest.mark.parametrize("test", ["test", "test/images", "test1", "test_set/unknown"])

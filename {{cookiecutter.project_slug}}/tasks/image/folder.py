@@ -96,6 +96,11 @@ def _split_roots(root: Path, notes: list[str]) -> dict[str, Path]:
             "folder for each class: train/class/file. If a CSV file has the classes, set "
             "data.labels."
         )
+    if _may_be_splits(folders):
+        notes.append(
+            f"The folders in {root} are taken for the classes, but may be splits. If they are, "
+            "arrange them as train/class/file, with val and test beside train."
+        )
     return {"train": root}
 
 
@@ -103,11 +108,12 @@ def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
     """Find train, training_set and seg_train, but leave train_station and test_tube alone."""
     parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
     exact = {f: SPLIT_NAMES[f.name.lower()] for f in folders if f.name.lower() in SPLIT_NAMES}
-    named, kinds = dict(exact), set(parsed.values())
+    named, kinds = dict(exact), Counter(parsed.values())
     for folder, (split, rest) in parsed.items():
         akin = {other for other, its in kinds if its == rest or len(parsed) == len(folders)}
         is_one_of_several = "train" in akin and len(akin) > 1
-        if split not in exact.values() and (is_one_of_several or not rest):
+        is_plain = not rest and kinds[split, rest] == 1  # dev1 and dev2 are classes
+        if split not in exact.values() and (is_one_of_several or is_plain):
             named[folder] = split
     return named
 
@@ -146,14 +152,15 @@ def _by_class(top: Path, roots: dict[str, Path], notes: list[str]) -> dict[str, 
             f"{len(left_out):,} files are left out, as they are no images or lie in no class "
             f"folder. One is {left_out[0]}."
         )
-    if roots["train"] == top:
-        inner = Counter(each.name for folder in _folders(top) for each in _folders(folder))
-        if odd := [name for name, n in inner.items() if n > 1 or name.lower() in SPLIT_NAMES]:
-            notes.append(
-                f"The folders in {top} are taken for the classes, though they hold folders such as "
-                f"{odd[0]}. If they are splits, name them train, val and test."
-            )
     return found
+
+
+def _may_be_splits(folders: list[Path]) -> bool:
+    """Tell whether would-be classes hold the same folders, or hold splits, or are named as one."""
+    inner = Counter(each.name.lower() for folder in folders for each in _folders(folder))
+    parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
+    named = [f for f, (_, rest) in parsed.items() if _folders(f) or not rest and f.name != "train"]
+    return bool(named) or any(count > 1 or name in SPLIT_NAMES for name, count in inner.items())
 
 
 def _folders(root: Path) -> list[Path]:
