@@ -4,7 +4,9 @@ import difflib
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +15,20 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.layout import Row, plain, read_rows
-from tasks._files.numbers import Numbers
+from tasks._files.layout import IsData, Row, find_layout, plain
+from tasks._files.numbers import MISSING, Numbers
+from tasks._files.opening import open_table
 
 log = logging.getLogger(__name__)
 
 CODE = sorted(Path(__file__).parent.glob("*.py"))  # for caches of what was read
 CHUNK_ROWS = 2_000
+NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+
+
+def appearance(text: str) -> str:
+    """Return the same for texts that differ only in Unicode form or in the kind of space."""
+    return re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFKC", text)).strip()
 
 
 class Table:
@@ -28,24 +37,44 @@ class Table:
         path: Path,
         format: CsvFormat,
         expected: str | None = None,
-        is_data: Callable[[list[str]], bool] = lambda cells: False,
+        is_data: IsData = lambda cells: False,
         index: str = "",
+        quiet: bool = False,
     ) -> None:
         """`expected` names one of the columns, which helps to find the header.
 
         `is_data` tells from the first row that there is no header. `index` names a first column
-        that has no name, as pandas and R write it; otherwise that is left out.
+        that has no name, as pandas and R write it; otherwise that is left out. With `quiet`,
+        the caller logs the `summary` and the `notes`.
         """
-        self.path, self.format = path, format
+        self.path, self._quiet = path, quiet
         self.usual_mark: str | None = None
         """The decimal mark to take where the file does not show one."""
         self.not_numbers: set[str] = set()
         """Columns whose points and commas say nothing about that mark."""
-        self.sep, rows = read_rows(path, format, expected)
-        self.header_line, header = first = next(rows)
-        if is_data([cell.strip() for cell in header]):
-            rows, header = itertools.chain([first], rows), [f"#{n + 1}" for n in range(len(header))]
-        self.header = [header[0].strip() or index, *(cell.strip() for cell in header[1:])]
+        self.notes: list[str] = []
+        """The warnings so far, for a task that repeats them when it reads from its cache."""
+        text, self.format = open_table(path, format)
+        layout = find_layout(path, text, self.format, expected, is_data)
+        self.sep, self.header_line, self._doubtful = layout.sep, layout.line, layout.doubtful
+        self.has_header, rows = layout.header is not None, layout.rows
+        if (header := layout.header) is None:
+            first = next(rows)
+            rows = itertools.chain([first], rows)
+            header = [str(n + 1) for n in range(len(first[1]))]
+        found = {0: "is data, not a header", 1: "is the header", 3: "begins a header of 3 rows"}
+        self.summary = (
+            f"{path}: row {layout.line} {found[layout.height]}; "
+            f"{layout.skipped} row(s) above it were skipped."
+        )
+        if layout.skipped:
+            self.warn(self.summary)
+        elif not quiet:
+            log.info(self.summary)
+        if self._doubtful:
+            self.warn(f"{path}: the header looks like data. Set data.header to false or true.")
+        self.has_index = not header[0].strip() and plain(index) not in ("", *map(plain, header))
+        self.header = [index if self.has_index else header[0].strip(), *map(str.strip, header[1:])]
         named = {at: plain(cell) for at, cell in enumerate(self.header) if plain(cell)}
         self.columns = list(named.values())
         """Their names in lower case, with _ for a space."""
@@ -64,10 +93,19 @@ class Table:
         self._joined = {name: "".join(parts[at]) for at, name in named.items()}
         if any(joined.count("\0") != len(self) for joined in self._joined.values()):
             raise InputError(f"{path} holds NUL characters, so it is damaged or not text.")
+        self.files = np.full(len(self), path, object)
+        """For each row, its file."""
+        self.unnamed = [] if 0 in named else "".join(parts[0][:1]).split("\0")[1:20]
+        """The first cells of a first column that was left out."""
         for at, part in enumerate(parts):
             if at not in named and any(text.strip("\0") for text in part):
-                log.warning(f"{path}: column {at + 1} has no name, so it is left out.")
+                self.warn(f"{path}: column {at + 1} has no name, so it is left out.")
         self._numbers: dict[str, Numbers] = {}
+
+    def warn(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            log.log(logging.DEBUG if self._quiet else logging.WARNING, note)
 
     def _checked(self, rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         width, last = len(header), max(i for i, cell in enumerate(header) if cell.strip())
@@ -76,15 +114,15 @@ class Table:
             if len(cells) != width:
                 if "".join(cells[width:]).strip():
                     raise InputError(
-                        f"{self.path}, row {line}: it has {len(cells)} cells, and the header (row "
-                        f"{self.header_line}) has {width}. A cell that holds {self.sep!r} needs "
+                        f"{self.path}, row {line}: it has {len(cells)} cells, and row "
+                        f"{self.header_line} has {width}. A cell that holds {self.sep!r} needs "
                         "quotes. If that is not the separator, set data.sep."
                     )
                 if len(cells) <= last and not warned:
                     warned = True
-                    log.warning(f"{self.path}, row {line} is short; its last cells count as empty.")
+                    self.warn(f"{self.path}, row {line} is short; its last cells count as empty.")
                 cells = (cells + [""] * width)[:width]
-            if cells != header:  # files that were joined repeat it
+            if cells != header or not self.has_header:  # files that were joined repeat it
                 yield line, cells
 
     def __len__(self) -> int:
@@ -98,25 +136,78 @@ class Table:
         names = ", ".join(filter(None, self.header[:30]))[:600]
         hint = f" Did you mean {close[0]}?" if close else ""
         hint = hint if self.columns[1:] else " If these are several, set data.sep."
+        hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
         raise InputError(f"{self.path} has no column {name} ({why}). It has {names}.{hint}")
+
+    def add_column(self, name: str, cell: str) -> None:
+        """Put a column first that holds the same in each row."""
+        self.columns.insert(0, name)
+        self.header.insert(0, name)
+        self._joined[name] = f"\0{cell}" * len(self)
+
+    def extend(self, others: list["Table"]) -> None:
+        """Append the rows of tables with the same columns, before any column is read."""
+        tables = [self, *others]
+        self._joined = {name: "".join(t._joined[name] for t in tables) for name in self.columns}
+        self.lines = np.concatenate([table.lines for table in tables])
+        self.files = np.concatenate([table.files for table in tables])
+        notes = [note for table in tables for note in table.notes]
+        self.notes = notes[:5] + [f"There are {len(notes) - 5:,} more such warnings."] * (
+            len(notes) > 5
+        )
+        self.sep = self.sep if all(table.sep == self.sep for table in others) else ""
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Drop the other rows."""
         if not rows.all():
-            self.lines, self._numbers = self.lines[rows], {}
+            self.lines, self.files, self._numbers = self.lines[rows], self.files[rows], {}
             for name, joined in self._joined.items():
                 self._joined[name] = "\0".join(
                     itertools.compress(joined.split("\0"), [True, *rows])
                 )
 
+    def place(self, row: int) -> str:
+        return f"{self.files[row]}, row {self.lines[row]}"
+
     def error(self, row: int, column: str, problem: str) -> InputError:
         cell = self._joined[column].split("\0")[row + 1]
-        place = f"{self.path}, row {self.lines[row]}, column {column}"
-        return InputError(f"{place}: {cell[:80]!r} {problem}.")
+        return InputError(f"{self.place(row)}, column {column}: {cell[:80]!r} {problem}.")
 
-    def text(self, column: str) -> list[str]:
-        """As written, so NA and 007 are themselves. A missing cell is empty."""
-        return self._present(column).split("\0")[1:]
+    def text(self, column: str, known: Iterable[str] = ()) -> list[str]:
+        """Return the cells as written, so NA and 007 are themselves. A missing cell is empty.
+
+        Cells that look the same get one spelling: that in `known`, or else the commonest.
+        """
+        joined, known = self._present(column), dict.fromkeys(known)
+        cells = joined.split("\0")[1:]
+        if joined.isascii() and all(map(str.isascii, known)):
+            return cells
+        distinct = [cell for cell, _ in Counter(cells).most_common()]
+        usual = {appearance(cell): cell for cell in reversed([*known, *distinct])} | {"": ""}
+        spelt = {cell: cell if cell in known else usual[appearance(cell)] for cell in distinct}
+        if odd := next((cell for cell in distinct if spelt[cell] != cell), None):
+            self.warn(
+                f"{self.path}, column {column}: values that look the same count as one, such as "
+                f"{odd!a} and {spelt[odd]!a}."
+            )
+        return [spelt[cell] for cell in cells]
+
+    def labels(self, column: str) -> list[str]:
+        """Return the text of a column of classes, in which R's NA and its like are empty.
+
+        NA stays a class among other codes of two capitals, and in data.categorical.
+        """
+        cells = self.text(column)
+        if column in map(plain, self.format.categorical):
+            return cells
+        names = set(cells) - {""}
+        absent = set() if all(re.fullmatch("[A-Z]{2}", n) for n in names) else names & NO_LABEL
+        place = f"{self.path}, column {column}"
+        if absent:
+            self.warn(f"{place}: {min(absent)} means no label. If it is one, see data.categorical.")
+        if odd := [name for name in names - absent if name.lower() in MISSING]:
+            self.warn(f"{place}: {min(odd)} counts as a class. If it is none, see data.missing.")
+        return ["" if cell in absent else cell for cell in cells]
 
     def _present(self, column: str) -> str:
         joined = self._joined[column]
@@ -134,8 +225,8 @@ class Table:
         declared = column in map(plain, self.format.categorical)
         return not declared and self._as_numbers(column).is_numeric()
 
-    def numbers(self, column: str) -> NDArray[np.float64]:
-        """A missing cell is NaN. TRUE and FALSE are 1 and 0."""
+    def numbers(self, column: str, infinite: bool = False) -> NDArray[np.float64]:
+        """A missing cell is NaN. TRUE and FALSE are 1 and 0. inf is refused, unless `infinite`."""
         numbers, mark = self._as_numbers(column), self._decimal_mark(column)
         if (row := numbers.first_stray(mark)) is not None:
             raise self.error(
@@ -146,8 +237,9 @@ class Table:
                 "data.categorical or data.drop",
             )
         values = numbers.values(mark)
-        if np.isinf(values).any():
-            raise self.error(int(np.isinf(values).argmax()), column, "is too large a number")
+        if not infinite and np.isinf(values).any():
+            problem = "is too large a number. Fix it, or list it in data.missing"
+            raise self.error(int(np.isinf(values).argmax()), column, problem)
         return values
 
     def _decimal_mark(self, column: str) -> str:
