@@ -72,6 +72,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/sweep_leak.py
 	"$(PYTHON)" benchmarks/halving.py replay live
 	"$(PYTHON)" benchmarks/loader.py
+	"$(PYTHON)" benchmarks/image_cache.py
 	"$(PYTHON)" benchmarks/inference_memory.py
 	"$(PYTHON)" benchmarks/large_runs.py
 	"$(PYTHON)" benchmarks/graph_speed.py

@@ -164,5 +164,6 @@ def store(sweep: Path) -> None:
 args = parse_arguments(__doc__, curves, replay, live)
 with in_project():
     for part in args.parts:
-        ALL, TARGET = stored()
+        if part is not curves:
+            ALL, TARGET = stored()
         part()
