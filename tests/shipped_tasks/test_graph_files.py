@@ -49,6 +49,7 @@ def ring():
         ([-1, 1], ["-1", "1"], 0, ""),
         ([-2, -1, 0, 1], ["-1", "-2", "0", "1"], 0, ""),
         (["é b", "é b", "e\u0301 b", "é\xa0b", "c"], ["c", "é b"], 0, "look the same"),
+        (["rain", "Rain", "sun"], ["Rain", "rain", "sun"], 0, "'Rain' and 'rain' count as two"),
         (range(100, 125), list(map(str, range(100, 125))), 0, "Group amounts"),
     ],
 )
@@ -142,6 +143,20 @@ def test_a_run_learns_from_weights_where_the_edges_alone_say_nothing(cli, model)
     write("edges.csv", [(n, hub, 3 if hub == own else 0.1) for n, _, own in rows for hub in "ab"])
     keys = [*OWN, "data.weight=3", f"model.name={model}", "model.residual=true", "model.dropout=0"]
     run = cli.train("graph", "run", *keys)
-    assert run.result["metrics"]["test/accuracy"] == 1 and "row 1 is the first of" in run.err
+    assert run.result["metrics"]["test/accuracy"] == 1 and "row 1 is data, not" in run.err
     assert "skips.0.weight" in torch.load("run/best.pt")["model"]
     assert [row["prediction"] for row in table(cli.run("predict.py", "run", 4, 7))] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "last, note",
+    [
+        (("Total", sum(range(60)), "", ""), "row 62 holds the sum of the others"),
+        ((60, 60, "Oslo.", "a"), "'Oslo' and 'Oslo.' count as two"),
+        ((60, 60, "Oslo", "a"), ""),
+    ],
+)
+def test_a_row_of_totals_and_a_category_spelt_twice_are_named(last, note):
+    rows = [(n, n, ["Oslo", "Rome"][n % 2], "ab"[n % 2]) for n in range(60)]
+    write("nodes.csv", [("id", "age", "town", "label"), *rows, last])
+    assert [note in each for each in graph_of().notes] == [True] * bool(note)

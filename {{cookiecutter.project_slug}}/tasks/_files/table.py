@@ -31,6 +31,12 @@ def appearance(text: str) -> str:
     return re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFKC", text)).strip()
 
 
+def _ends_with_total(values: NDArray[np.float64]) -> bool:
+    above = values[:-1][np.isfinite(values[:-1])]
+    is_telling = np.count_nonzero(above) >= 5 and (above >= 0).all()
+    return bool(is_telling and np.isclose(values[-1], above.sum(), rtol=1e-4, atol=0))
+
+
 class Table:
     def __init__(
         self,
@@ -106,6 +112,14 @@ class Table:
         if note not in self.notes:
             self.notes.append(note)
             log.log(logging.DEBUG if self._quiet else logging.WARNING, note)
+
+    def warn_of_twins(self, column: str, values: Iterable[str]) -> None:
+        """Warn of categories that may be one, or may not, such as rain and Rain."""
+        seen: dict[str, str] = {}
+        for value in values:
+            if (twin := seen.setdefault(plain(value).rstrip("."), value)) != value:
+                both = f"{twin!r} and {value!r}"
+                return self.warn(f"Column {column}: {both} count as two values. Are they one?")
 
     def _checked(self, rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         width, last = len(header), max(i for i, cell in enumerate(header) if cell.strip())
@@ -240,6 +254,8 @@ class Table:
         if not infinite and np.isinf(values).any():
             problem = "is too large a number. Fix it, or list it in data.missing"
             raise self.error(int(np.isinf(values).argmax()), column, problem)
+        if _ends_with_total(values):
+            self.warn(f"{self.place(-1)} holds the sum of the others. Delete a row of totals.")
         return values
 
     def _decimal_mark(self, column: str) -> str:

@@ -140,6 +140,7 @@ def _encoding(table: Table, column: str) -> dict[str, Any]:
             f"{table.path}: column {column} has {len(counts):,} different texts, too many to be "
             "categories. List it in data.drop."
         )
+    table.warn_of_twins(column, sorted(counts))
     return {"column": column, "categories": sorted(counts)}
 
 

@@ -33,6 +33,7 @@ def read_classes(table: Table, column: str) -> tuple[list[str], NDArray[np.int64
         _check_are_classes(table, column, classes, sum(map(set(classes).__contains__, cells)))
     if len(classes) < 2:
         raise InputError(f"{table.path}: column {column} must hold two classes or more.")
+    table.warn_of_twins(column, classes)
     numbers = {name: number for number, name in enumerate(classes)}
     return classes, np.array([numbers.get(cell, -1) for cell in cells])
 

@@ -112,6 +112,7 @@ def _target(table: Table, data: Folder, file_column: str) -> str:
 def _classes(table: Table, target: str) -> list[str]:
     """Return each row's class, or an empty text. pandas writes 1 as 1.0 beside a missing one."""
     labels = table.labels(target)
+    table.warn_of_twins(target, sorted(set(labels) - {""}))
     if target in map(plain, table.format.categorical) or not table.is_numeric(target):
         return labels
     labels = [re.sub(r"(?<=\d)[.,]0$", "", label) for label in labels]

@@ -87,7 +87,7 @@ def doubts(table: Table, features: list[Feature], has_time: bool) -> Iterator[st
         yield f"The unnamed first column holds dates, {random} For a forecast, set data.time=date."
     for feature in features:
         column, values = feature["column"], feature.get("categories", [])
-        yield from near_twins(column, values)
+        table.warn_of_twins(column, values)
         amounts = [value for value in values if _AMOUNT.fullmatch(value)]
         if values and not has_time and _are_dates(values[:: len(values) // 20 + 1]):
             yield f"Column {column} holds dates, {random} For a forecast, set data.time={column}."
@@ -99,15 +99,6 @@ def doubts(table: Table, features: list[Feature], has_time: bool) -> Iterator[st
                 )
         elif len(values) > max(100, len(table) / 2):
             yield f"Column {column} is text that rarely repeats. Is it for data.drop?"
-
-
-def near_twins(column: str, values: list[str]) -> Iterator[str]:
-    """Warn of values that may be one, or may not, such as rain and Rain."""
-    seen: dict[str, str] = {}
-    for value in values:
-        if (twin := seen.setdefault(plain(value).rstrip("."), value)) != value:
-            yield f"Column {column}: {twin!r} and {value!r} count as two values. Are they one?"
-            return
 
 
 def _are_dates(cells: list[str]) -> bool:

@@ -43,7 +43,8 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
     features = columns.features_of(table, used, group, order if data.is_forecast else None)
     if time and times and time not in dropped:
         features += columns.calendar_features(time, times, data.is_forecast)
-    doubts = [*columns.doubts(table, features, bool(time)), *columns.near_twins(target, classes)]
+    table.warn_of_twins(target, classes)
+    doubts = list(columns.doubts(table, features, bool(time)))
     history = None
     if time and data.is_forecast:
         if data.windows and len(classes) > 2:
