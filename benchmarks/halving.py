@@ -1,6 +1,6 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (1 minute), live (15) and curves (15), which trains every setting and rewrites
+The parts are replay (5 minutes), live (15) and curves (15), which trains every setting and rewrites
 halving_curves.json. The last two need REAL_DATA.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,24 +72,32 @@ class Replayed(Trial):
     outline = curve
 
 
-def epochs_until_found(pruner: str, search: int) -> int:
+class Epochs(NamedTuple):
+    reached: int  # until a trial has had the score
+    completed: int  # until such a trial has ended, and so can win
+
+
+def epochs_until_found(pruner: str, search: int) -> Epochs:
     """Play the driver's part for one slot, with the product's sampler and scheduler."""
     plan = Plan.from_arguments(LAYERS, arguments(pruner, search))
     sampler = Sampler(plan, [], SELECT)
     scheduler = scheduler_for(plan.settings, sampler, SELECT, validates_every=1)
     trials: list[Replayed] = []
-    spent = 0
+    spent, never = 0, EPOCHS * plan.points
+    reached = never
     while True:
         is_last_call = len(trials) == plan.points
         if (number := scheduler.promotion(is_last_call)) is None:
             if is_last_call:
-                return EPOCHS * plan.points  # never
+                return Epochs(reached, never)
             number = len(trials)
             trials.append(Replayed(number, RunFolder(Path("none")), sampler.point(number), 0))
         scheduler.starting(trial := trials[number])
         trial.status = "running"
         while trial.status == "running":
             trial.epochs, spent = trial.epochs + 1, spent + 1
+            if ALL[name_of(trial.point)][trial.epochs - 1] >= TARGET:
+                reached = min(reached, spent)
             if trial.epochs == EPOCHS:
                 trial.status = "completed"
             elif trial.epochs == trial.pause_after:
@@ -98,16 +107,18 @@ def epochs_until_found(pruner: str, search: int) -> int:
         curve = trial.curve(SELECT.metric)
         score = max(curve.values()) if trial.status == "completed" else None
         if score and score >= TARGET:
-            return spent
+            return Epochs(reached, spent)
         scheduler.observe(trial)
         if sampler.study:
             sampler.study.tell(trial.point, score, curve)
 
 
 def replay() -> None:
-    found = {k: [epochs_until_found(v, n) for n in range(200)] for k, v in PRUNERS.items()}
-    title = f"Epochs until a completed trial has {TARGET:.2%}, in 200 searches"
-    show(title, found, ".0f", targets={"random search": 3, "median pruner": 1.5})
+    found = {k: [epochs_until_found(v, n) for n in range(1000)] for k, v in PRUNERS.items()}
+    for moment in Epochs._fields:
+        title = f"Epochs until a trial with {TARGET:.2%} is {moment}, in 1,000 searches"
+        sides = {name: [getattr(each, moment) for each in found[name]] for name in found}
+        show(title, sides, ".0f", targets={"random search": 3, "median pruner": 1.5})
 
 
 def seconds_until_found(pruner: str, search: int) -> float:
@@ -134,7 +145,7 @@ def live() -> None:
     searches = [(pruner, n) for n in range(9) for pruner in PRUNERS.values()]
     with ThreadPoolExecutor(2) as pool:
         seconds = list(pool.map(lambda each: seconds_until_found(*each), searches))
-    epochs = [epochs_until_found(*each) for each in searches]
+    epochs = [epochs_until_found(*each).completed for each in searches]
     measured: dict[str, Sequence[float]] = {"Seconds from the command": seconds, "Epochs": epochs}
     for title, figures in measured.items():
         sides = {name: figures[place::3] for place, name in enumerate(PRUNERS)}

@@ -142,6 +142,15 @@ def test_log_records_reach_the_callers_handlers_at_its_levels(caplog):
     assert "KeyError: 'why'" in caplog.text
 
 
+def test_records_that_the_caller_has_disabled_stay_away(caplog):
+    logging.disable(logging.WARNING)
+    try:
+        isolated(lambda: logging.warning("quiet") or logging.error("loud"))
+    finally:
+        logging.disable(logging.NOTSET)
+    assert caplog.messages == ["loud"]
+
+
 def test_a_function_can_still_configure_its_own_logging():
     isolated(lambda: logging.basicConfig(filename="own.log") or logging.warning("here"))
     assert Path("own.log").read_text() == "WARNING:root:here\n"

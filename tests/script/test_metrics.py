@@ -35,9 +35,33 @@ def test_a_file_of_json_lines_is_read_from_where_it_stood():
     follower = JsonFile(path, "val/acc", "acc")
     with path.open("a") as file:
         file.write('{"acc": 0.2}\n{"other": 1}\n{"acc": 0.')
-    assert list(follower.read()) == [("val/acc", 0.2)]
-    path.write_text('{"acc": 0.3}\n')
-    assert list(follower.read()) == [("val/acc", 0.3)]
+    assert list(follower.read(is_closed=False)) == [("val/acc", 0.2)]
+    path.write_text('{"acc": 0.3}\n{"acc": 0.4}')
+    assert list(follower.read(is_closed=False)) == [("val/acc", 0.3)]
+    assert list(follower.read(is_closed=True)) == [("val/acc", 0.4)]
+
+
+def test_an_earlier_trials_file_counts_only_once_it_is_written_again():
+    (path := Path("result.json")).write_text('{"acc": 1}')
+    os.utime(path, (0, 0))
+    assert list(JsonFile(path, "val/acc", "acc").read(is_closed=True)) == []
+    follower = JsonFile(path, "val/acc", "acc")
+    path.write_text('{"acc": 1}')
+    assert list(follower.read(is_closed=True)) == [("val/acc", 1)]
+
+
+@pytest.mark.parametrize("pattern", [r"acc: ([\d.]+)", r"acc: (\d+\.\d+)", r"acc: (\S+)"])
+@pytest.mark.parametrize("number", ["nan", "NaN", "-inf", "-0.5", "-1.5e-05", "2.5"])
+def test_a_pattern_for_digits_does_not_hide_a_diverged_run(pattern, number):
+    output = Output({"acc": Source(pattern=pattern)}, deque())
+    [(_, found)] = output.feed(f"[info] run-3 acc: {number}, lr -1\n".encode())
+    assert repr(found) == repr(float(number))
+
+
+def test_the_last_words_are_the_exception_and_not_what_follows_it():
+    output = Output({}, deque())
+    assert not list(output.feed(b"Traceback:\nValueError: boom\nmore\n\nSet HYDRA_FULL_ERROR=1\n"))
+    assert output.last_words() == "ValueError: boom"
 
 
 @pytest.mark.parametrize("new_style", [False, True])

@@ -222,3 +222,19 @@ def test_a_dry_run_prints_the_commands(cli, program):
     shown = cli.run("train.py", "-c", "c.yaml", "args.lr=1", "--dry-run").out
     assert shown.endswith("# python app/main.py -v --lr 1\n") and not SWEEP.exists()
     assert "seeds would not reach the program" in sweep("sweep.seeds=[1,2]").wait(2).err
+
+
+def test_halving_spares_a_program_at_its_last_point_and_a_retry_is_named(program):
+    main = """
+        import os, sys, time
+        for loss in {"a": [5, 1, 9], "b": [4, 3, 2]}[sys.argv[-1]]:
+            print("loss:", loss)
+            time.sleep(0.2)
+            if not os.path.exists("crashed"):
+                sys.exit(open("crashed", "w").close() or 1)
+    """
+    start = program(f"script: {{command: python app/main.py, {LOSS}}}", main_py=main)
+    done = start("args.curve=a,b", "sweep={pruner: asha, parallel: 1, retries: 1}").wait(0)
+    assert column("status") == ["completed"] * 2 and done.result["best"]["val/loss"] == 2
+    assert "starts again" in (SWEEP / "trials/0/train.log").read_text()
+    assert "starts again" not in (SWEEP / "trials/1/train.log").read_text()

@@ -216,7 +216,7 @@ def test_values_that_look_the_same_are_one(caplog):
 
 def test_values_that_differ_only_in_case_are_warned_of():
     Path("t.csv").write_text("sky,y\nrain,yes\nRain,no\nsun,no.\n")
-    sky, y = rows_of("t.csv", "data.target=y").schema["notes"]
+    y, sky = rows_of("t.csv", "data.target=y").schema["notes"]
     assert "'Rain' and 'rain'" in sky and "'no' and 'no.'" in y
 
 

@@ -38,17 +38,26 @@ def test_with_all_trials_at_the_first_rung_it_is_the_papers_successive_halving(s
     assert list(map(halving.rung_of, best_first)) == [27] + [9] * 2 + [3] * 6 + [1] * 18
 
 
+def test_a_rung_waits_for_three_trials_and_then_promotes_a_third_rounded_up():
+    halving, promoted = Halving(1, 3, "min"), []
+    for number in range(7):
+        halving.record(number, [number])
+        promoted.append([n for n in range(7) if halving.promotion({n}) == n])
+        assert halving.promotion({0}, is_last_call=True) == 0
+    assert promoted == [[], [], [0], [0, 1], [0, 1], [0, 1], [0, 1, 2]]
+
+
 def test_nan_is_the_worst_and_a_failed_trial_gives_up_its_place():
     halving = Halving(2, 2, "max")
     for number, curve in enumerate([[math.nan] * 2, [0.9, 0.1], [0.5, 0.6], [1.0]]):
         halving.record(number, curve)
-    assert halving.promotion({0, 1, 2}) == 1 and halving.promotion({0, 2}) is None
+    assert halving.promotion({0, 1, 2}) == 1 and halving.promotion({0}) is None
     halving.record(1, [])
     assert halving.promotion({0, 2}) == 2 and halving.is_behind(0, 2)
 
 
 def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli, reference):
-    rates = "optim.lr=0.0001,0.02,0.0003,0.001"
+    rates = "optim.lr=0.0001,0.02,0.001,0.00003"
     keys = [rates, "sweep={pruner: asha, reduction: 2, parallel: 1, keep_checkpoints: 2}"]
     sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.03)
     until(lambda: "paused at rung 2" in sweep.err and (trial(2) / "run.json").exists())
@@ -57,11 +66,11 @@ def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli,
     assert (trial(0) / "last.pt").exists()  # it could still be promoted
     done = cli.run("sweep.py", "--resume", SWEEP)
     assert column("status") == ["pruned", "completed", "pruned", "pruned"]
-    assert [len(losses(number)) for number in range(4)] == [1, 4, 1, 2]
+    assert [len(losses(number)) for number in range(4)] == [1, 4, 2, 1]
     assert done.result["best"]["run"] == str(trial(1).absolute()) and record(trial(1))["exact"]
     assert_same_run(trial(1), reference)
-    assert float(column("val/loss")[3]) == losses(3)[-1]
-    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("1133")
+    assert float(column("val/loss")[2]) == losses(2)[-1]
+    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("1122")
     assert "keep_checkpoints has removed" in cli.run("evaluate.py", trial(0), status=2).err
     assert "has removed" in cli.run("train.py", "--resume", trial(0), status=2).err
 
@@ -101,6 +110,18 @@ def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, r
     assert done.result["best"]["point"] == {"optim.lr": "0.02"}
     assert_same_run(trial(1), reference)
     assert (SWEEP / "report.html").exists()
+
+
+def test_finish_goes_on_with_a_leader_that_was_stopped_between_two_rungs(cli, reference):
+    keys = ["optim.lr=0.02,0.0001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.1)
+    until(lambda: "trial 1 paused" in sweep.err and len(losses(0)) > 1)
+    os.kill(sweep.pid, signal.SIGINT)
+    sweep.wait(130)
+    assert column("status") == ["interrupted", "paused"]
+    done = cli.run("sweep.py", "--resume", SWEEP, "--finish")
+    assert column("status") == ["completed", "paused"] and "retried" not in done.err
+    assert_same_run(trial(0), reference)
 
 
 def test_the_image_task_pauses_although_it_wraps_fit(cli):

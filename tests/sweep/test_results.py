@@ -74,3 +74,9 @@ def test_max_minutes_ends_a_sweep_with_its_winner_and_report(sweep):
     assert [row["status"] for row in results(SWEEP)] == ["completed", "interrupted"]
     assert record(SWEEP / "trials/0")["metrics"]["test/accuracy"] == 0.25
     assert "2 trial(s) were cut off" in done.err and (SWEEP / "report.html").exists()
+
+
+def test_a_winner_that_lacks_a_fold_says_so(sweep):
+    limits = "sweep={max_minutes: 0.02, parallel: 1, average_over: data.fold}"
+    done = sweep("model.size=4", "data.fold=0,1", limits)
+    assert "The winner has a score from only 1 of its 2 trials." in done.err

@@ -39,5 +39,6 @@ def receive(file: BinaryIO) -> None:
     """In the caller, handle the records that have arrived since the last call."""
     while (line := file.readline()).endswith(b"\n"):
         record = logging.makeLogRecord(json.loads(line))
-        logging.getLogger(record.name).handle(record)
+        if record.levelno > logging.root.manager.disable:
+            logging.getLogger(record.name).handle(record)
     file.seek(-len(line), 1)  # back to the start of a line that is still being written

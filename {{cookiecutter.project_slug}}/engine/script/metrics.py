@@ -20,6 +20,8 @@ Found = Iterator[tuple[str, float]]  # metrics' names, each with a new point
 MAX_LINE = 100_000  # characters; of a longer line, only the end is read
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|[\x00\x0e\x0f]")
 _EXPONENT = re.compile(r"[eE][-+]?\d+")
+_NOT_DIGITS = re.compile(r"(?<![\w.])(-(?=[\d.])|-?(nan|inf)\b)", re.IGNORECASE)
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)")
 
 
 class Output:
@@ -29,7 +31,8 @@ class Output:
         self.patterns = {k: re.compile(v.pattern) for k, v in sources.items() if v.pattern}
         self.keys = {k: v.json_key for k, v in sources.items() if v.json_key and not v.path}
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.pending, self.shown, self.last_line, self.last_lines = "", "", "", last_lines
+        self.pending, self.shown, self.last_lines = "", "", last_lines
+        self.own_lines: deque[str] = deque(maxlen=10)
         self.on_this_line: dict[str, list[str]] = {}
         self.warned: set[str] = set()
 
@@ -42,13 +45,18 @@ class Output:
                 yield from self.matches(text)
                 yield from in_json(_object_in(text), self.keys) if self.keys else ()
             if "\n" in ending and self.shown:
-                self.last_line = self.shown[-300:]
-                self.last_lines.append(self.last_line)
+                self.own_lines.append(self.shown[:300])
+                self.last_lines.append(self.shown[-300:])
                 self.shown, self.on_this_line = "", {}
+
+    def last_words(self) -> str:
+        """Return the line of a Python exception, if one is near the end, or else the last line."""
+        lines = list(filter(_EXCEPTION.match, self.own_lines)) or self.own_lines
+        return lines[-1] if lines else ""
 
     def matches(self, text: str) -> Found:
         for name, pattern in self.patterns.items():
-            numbers = [_whole_number(each) for each in pattern.finditer(text) if each[1]]
+            numbers = _numbers(pattern, text)
             if not numbers or numbers == self.on_this_line.get(name):
                 continue
             self.on_this_line[name] = numbers
@@ -61,10 +69,13 @@ class Output:
                     self.warned.add(name)
 
 
-def _whole_number(match: re.Match[str]) -> str:
-    """Add the exponent that a group such as ([\\d.]+) leaves out of 1e-05."""
-    exponent = _EXPONENT.match(match.string, match.end(1))
-    return match[1] + (exponent[0] if exponent else "")
+def _numbers(pattern: re.Pattern[str], text: str) -> list[str]:
+    """Return the matches, with what a group such as ([\\d.]+) misses: nan, -0.5 and 1e-05."""
+    if not (spans := [each.span(1) for each in pattern.finditer(text) if each[1]]):
+        as_digits = _NOT_DIGITS.sub(lambda found: "00.0"[-len(found[0]) :], text)
+        spans = [each.span(1) for each in pattern.finditer(as_digits) if each[1]]
+    ends = [exponent.end() if (exponent := _EXPONENT.match(text, end)) else end for _, end in spans]
+    return [text[start:end] for (start, _), end in zip(spans, ends, strict=True)]
 
 
 def _object_in(line: str) -> Any:
@@ -86,9 +97,17 @@ class JsonFile:
     """Follows a file of JSON lines, from where it ends before the program starts."""
 
     def __init__(self, path: Path, name: str, key: str) -> None:
-        self.tail, self.keys = Tail(path), {name: key}
-        self.tail.read()
+        self.path, self.tail, self.keys = path, Tail(path), {name: key}
+        self.tail.read(is_closed=True)
+        self.changed_at, self.has_rows = self._changed_at(), False
 
-    def read(self) -> Found:
-        for row in self.tail.read()[0]:
+    def _changed_at(self) -> int:
+        return self.path.stat().st_mtime_ns if self.path.exists() else 0
+
+    def read(self, is_closed: bool) -> Found:
+        rows, _ = self.tail.read(is_closed)
+        self.has_rows |= bool(rows)
+        if is_closed and not self.has_rows and self._changed_at() != self.changed_at:
+            rows, _ = Tail(self.path).read(is_closed)  # it was written again, and ends as before
+        for row in rows:
             yield from in_json(row, self.keys)

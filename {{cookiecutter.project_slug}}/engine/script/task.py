@@ -14,6 +14,7 @@ from engine.script.command import Command, config_file, path_of
 from engine.script.config import ScriptConfig
 from engine.script.watcher import Watcher
 from engine.storage import files
+from engine.storage.curves import read_rows
 from engine.task.base import Run, Task
 
 log = logging.getLogger(__name__)
@@ -53,13 +54,18 @@ class ScriptTask(Task):
                 command.config_copy().parent.mkdir(exist_ok=True)
                 files.write_text(command.config_copy(), text)
         log.info(f"Running: {shlex.join(command.words())}")
+        if read_rows(run.dir):
+            log.warning(
+                "The program starts again, and so do its curves. If it goes on from a checkpoint, "
+                "they lack the earlier points."
+            )
         watcher = Watcher(command, run)
         with stop.deferred():
             status = watcher.run_program()
         stop.check()
         ending = "\n".join(["The end of its output:", *(watcher.last_lines or ["(nothing)"])])
         if status:
-            last_words = watcher.stderr.last_line or watcher.stdout.last_line
+            last_words = watcher.stderr.last_words() or watcher.stdout.last_words()
             raise RunError(f"The program {Child(0, status).ending()}. {last_words}".strip())
         for name in [name for name, curve in watcher.curves.items() if not curve]:
             source = self.config.script.metrics[name].model_dump(exclude_none=True)

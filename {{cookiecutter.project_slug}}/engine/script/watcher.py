@@ -1,7 +1,6 @@
 """Watching a running program: its output, its files, and the signals that it must get."""
 
 import contextlib
-import math
 import os
 import select
 import signal
@@ -61,8 +60,7 @@ class Watcher:
             self.read_output(streams, seconds=0.05)
         for stream in streams.values():
             self.add(stream.feed(b"\n"))
-        self.next_look = -math.inf
-        self.read_files()
+        self.read_files(has_ended=True)
         if -status in stop.SIGNALS and not is_told:
             time.sleep(0.5)  # Slurm signals every process of a job, so ours may be on its way
         return status
@@ -83,14 +81,13 @@ class Watcher:
                 sys.stderr.buffer.write(data)
                 sys.stderr.flush()
 
-    def read_files(self) -> None:
+    def read_files(self, has_ended: bool = False) -> None:
         """Look for new points, for at most a tenth of the time, since a folder may be large."""
-        if (started := time.monotonic()) >= self.next_look:
-            for found in [
-                *map(JsonFile.read, self.json_files),
-                *map(EventFiles.read, self.event_files),
-            ]:
-                self.add(found)
+        if (started := time.monotonic()) >= self.next_look or has_ended:
+            for lines in self.json_files:
+                self.add(lines.read(has_ended))
+            for events in self.event_files:
+                self.add(events.read())
             self.next_look = started + max(0.1, (time.monotonic() - started) * 10)
 
     def add(self, found: Found) -> None:

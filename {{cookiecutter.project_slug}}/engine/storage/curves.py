@@ -37,8 +37,11 @@ class Tail:
     def __init__(self, path: Path) -> None:
         self.path, self.inode, self.offset, self.last_line = path, 0, 0, b""
 
-    def read(self) -> tuple[list[Row], bool]:
-        """Return the new rows, and whether they start over because the file has been rewritten."""
+    def read(self, is_closed: bool = False) -> tuple[list[Row], bool]:
+        """Return the new rows, and whether they start over because the file has been rewritten.
+
+        A last line without a line break waits, unless the writer `is_closed`.
+        """
         try:
             file = self.path.open("rb")
         except FileNotFoundError:
@@ -48,7 +51,7 @@ class Tail:
             file.seek(self.offset - len(self.last_line))
             if is_new := inode != self.inode or file.read(len(self.last_line)) != self.last_line:
                 self.inode, self.offset, self.last_line = inode, file.seek(0), b""
-            lines = [line + b"\n" for line in file.read().split(b"\n")[:-1]]  # the whole ones
+            lines = [line for line in file if is_closed or line.endswith(b"\n")]
         if lines:
             self.offset, self.last_line = self.offset + sum(map(len, lines)), lines[-1]
         return _parsed(lines), is_new

@@ -126,6 +126,8 @@ class Driver:
             if number is None and is_idle and group in self.unwon:
                 number = scheduler.leader()
             if number is not None:
+                if number in self.waiting:
+                    self.waiting.remove(number)
                 return number
         if is_late or not self.waiting:
             return None

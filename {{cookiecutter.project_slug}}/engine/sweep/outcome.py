@@ -36,6 +36,8 @@ def result(driver: Driver, resume: str) -> dict[str, Any]:
             problem = driver.results.problems.get(group, "No final model")
             log.warning(f"{problem}\nTo try again: {resume}")
         winner = f"The winner for {shown(group)}" if key else "The winner"
+        if (count := len(entry.trials)) < driver.repeats:
+            log.warning(f"{winner} has a score from only {count} of its {driver.repeats} trials.")
         for warning in warnings_of(entry):
             log.warning(f"{winner}, trial {entry.trials[0].number}, warns: {warning}")
     if ran_different_code(trials):

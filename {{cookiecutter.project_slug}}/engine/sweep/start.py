@@ -28,7 +28,7 @@ from engine.storage import code, folders
 from engine.storage.scratch import temporary_folder
 from engine.sweep import outcome
 from engine.sweep.backends import base, capacity, local, slurm
-from engine.sweep.driver import Driver
+from engine.sweep.driver import SCORED, Driver
 from engine.sweep.records.trials import SweepFolder, Trial, shown
 from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
@@ -97,7 +97,8 @@ def sweep(
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])
         if stop.requested():
             log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with: {resume}")
-            log.info(f"Or end it with what it has: {resume} --finish")
+            if any(trial.status in SCORED for trial in driver.trials.values()):
+                log.info(f"Or end it with what it has: {resume} --finish")
             stop.check()
         call(launcher, entry_points.WRITE_REPORT, folder.path)
         return outcome.result(driver, resume)

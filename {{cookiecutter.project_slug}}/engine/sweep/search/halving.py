@@ -41,17 +41,21 @@ class Halving:
     def next_rung(self, number: int) -> int:
         return self.rung_of(number) * self.reduction or self.first
 
-    def promotion(self, paused: Container[int], at_least: int = 0) -> int | None:
+    def promotion(self, paused: Container[int], is_last_call: bool = False) -> int | None:
         """Return a paused trial among the best of its rung, from the highest rung that has one.
 
-        `at_least` so many count as the best, however few have reached the rung.
+        A rung waits until `reduction` trials have reached it, unless no more are to come.
         """
         for rung in sorted(self.rungs, reverse=True):
-            entries = self.rungs[rung]
-            for _, number in entries[: max(at_least, len(entries) // self.reduction)]:
-                if number in paused and self.rung_of(number) == rung:
-                    return number
+            if is_last_call or len(self.rungs[rung]) >= self.reduction:
+                for _, number in self._best_of(rung):
+                    if number in paused and self.rung_of(number) == rung:
+                        return number
         return None
+
+    def _best_of(self, rung: int) -> list[tuple[float, int]]:
+        """The paper rounds their number down. Rounding up brings good trials to the end sooner."""
+        return self.rungs[rung][: math.ceil(len(self.rungs[rung]) / self.reduction)]
 
     def leader(self, among: Container[int]) -> int | None:
         """Return the best of these trials at the highest rung that any of them has reached."""
@@ -60,6 +64,5 @@ class Halving:
 
     def is_behind(self, number: int, rung: int) -> bool:
         """Tell whether a trial that cannot pause is to stop at a rung that it has just reached."""
-        entries = self.rungs[rung]
-        last_to_go_on = entries[math.ceil(len(entries) / self.reduction) - 1]
-        return self.reached[number][rung] > last_to_go_on[0]
+        last_to_go_on, _ = self._best_of(rung)[-1]
+        return self.reached[number][rung] > last_to_go_on

@@ -50,14 +50,21 @@ class Asha(Scheduler):
         self.halving = Halving(first, settings.reduction, select.mode)
         self.metric, self.can_pause = select.metric, bool(validates_every)
         self.resting: set[int] = set()  # trials that have stopped at a rung, and could go on
+        self.cut_off: set[int] = set()  # trials that were stopped between two rungs
         self.spared: set[int] = set()
+        self.ends: set[int] = set()  # the lengths of completed curves
 
     def observe(self, trial: Trial) -> None:
         # A failed trial gives up its places. So does one that will start over.
-        counts = trial.status in ("completed", "paused", "pruned")
-        counts |= self.can_pause and trial.status in ("interrupted", "running")
-        self.halving.record(trial.number, [*trial.curve(self.metric).values()] if counts else [])
-        if trial.status in ("paused", "pruned") and trial.has_checkpoints:
+        is_cut_off = self.can_pause and trial.status in ("interrupted", "running")
+        counts = is_cut_off or trial.status in ("completed", "paused", "pruned")
+        curve = list(trial.curve(self.metric).values()) if counts else []
+        self.halving.record(trial.number, curve)
+        if is_cut_off:
+            self.cut_off.add(trial.number)
+        elif trial.status == "completed":
+            self.ends.add(len(curve))
+        elif counts and trial.has_checkpoints:
             self.resting.add(trial.number)
 
     def starting(self, trial: Trial) -> None:
@@ -66,6 +73,7 @@ class Asha(Scheduler):
         elif trial.number in self.resting or not trial.folder.record():
             trial.pause_after = self.halving.next_rung(trial.number)
         self.resting.discard(trial.number)  # any other goes on to the rung that it was given
+        self.cut_off.discard(trial.number)
 
     def why_stop(self, trial: Trial) -> str:
         number, halving = trial.number, self.halving
@@ -74,15 +82,16 @@ class Asha(Scheduler):
         trial.outline(self.metric)
         if trial.points >= (rung := halving.next_rung(number)):
             halving.record(number, [*trial.curve(self.metric).values()][:rung])
-            if halving.rung_of(number) == rung and halving.is_behind(number, rung):
+            has_more_to_do = halving.rung_of(number) == rung and rung not in self.ends
+            if has_more_to_do and halving.is_behind(number, rung):
                 return f"not among the best by {self.metric} at rung {rung}"
         return ""
 
     def promotion(self, is_last_call: bool) -> int | None:
-        return self.halving.promotion(self.resting, int(is_last_call)) if self.can_pause else None
+        return self.halving.promotion(self.resting, is_last_call) if self.can_pause else None
 
     def leader(self) -> int | None:
-        if (number := self.halving.leader(self.resting - self.spared)) is not None:
+        if (number := self.halving.leader((self.resting | self.cut_off) - self.spared)) is not None:
             self.spared.add(number)
         return number
 
