@@ -143,11 +143,16 @@ def test_a_forecast_that_cannot_be_made_is_refused(keys, message):
 # Scores and baselines
 
 
+@pytest.mark.parametrize("horizon", [1, 20])
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_walk_is_forecast_as_well_as_by_its_last_value_and_no_better(seed, caplog):
-    close = save(walks(600, "A", seed)).close
-    found = train(*GROUPED, *PAST, "data.horizon=1").metrics
-    assert found["test/baseline_rmse"] == pytest.approx(np.sqrt((close.diff()[-90:] ** 2).mean()))
+def test_a_random_walk_is_forecast_as_well_as_by_its_last_value_and_no_better(
+    seed, horizon, caplog
+):
+    changes = save(walks(600, "A", seed)).close.diff(horizon)[-round(0.15 * (600 - horizon)) :]
+    run = train(*GROUPED, *PAST, f"data.horizon={horizon}")
+    found, forecast = run.metrics, run.predict()
+    assert found["train/rounds"] == 0 and (forecast.prediction == forecast.last_known).all()
+    assert found["test/baseline_rmse"] == pytest.approx(np.sqrt((changes**2).mean()))
     assert found["test/rmse"] == pytest.approx(found["test/baseline_rmse"], rel=0.05)
     assert "no better than the last known value: test/rmse" in caplog.text
     assert "The model beats" not in caplog.text
@@ -264,6 +269,13 @@ def test_dates_go_on_as_pandas_would_continue_them(frequency, length):
 
 def test_times_that_are_numbers_go_on_as_numbers():
     assert spelt(following(np.array([1990.0, 1995, 2000]), 2)) == ["2005", "2010"]
+    assert spelt(following(np.array([200910.0, 200911]), 2)) == ["200912", "201001"]
+
+
+def test_dates_on_three_days_of_the_week_go_on_so():
+    dates = pd.bdate_range("2024-01-01", periods=20, freq="C", weekmask="Mon Wed Fri")
+    dates = dates.as_unit("us").values
+    np.testing.assert_array_equal(following(dates[:15], 5), dates[15:])
 
 
 def test_a_forecast_from_a_files_last_rows_is_what_the_test_scored():

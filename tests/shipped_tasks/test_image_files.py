@@ -81,6 +81,7 @@ def test_split_folders_are_known_by_their_usual_names(train, test):
         ["freight_train", "passenger_train"],
         ["invalid", "valid"],
         ["dev1", "dev2"],
+        ["crash_test", "toy_train"],
     ],
 )
 def test_classes_may_have_a_splits_word_in_their_name(names):
@@ -100,6 +101,7 @@ def test_split_folders_without_classes_point_to_a_labels_file():
         "学習/cat 学習/dog 評価/cat 評価/dog",
         "seg_train/cat seg_train/dog seg_pred",
         "train_images eval_images",
+        "train unlabeled",
         "data/train/cat data/test/cat samples",
     ],
 )
@@ -200,6 +202,15 @@ def test_a_range_that_does_not_fit_the_pixels_gets_a_warning(caplog):
     scans(4095)
     assert pixels("data.bits=16")["rows/0.tif"].max() == 15 and "data.bits=12." in caplog.text
     assert pixels("data.bits=10")["dim/0.tif"].max() == 255 and "clips them" in caplog.text
+
+
+def test_an_offset_that_leaves_one_grey_gets_a_warning(caplog):
+    for name in ("a", "b"):
+        Path("photos", name).mkdir(parents=True)
+        for n in range(4):
+            image = (32768 + np.arange(256, dtype=np.uint16)).reshape(16, 16)
+            Image.fromarray(image).save(f"photos/{name}/{n}.png")
+    assert pixels()["a/0.png"].unique().tolist() == [128] and "nearly flat" in caplog.text
 
 
 def test_dark_colours_with_16_bits_get_a_warning(caplog):

@@ -101,10 +101,41 @@ def test_unquoted_decimal_commas_are_not_taken_for_row_names():
         read("day,price\n1,2,5\n2,3,5\n", "price")
 
 
+def test_what_a_format_leaves_out_or_moves_is_in_the_cached_notes():
+    with pd.ExcelWriter("two.xlsx") as book:
+        FRAME.to_excel(book, sheet_name="2023")
+        FRAME.to_excel(book, sheet_name="2024")
+    FRAME.set_axis(range(1990, 2002)).to_parquet("years.parquet")
+    write_table("r.tsv", "\t")
+    notes = {"two.xlsx": "first sheet, 2023", "years.parquet": "no name", "r.tsv": "R's row names"}
+    for name, note in notes.items():
+        assert note in rows_of(name, "data.target=y").schema["notes"][0]
+
+
+def test_an_empty_cell_between_spaces_is_refused():
+    with pytest.raises(InputError, match="row 3 has 2 of 3 cells"):
+        read("a b c\n1 2 3\n4  6\n7 8 9\n", "c")
+
+
+def test_the_header_of_numpys_savetxt_is_read():
+    np.savetxt("t.txt", [[1, 2.5], [3, 4.5]], header="x y")
+    assert rows_of("t.txt", "data.target=y").y.tolist() == [2.5, 4.5]
+
+
 # Headers
 
 
-@pytest.mark.parametrize("text", ["9,1.5,7\n3,2.5,8\n5,3.5,9\n", "3,a,7\n8,b,8\n5,c,9\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "9,1.5,7\n3,2.5,8\n5,3.5,9\n",
+        "3,a,7\n8,b,8\n5,c,9\n",
+        "9,1.5,7\n3,?,8\n5,3.5,9\n",
+        "9,1.5,7\n3,oops,8\n5,3.5,9\n",
+        "3,NA,7\n8,2.5,8\n5,3.5,9\n",
+        "3,1e-05,7\n8,2.5,8\n5,3.5,9\n",
+    ],
+)
 def test_a_row_of_data_is_not_taken_for_the_header(text):
     with pytest.raises(InputError, match=r"no header.*data\.header=false"):
         read(text, "3")
@@ -166,8 +197,11 @@ def test_amounts_with_suffixes_are_numbers_and_codes_are_not():
     values = column("73.40K", "1.25M", "$2B", "-0.5k", "812", "-").numbers("a")
     np.testing.assert_array_equal(values, [73_400, 1_250_000, 2e9, -500, 812, np.nan])
     assert column("1,25M", "3K").numbers("a").tolist() == [1_250_000, 3000]
-    for cells in (["1B", "2B", "3B"], ["1.5m", "1.8m"], ["12K", "14K", "12A"]):
-        assert not column(*cells).is_numeric("a")
+    assert column("12M").numbers("a").tolist() == [12e6]
+    for cells in ("1B,2B,3B", "1.5m,1.8m", "12K,14K,12A", "273.1 K,280.5 K"):
+        assert not column(*cells.split(",")).is_numeric("a")
+    for cells in ("4K,8K,2K,HD", "2.0T,1.8T,2.0"):
+        assert not column(*cells.split(",") * 9).is_numeric("a")
 
 
 def test_numbers_with_another_unit_are_warned_of():

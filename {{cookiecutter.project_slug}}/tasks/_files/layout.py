@@ -11,10 +11,11 @@ from typing import NamedTuple, TextIO
 
 from engine import InputError
 from tasks._files.config import CsvFormat
+from tasks._files.numbers import INFINITE, MISSING
 
 SEPARATORS = "\t;,| "
 SAMPLE_ROWS = 200
-_NUMBER_OR_DATE = re.compile(r"[-+]?[0-9][-0-9.,/: ]*")
+_NUMBER_OR_DATE = re.compile(r"[-+$€£]*\.?[0-9][-0-9.,/: ]*([eE][-+]?[0-9]+|%)?")
 
 Row = tuple[int, list[str]]  # a row's line in the file, and its cells
 IsData = Callable[[list[str]], bool]
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     skipped: int  # the rows above that line, without the blank ones
     doubtful: bool  # the header looks like a row of data
     rows: Iterator[Row]
+    has_row_names: bool = False  # as R writes them, with no cell in the header
 
 
 def plain(name: str) -> str:
@@ -58,18 +60,21 @@ def find_layout(
         return Layout(sep, line, None, 0, at, False, rows)
     (_, names), *_ = itertools.islice(rows, height)
     names = joined or names
+    if names[0] == "#" and len(names) == _width(below) + 1:  # from numpy.savetxt
+        names = names[1:]
     # Unquoted decimal commas make every row too wide as well.
-    if below and (sep != "," or start[below[0][0] - 1][0] == '"') and _has_row_names(names, below):
+    may_be_from_r = bool(below) and (sep != "," or start[below[0][0] - 1][0] == '"')
+    if has_row_names := may_be_from_r and _has_row_names(names, below):
         names = ["", *names]
     doubtful = not format.header and _is_like_data(names, below)
     is_position = expected in [str(number) for number in range(len(names) + 1)]
     is_amid_rows = at > 0 and _filled(sample[at - 1][1]) >= _filled(names)
-    if doubtful and (is_position or is_amid_rows):
+    if not format.header and doubtful + is_position + is_amid_rows >= 2:
         raise InputError(
             f"{path} seems to have no header: row {line} looks like data. Set data.header=false, "
             "and the columns are named 1, 2, ... If that row is the header, set data.header=true."
         )
-    return Layout(sep, line, names, height, at, doubtful, rows)
+    return Layout(sep, line, names, height, at, doubtful, rows, has_row_names)
 
 
 def _rows(
@@ -105,8 +110,9 @@ def _separator(
     # Names and dates hold spaces too, so these separate only if something else says so.
     if sep not in named and _width(spaced) > 1:
         is_even = len({len(cells) for _, cells in spaced}) == 1
-        has_numbers = is_even and _words(spaced[-1][1]) < _width(spaced)
-        is_table = has_numbers or format.header is False or is_data(spaced[-1][1])
+        last = next((cells for _, cells in reversed(spaced) if cells[0] != "#"), ["#"])
+        has_numbers = is_even and _words(last) < _width(spaced)
+        is_table = has_numbers or format.header is False or is_data(last)
         if " " in named or is_table and _width(samples[sep]) < 2:
             return " ", spaced
     return sep, samples[sep]
@@ -193,7 +199,8 @@ def _is_like_data(header: list[str], below: list[Row]) -> bool:
         return False
     columns = zip(header, *(cells for _, cells in below if len(cells) >= len(header)), strict=False)
     above = [name for name, *cells in columns if 2 * _words(cells) < _filled(cells)]
-    return _words(above) < _filled(above) and not _words(above)
+    above = [name for name in above if name.strip().lower() not in MISSING | INFINITE]
+    return bool(above) and not _words(above)
 
 
 def _width(rows: list[Row]) -> int:

@@ -41,7 +41,8 @@ class Numbers:
         if not joined.isascii():
             joined = unicodedata.normalize("NFKC", joined).replace("\u2212", "-")
         shapes = _shapes(joined)
-        if any(map(_SUFFIX.search, shapes)) and _has_amounts(joined):
+        self.is_scaled = any(map(_SUFFIX.search, shapes)) and _has_amounts(joined)
+        if self.is_scaled:
             joined = _SUFFIX.sub(lambda suffix: _POWERS[suffix[1].lower()], joined)
             shapes = _shapes(joined)
         self.joined = joined
@@ -59,6 +60,8 @@ class Numbers:
             return True
         if 2 * max(self.counts.values()) <= sum(self.shapes.values()):
             return False
+        if self.is_scaled and len(set(cells := self.joined.split("\0"))) < min(20, len(cells) / 3):
+            return False  # a few labels that repeat, such as 4K, 8K and HD
         is_whole = all(set(shape) == {"9"} for shape in self.fitting["."] | self.fitting[","])
         return not (is_whole and re.search(r"\0(0[0-9]+|[0-9]{16,})(?![^\0])", self.joined))
 
@@ -96,11 +99,11 @@ def _shapes(joined: str) -> Counter[str]:
 
 
 def _has_amounts(joined: str) -> bool:
-    """73.40K, 1.2M and 5k are amounts. Without one of them, 12B is a seat and 1.5m a length."""
-    if re.search(r"[0-9][.,][0-9]+ ?([kKMBT]|bn)\b", joined):
+    """73.40K, 1.2M and 5k are amounts. Alone, 12B is a seat, 1.5m a length and 273.1 K warm."""
+    if re.search(r"[0-9][.,][0-9]+([KT]| ?([kMB]|bn))\b", joined):
         return True
     is_code = re.search(r"[0-9][ACDEFGHJ](?![^\0])", joined)
-    return bool(re.search(r"[0-9] ?[kK]\b", joined)) and not is_code
+    return bool(re.search(r"[0-9]([KM]| ?k)\b", joined)) and not is_code
 
 
 def _number(cell: str) -> float:

@@ -3,7 +3,7 @@
 import gzip
 import io
 import json
-import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
@@ -12,24 +12,25 @@ import pandas as pd
 from engine import InputError
 from tasks._files.config import CsvFormat
 
-log = logging.getLogger(__name__)
-
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
+_NOT_TEXT = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"BZh9", b"\xfd7zXZ", b"ARROW1")
 
 
-def open_table(path: Path, format: CsvFormat) -> tuple[TextIO, CsvFormat]:
+def open_table(
+    path: Path, format: CsvFormat, warn: Callable[[str], None]
+) -> tuple[TextIO, CsvFormat]:
     """Return the text, and the keys to read it with: pandas writes commas and decimal points."""
     suffix = path.suffix.lower()
     try:
         raw = gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()
         if suffix in WORKBOOKS + PARQUET:
-            raw = (_parquet(raw) if suffix in PARQUET else _first_sheet(path, raw)).encode()
+            raw = (_parquet(raw) if suffix in PARQUET else _first_sheet(path, raw, warn)).encode()
             format = format.model_copy(update={"encoding": None, "sep": ",", "decimal": None})
     except Exception as error:  # each library has its own for a damaged file
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise InputError(f"Cannot read {path}: {reason}.") from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+    if raw.startswith(_NOT_TEXT):
         raise InputError(
             f"{path} is a workbook or is packed. Unpack it, or give it its own ending: .xlsx, "
             ".parquet or .gz."
@@ -49,12 +50,13 @@ def open_table(path: Path, format: CsvFormat) -> tuple[TextIO, CsvFormat]:
 
 def _parquet(raw: bytes) -> str:
     frame = pd.read_parquet(io.BytesIO(raw))
-    return str(frame.to_csv(index=any(frame.index.names) or frame.index.dtype.kind != "i"))
+    is_counted = frame.index.equals(pd.RangeIndex(len(frame)))
+    return str(frame.to_csv(index=any(frame.index.names) or not is_counted))
 
 
-def _first_sheet(path: Path, raw: bytes) -> str:
+def _first_sheet(path: Path, raw: bytes, warn: Callable[[str], None]) -> str:
     with pd.ExcelFile(io.BytesIO(raw)) as book:
         if book.sheet_names[1:]:
-            log.warning(f"{path}: only the first sheet, {book.sheet_names[0]}, is read.")
+            warn(f"{path}: only the first sheet, {book.sheet_names[0]}, is read.")
         cells = pd.read_excel(book, header=None, dtype=object, keep_default_na=False)
     return str(cells.to_csv(header=False, index=False))

@@ -60,7 +60,7 @@ class Table:
         """Columns whose points and commas say nothing about that mark."""
         self.notes: list[str] = []
         """The warnings so far, for a task that repeats them when it reads from its cache."""
-        text, self.format = open_table(path, format)
+        text, self.format = open_table(path, format, self.warn)
         layout = find_layout(path, text, self.format, expected, is_data)
         self.sep, self.header_line, self._doubtful = layout.sep, layout.line, layout.doubtful
         self.has_header, rows = layout.header is not None, layout.rows
@@ -104,7 +104,12 @@ class Table:
         self.unnamed = [] if 0 in named else "".join(parts[0][:1]).split("\0")[1:20]
         """The first cells of a first column that was left out."""
         for at, part in enumerate(parts):
-            if at not in named and any(text.strip("\0") for text in part):
+            if at == 0 and layout.has_row_names:
+                self.warn(
+                    f"{path}: each row has a cell more than the header, so the first is taken for "
+                    "R's row names. If the extra cell is another, name it in the header."
+                )
+            elif at not in named and any(text.strip("\0") for text in part):
                 self.warn(f"{path}: column {at + 1} has no name, so it is left out.")
         self._numbers: dict[str, Numbers] = {}
 
@@ -114,10 +119,10 @@ class Table:
             log.log(logging.DEBUG if self._quiet else logging.WARNING, note)
 
     def warn_of_twins(self, column: str, values: Iterable[str]) -> None:
-        """Warn of categories that may be one, or may not, such as rain and Rain."""
+        """Warn of categories that may be one, or may not, such as rain and Rain, or 1 and 1.0."""
         seen: dict[str, str] = {}
         for value in values:
-            if (twin := seen.setdefault(plain(value).rstrip("."), value)) != value:
+            if (twin := seen.setdefault(re.sub(r"\.0*$", "", plain(value)), value)) != value:
                 both = f"{twin!r} and {value!r}"
                 return self.warn(f"Column {column}: {both} count as two values. Are they one?")
 
@@ -131,6 +136,11 @@ class Table:
                         f"{self.path}, row {line}: it has {len(cells)} cells, and row "
                         f"{self.header_line} has {width}. A cell that holds {self.sep!r} needs "
                         "quotes. If that is not the separator, set data.sep."
+                    )
+                if len(cells) <= last and self.sep == " " and width > 2:
+                    raise InputError(
+                        f"{self.path}, row {line} has {len(cells)} of {width} cells, and spaces do "
+                        "not show which are empty. Write NA for those, or use commas or tabs."
                     )
                 if len(cells) <= last and not warned:
                     warned = True
@@ -254,6 +264,11 @@ class Table:
         if not infinite and np.isinf(values).any():
             problem = "is too large a number. Fix it, or list it in data.missing"
             raise self.error(int(np.isinf(values).argmax()), column, problem)
+        if (
+            numbers.is_scaled
+            and (scaled := f" In {column}, K, M, B and T multiply.") not in self.summary
+        ):
+            self.summary += scaled
         if _ends_with_total(values):
             self.warn(f"{self.place(-1)} holds the sum of the others. Delete a row of totals.")
         return values

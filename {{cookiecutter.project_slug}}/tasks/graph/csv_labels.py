@@ -22,12 +22,12 @@ def read_classes(table: Table, column: str) -> tuple[list[str], NDArray[np.int64
     cells = table.labels(column)
     classes = sorted(set(cells) - {""})
     if column not in map(plain, table.format.categorical):
-        others = [name for name in classes if not re.fullmatch(r"-1([.,]0+)?", name)]
+        others = [name for name in classes if not re.fullmatch(r"-(1|100|99+)([.,]0+)?", name)]
         # It is a class in -1 against 1, and on a scale that goes further down.
         if 2 <= len(others) < len(classes) and not any(re.match(r"-\d", n) for n in others):
-            classes = others
+            mark, classes = min({*classes} - {*others}).partition(".")[0], others
             table.warn(
-                f"{table.path}, column {column}: -1 usually means no label, and is read so. "
+                f"{table.path}, column {column}: {mark} usually means no label, and is read so. "
                 f"If it is a class, set data.categorical=[{column}]."
             )
         _check_are_classes(table, column, classes, sum(map(set(classes).__contains__, cells)))
@@ -46,18 +46,17 @@ def _check_are_classes(table: Table, column: str, classes: list[str], labelled: 
             f"{place}: each label occurs once, so these are no classes. In Gephi's files, Label "
             f"is the display name. Set data.target to one of {', '.join(table.columns[:30])}."
         )
-    if count <= FEW_CLASSES:
-        return
-    is_numeric = table.is_numeric(column)
+    is_numeric, is_many = table.is_numeric(column), count > FEW_CLASSES
+    has_fractions = is_numeric and any(re.search(r"[.,]\d*[1-9]", name) for name in classes)
     advice = (
         "This task predicts classes. Group amounts into ranges, or see data.target. If they are "
         f"classes, set data.categorical=[{column}]."
     )
-    if count > labelled / 2:
+    if is_many and count > labelled / 2:
         raise InputError(f"{place}: {count:,} values on {labelled:,} nodes rarely repeat. {advice}")
-    if is_numeric and any(re.search(r"[.,]\d*[1-9]", name) for name in classes):
+    if is_many and has_fractions:
         raise InputError(f"{place}: its {count:,} different numbers look like amounts. {advice}")
-    if is_numeric and not {"0", "1", "0.0", "1.0"} & set(classes):
+    if has_fractions or is_many and is_numeric and not {"0", "1", "0.0", "1.0"} & set(classes):
         table.warn(f"{place}: each of its {count:,} different numbers is a class. {advice}")
 
 

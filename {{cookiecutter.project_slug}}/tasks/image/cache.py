@@ -48,6 +48,7 @@ class ImageCache:
         if grey := [each for each in deep if each.is_grey]:
             levels["brightest"] = max(each.brightest for each in grey)
             levels["usual"] = statistics.median_low(each.bright for each in grey)
+            levels["darkest"] = min(each.darkest for each in grey)
         self._write(path, [json.dumps(levels).encode()], size=100)
         return levels
 

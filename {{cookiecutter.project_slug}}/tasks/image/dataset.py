@@ -62,6 +62,11 @@ def choose_bits(data: Folder, levels: dict[str, int], notes: list[str]) -> int:
             f"Most 16-bit images use little of the range, up to {levels['usual']} of "
             f"{2**bits - 1}, so they are read as nearly black. Set data.bits={usual}."
         )
+    elif levels["usual"] - levels["darkest"] < 2 ** (bits - 4):
+        notes.append(
+            f"Most 16-bit images use little of the range, from {levels['darkest']} to "
+            f"{levels['usual']}, so they are read as nearly flat. Subtract the offset."
+        )
     if needed > bits:
         notes.append(f"Pixels go up to {levels['brightest']}, and data.bits={bits} clips them.")
     return bits

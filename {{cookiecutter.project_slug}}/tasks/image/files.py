@@ -70,6 +70,7 @@ class Depth(NamedTuple):
     is_grey: bool
     brightest: int
     bright: int  # without the top 0.1%, which may be hot pixels
+    darkest: int
 
 
 def check_image(path: Path) -> Depth | None:
@@ -79,7 +80,9 @@ def check_image(path: Path) -> Depth | None:
         if is_grey or re.search(";16[BLN]", str(getattr(image, "tile", ""))):
             # Of colours, Pillow gives the upper 8 bits only.
             values = np.asarray(image) if is_grey else np.asarray(image)[..., :3] * np.uint16(256)
-            return Depth(is_grey, int(values.max()), int(np.quantile(values, 0.999)))
+            return Depth(
+                is_grey, int(values.max()), int(np.quantile(values, 0.999)), int(values.min())
+            )
         if image.format == "PNG":
             image.verify()
             return None

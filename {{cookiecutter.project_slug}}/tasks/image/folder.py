@@ -109,8 +109,9 @@ def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
     parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
     exact = {f: SPLIT_NAMES[f.name.lower()] for f in folders if f.name.lower() in SPLIT_NAMES}
     named, kinds = dict(exact), Counter(parsed.values())
+    all_are = len(parsed) == len(folders) and all(map(_folders, folders))
     for folder, (split, rest) in parsed.items():
-        akin = {other for other, its in kinds if its == rest or len(parsed) == len(folders)}
+        akin = {other for other, its in kinds if its == rest or all_are}
         is_one_of_several = "train" in akin and len(akin) > 1
         is_plain = not rest and kinds[split, rest] == 1  # dev1 and dev2 are classes
         if split not in exact.values() and (is_one_of_several or is_plain):
@@ -159,7 +160,8 @@ def _may_be_splits(folders: list[Path]) -> bool:
     """Tell whether would-be classes hold the same folders, or hold splits, or are named as one."""
     inner = Counter(each.name.lower() for folder in folders for each in _folders(folder))
     parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
-    named = [f for f, (_, rest) in parsed.items() if _folders(f) or not rest and f.name != "train"]
+    vehicle = "train" if len(folders) > 3 else None
+    named = [f for f, (_, rest) in parsed.items() if _folders(f) or not rest and f.name != vehicle]
     return bool(named) or any(count > 1 or name in SPLIT_NAMES for name, count in inner.items())
 
 

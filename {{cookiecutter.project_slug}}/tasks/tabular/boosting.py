@@ -81,8 +81,8 @@ def cross_validate(
     scored = np.concatenate([val for _, val in splits.parts()])
     truth, start = rows.y[scored], offset(rows, params)[scored]
     best = None
-    for number in range(1, rounds + 1):
-        for booster in boosters:
+    for number in range(1, rounds + 1) if rounds else [0]:
+        for booster in boosters if number else ():
             booster.update()
         is_reported = number % REPORT_EVERY_ROUNDS == 0
         if patience or is_reported or number == rounds:
@@ -123,7 +123,8 @@ def _validate(booster: lgb.Booster) -> tuple[float, NDArray[Any]]:
 
 
 def refit(rows: Rows, splits: Splits, params: Params, rounds: int) -> lgb.Booster:
-    return lgb.train(params, binned(rows, splits.train, params), rounds)
+    train = binned(rows, splits.train, params)
+    return lgb.train(params, train, rounds) if rounds else lgb.Booster(params, train)
 
 
 @contextlib.contextmanager

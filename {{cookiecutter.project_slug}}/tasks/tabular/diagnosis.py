@@ -50,7 +50,12 @@ def warn_if_constant(
     booster: lgb.Booster, rows: Rows, numbers: Numbers, params: boosting.Params
 ) -> None:
     """Find the cause by trying one tree without each limit in turn."""
-    if booster.feature_importance("split").any():
+    if not booster.num_trees():
+        log.warning(
+            "The model has no trees and repeats the last known value, since no number of rounds "
+            "clearly beat that. model.patience=null keeps them all."
+        )
+    if not booster.num_trees() or booster.feature_importance("split").any():
         return
 
     def splits_without(keys: list[str]) -> bool:

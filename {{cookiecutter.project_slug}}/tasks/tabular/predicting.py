@@ -112,6 +112,8 @@ def _forecast_rows(
         log.warning(f"{table.place(rows[-1])} {problem}. The others count as missing.")
     more: dict[str, list[Any]] = {}
     if horizon:
+        if len(rows) < 10 and times.dates:
+            log.warning(f"{table.place(rows[-1])}: the next dates are guessed from few rows.")
         future = following(times.clock[rows], horizon)
         rows = rows[-horizon:]
         more["forecast_for"] = spelt(future[-len(rows) :])

@@ -94,8 +94,7 @@ class TabularTask(Task):
                 rows, splits, params, model.rounds, patience(model), report
             )
             if patience(model) and _is_luck(best, baseline, params):
-                log.info("No number of rounds clearly beats the last known value, so one is kept.")
-                best = boosting.cross_validate(rows, splits, params, 1, None, report)
+                best = boosting.cross_validate(rows, splits, params, 0, None, lambda _: None)
         if run:
             with atomic_write(run.dir / OUT_OF_FOLD) as partial, partial.open("wb") as file:
                 np.save(file, best.predicted)
@@ -195,4 +194,4 @@ def _is_luck(best: boosting.Outcome, baseline: Baseline, params: boosting.Params
     gains = (
         baseline.is_beaten(name, best.predicted, baseline.predicted) for name in ("rmse", "mae")
     )
-    return best.rounds > 1 and not any(gains)
+    return not any(gains)
