@@ -162,13 +162,16 @@ def weights(run, name="last.pt"):
     return torch.load(run / name)["model"]
 
 
-def assert_same_run(one, two):
+def assert_same_run(one, two, new_metrics=()):
     import torch
+
+    def measured(run):
+        rows = [*history(run), record(run)["metrics"]]
+        return [{k: v for k, v in row.items() if k not in new_metrics} for row in rows]
 
     for name in ("last.pt", "best.pt"):
         torch.testing.assert_close(weights(one, name), weights(two, name), rtol=0, atol=0)
-    assert history(one) == history(two)
-    assert record(one)["metrics"] == record(two)["metrics"]
+    assert measured(one) == measured(two)
 
 
 def write_mnist_pngs(root):

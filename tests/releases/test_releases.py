@@ -11,6 +11,7 @@ import pytest
 from harness import assert_same_run, record, results, table
 
 NETWORKS = ["starter", "image", "graph", "reversi", "ranks"]
+NEW_METRICS = ["val/f1", "test/f1"]  # which the release did not measure
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +41,10 @@ def test_a_finished_run_is_complete_and_evaluates_to_its_recorded_metrics(cli, c
     for run in copies(f"{name}-finished", "today", "updated"):
         metrics = record(run)["metrics"]
         tested = {key: value for key, value in metrics.items() if key.startswith("test/")}
-        assert cli.run("evaluate.py", run).result == pytest.approx(tested, rel=1e-4)
+        found = {
+            k: v for k, v in cli.run("evaluate.py", run).result.items() if k not in NEW_METRICS
+        }
+        assert found == pytest.approx(tested, rel=1e-4)
         assert cli.run("train.py", "--resume", run).result["metrics"] == metrics
 
 
@@ -54,7 +58,7 @@ def test_a_finished_run_predicts_what_the_release_does(cli, copies, name, given)
 def test_an_interrupted_run_resumes_to_the_releases_weights(cli, copies, name):
     for run in copies(f"{name}-interrupted"):
         assert "Continuing after step" in cli.run("train.py", "--resume", run).err
-        assert_same_run(run, Path("released"))
+        assert_same_run(run, Path("released"), NEW_METRICS)
         assert record(run)["exact"] == record(Path("released"))["exact"]
 
 
@@ -83,7 +87,10 @@ def test_a_search_keeps_its_pruned_trials_and_takes_more(cli, copies):
     best = min(float(row["val/loss"]) for row in before if row["val/loss"])
     assert cli.run("evaluate.py", sweep, "--split=val").result["val/loss"] == pytest.approx(best)
     cli.run("sweep.py", "--resume", sweep, "sweep.trials=9")
-    assert scores(sweep)[:8] == before and len(scores(sweep)) == 9
+    *after, _ = scores(sweep)
+    for old, new in zip(before, after, strict=True):
+        assert new["val/loss"]  # a pruned trial's cells were empty
+        assert old.items() <= (new | {k: "" for k in old if not old[k]}).items()
 
 
 def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, copies, released):
