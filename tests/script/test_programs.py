@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -79,8 +80,15 @@ def test_a_warm_program_cannot_tell_itself_from_a_plain_one(program):
     sweep = program(f"script: {{command: python -u app/main.py, {LOSS}}}", **files)
     sweep("args.how=ok,three,text,raise,segfault", "hardware.threads=1").wait()
     Path("plain").mkdir()
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     plain = [sys.executable, "app/main.py", "--how", "ok"]
-    subprocess.run(plain, env=os.environ | {"TRIAL_DIR": "plain"}, input=b"", check=True)
+    subprocess.run(
+        plain,
+        env=os.environ | {"TRIAL_DIR": "plain"},
+        input=b"",
+        check=True,
+        preexec_fn=as_in_a_terminal,
+    )
     warm, expected = (json.loads(p.read_text()) for p in (output(0, "facts"), Path("plain/facts")))
     assert warm["path"][0] == expected["path"][0]
     assert warm | {"path": 0} == expected | {"path": 0}

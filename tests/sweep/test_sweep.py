@@ -46,7 +46,8 @@ def test_the_image_grid_runs_six_trials_in_six_processes(cli):
     rows = results(sweep)
     assert list(rows[0]) == [
         *("trial", "status", "seed", "optim.lr", "model.layers", "train/loss", "val/loss"),
-        *("val/accuracy", "test/loss", "test/accuracy", "seconds", "peak_memory_mb", "error"),
+        *("val/accuracy", "val/f1", "test/loss", "test/accuracy", "test/f1"),
+        *("seconds", "peak_memory_mb", "error"),
     ]
     expected = [("completed", lr, layers) for lr in ("0.01", "0.001") for layers in "123"]
     assert [(row["status"], row["optim.lr"], row["model.layers"]) for row in rows] == expected

@@ -152,7 +152,7 @@ def test_each_choice_imports_only_what_it_declares(choice):
     def names(requirements):
         return {re.sub("[-_.]", "", re.match(r"[\w.-]+", each)[0].lower()) for each in requirements}
 
-    used = set()
+    used, indirect = set(), {"scikitlearn", "openpyxl", "pyarrow"}  # its digits; pandas' readers
     for path in Path("my_project").rglob("*.py"):
         folders = {"tests": "dev", "slurm": "slurm", "recipes": "recipes"}
         extra = [each for part in path.parts for each in extras.get(folders.get(part), [])]
@@ -168,7 +168,7 @@ def test_each_choice_imports_only_what_it_declares(choice):
                     assert names(owners[top]) & names(project["dependencies"] + extra), (
                         f"{path}: {top}"
                     )
-    assert names(project["dependencies"]) - used <= {"scikitlearn"}  # the digits are read from it
+    assert names(project["dependencies"]) - used <= indirect
 
 
 def test_a_projects_git_settings_keep_runs_out_and_check_each_commit(cli):
