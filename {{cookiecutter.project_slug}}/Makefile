@@ -16,7 +16,7 @@ PYTHON := .venv/bin/python
 READY := .venv/installed
 endif
 
-COMMANDS := train resume sweep evaluate predict report tensorboard doctor schema task
+COMMANDS := train resume sweep evaluate predict compare export report tensorboard doctor schema task
 .PHONY: help setup test test-gpu lint clean $(COMMANDS)
 
 help:
@@ -26,6 +26,8 @@ help:
 	@echo "make resume       continue RUN=, a run or a sweep"
 	@echo "make evaluate     score RUN="
 	@echo "make predict      predict with RUN=, for the inputs in ARGS="
+	@echo "make compare      list the runs in runs/, or the folders in RUN= and ARGS="
+	@echo "make export       export RUN= as model.onnx in its folder, or as ARGS='-o FILE'"
 	@echo "make report       write report.html for RUN="
 	@echo "make tensorboard  show the curves of all runs, or of RUN="
 	@echo "make doctor       show GPUs, budgets and leftover processes; try a step of CONFIG="
@@ -34,7 +36,7 @@ help:
 	@echo "make test, make test-gpu, make lint"
 	@echo "make clean        remove caches; never runs or data"
 	@echo
-	@echo "For resume, evaluate, predict and report, RUN= defaults to the newest in runs/."
+	@echo "For resume, evaluate, predict, export and report, RUN= defaults to the newest in runs/."
 	@echo "ARGS= passes on arguments: ARGS='optim.lr=0.01'."
 	@echo "PYTHON= uses an environment that you already have."
 

@@ -35,6 +35,13 @@ def main(argv: list[str]) -> None:
             _become(script, f"--resume={run}", *args)
         case "evaluate" | "predict":
             _become(f"{target}.py", run or _newest(), *args)
+        case "compare":
+            _become("compare.py", *([run] if run else []), *args)
+        case "export":
+            run = run or _newest()
+            is_named = any(word.startswith(("-o", "--output")) for word in args)
+            output = [] if is_named else [f"--output={command.path(run) / 'model.onnx'}"]
+            _become("export.py", run, *output, *args)
         case "doctor":
             _become("doctor.py", *([f"--config={config}"] if config else []), *args)
         case "tensorboard":
