@@ -75,6 +75,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/image_cache.py
 	"$(PYTHON)" benchmarks/inference_memory.py
 	"$(PYTHON)" benchmarks/large_runs.py
+	"$(PYTHON)" benchmarks/many_runs.py
 	"$(PYTHON)" benchmarks/graph_speed.py
 	"$(PYTHON)" benchmarks/reversi.py
 	"$(PYTHON)" benchmarks/tabular.py

@@ -34,6 +34,25 @@ for hook in (task.prepare, task.load_data):
     hook()
     print(time.perf_counter() - started)
 """
+NETWORK_ALONE = """
+import time, torch
+from engine.hardware import budget
+from tasks.image.config import Cnn
+from tasks.image.models import small_cnn
+budget.reuse_freed_memory()
+model = small_cnn(Cnn(), 3, 64, 4).to(memory_format=torch.channels_last)
+images = torch.rand(64, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+optimizer, labels = torch.optim.Adam(model.parameters(), fused=True), torch.arange(64) % 4
+for epoch in range(6):
+    started = time.perf_counter()
+    for step in range(10):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model.train()(images), labels).backward()
+        optimizer.step()
+    with torch.no_grad():
+        model.eval()(images), model(images[:16])
+    print(time.perf_counter() - started)
+"""
 
 
 def write_photos(root: Path, count: int, size: tuple[int, int]) -> Path:
@@ -62,7 +81,12 @@ def epoch() -> None:
         assert process.returncode == 0 and len(ends) == 7  # the last line has the final metrics
         return statistics.median(b - a for a, b in itertools.pairwise(ends[:6]))
 
-    seconds = in_turn({side: partial(train, side) for side in PROJECTS})
+    def network_alone(repeat: int) -> float:
+        timed("-c", NETWORK_ALONE)
+        return statistics.median(map(float, Path("stdout.txt").read_text().split()[1:]))
+
+    sides = {side: partial(train, side) for side in PROJECTS}
+    seconds = in_turn({**sides, "the network alone": network_alone})
     show("Seconds for an epoch on 800 files of 500x375", seconds, targets={"c13cf92": 2.5})
     for repeat in range(3):
         ours, theirs = (harness.weights(each / f"run-{repeat}") for each in PROJECTS.values())

@@ -294,7 +294,7 @@ def test_each_group_has_its_own_winner(searched, best):
         assert row["trial"] == min(own, key=lambda trial: float(trial["val/loss"]))["trial"]
         assert Path(searched.result["best"][shop]["run"]) == folder / row["run"]
         assert Path(row["config"]).parent == Path("best") and row["run"] in searched.err
-    assert "The best for each data.only" in Path("sweep/report.html").read_text()
+    assert '"groupKey":"data.only"' in Path("sweep/report.html").read_text()
 
 
 def test_only_the_winners_get_a_final_model(best):

@@ -1,1 +1,1 @@
-"""The HTML page for a run or a sweep. No torch."""
+"""Tables and the HTML page, for a run, a sweep or many runs. No torch."""

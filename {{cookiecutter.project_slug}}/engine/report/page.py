@@ -1,154 +1,216 @@
-"""report.html, for a sweep or a single run: one file that needs no network."""
+"""report.html, for a run, a sweep or a comparison: one file that needs no network.
 
+This module gathers the data, and page.js draws it.
+"""
+
+import json
 import math
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 from string import Template
 from typing import Any
 
-import matplotlib
-
-from engine.config.sections import Select
-from engine.config.syntax import scalar
-from engine.report import plots
+from engine.errors import InputError
+from engine.report import differences, exhibits, findings, reading, table
+from engine.report.entries import Entry, differing_keys
+from engine.report.reading import Sweep
 from engine.storage import files
-from engine.storage.curves import read_rows, scalars
-from engine.storage.folders import RunFolder, is_sweep
+from engine.storage.curves import read_rows
+from engine.storage.folders import is_sweep
 from engine.storage.status import FAILURES
-from engine.sweep.records import results
-from engine.sweep.records.trials import SweepFolder, Trial, brief, described, shown
 
-MAX_CURVES = 50
-MAX_LOGS = 100
+CURVE_POINTS = 80_000  # on the whole page; longer curves are thinned
+FEW = 12  # so many entries get a plot for each of their curves, and so many winners their exhibits
+MAX_FAILURES = 30  # kinds of them, in each group
+Json = dict[str, Any]
 
 
 def write_report(path: Path) -> Path:
-    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser has the fonts that are missing
-        parts = _sweep(SweepFolder(path)) if is_sweep(path) else _run(RunFolder(path))
-    page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    html = page.substitute(title=escape(path.absolute().name), body="\n".join(parts))
+    """Write report.html into a run's or a sweep's folder."""
+    name = path.resolve().name
+    if is_sweep(path):
+        sweep = reading.read_sweep(path, name)
+        html = render(sweep.trials, sweep)
+    else:
+        html = render([reading.read_run(path, name)])
     files.write_text(path / "report.html", html)
     return path / "report.html"
 
 
-def _sweep(folder: SweepFolder) -> list[str]:
-    record, trials = folder.record(), list(folder.trials().values())
-    select = Select(**record["select"])
-    keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
-    group_key = record.get("group_key")
-    ranking = results.rank(trials, select, record["seeds"])
-    places = results.places(ranking, group_key)
-    ranking.sort(key=lambda entry: places[entry.trials[0].number])
-    ranked = [trial for entry in ranking for trial in entry.trials]
-    ranked += [trial for trial in trials if trial.number not in places]
-    counts = ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
-    order = f"Ranked by {select.metric} ({select.mode})"
-    parts = [_text("p", f"{len(trials)} trials: {counts}. {order}.")]
-    winners = results.winners(ranking, group_key)
-    if group_key:
-        rows = results.group_rows(group_key, record["groups"], winners, trials, record["skipped"])
-        parts.append(_text("h2", f"The best for each {group_key}"))
-        parts.append(_table(results.columns_of(rows), rows))
-    elif ranking:
-        parts += _best(ranking[0], select)
-    for entry in winners.values():
-        where = f"Trial {entry.trials[0].number} {shown(entry.trials[0].group(group_key))}".strip()
-        parts += [_text("p", f"{where} warns: {x}", "error") for x in results.warnings_of(entry)]
-    columns, rows = results.table(trials, keys)
-    mean = f"mean {select.metric}"
-    of_point = {
-        trial.number: {"rank": places[trial.number], mean: entry.mean, "spread": entry.spread}
-        for entry in ranking
-        for trial in entry.trials
-    }
-    rows = [row | of_point.get(row["trial"], {}) for row in rows]
-    rows.sort(key=lambda row: row.get("rank", math.inf))
-    columns = ["rank", *([mean, "spread"] if record["seeds"] > 1 else []), *columns[:-1]]
-    parts += [_text("h2", "Leaderboard"), _table(columns, rows)]
-    parts += _curves(ranked, select, group_key)
-    # Scores do not compare between groups, and ranks do.
-    quality = "rank in its group" if group_key else select.metric
-    figures = []
-    for key in keys:
-        if key != group_key and (having := [entry for entry in ranking if key in entry.point]):
-            ranks = [places[entry.trials[0].number] for entry in having]
-            means = ranks if group_key else [entry.mean for entry in having]
-            values = [shown(entry.point[key]) for entry in having]
-            figures.append(plots.against(key, values, quality, means, ranks.count(1)))
-    parts += _figures(f"{quality} against each parameter", figures)
-    if peaks := {trial.number: trial.peak_memory_mb for trial in trials if trial.peak_memory_mb}:
-        parts += _figures("Peak memory", [plots.per_trial(peaks, "peak memory (MiB)")])
-    return parts + _failures([trial for trial in trials if trial.status in FAILURES])
+def render(entries: Sequence[Entry], sweep: Sweep | None = None) -> str:
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        raise InputError("The report needs plotly. Run: pip install plotly") from None
+
+    is_run = len(entries) == 1 and not sweep
+    title = sweep.about.name if sweep else entries[0].name if is_run else f"{len(entries)} runs"
+    data = {"isRun": is_run, "isSweep": bool(sweep), "summary": _summary(entries, sweep)}
+    data |= {"groupKey": sweep.group_key if sweep else "task", "texts": _texts(entries, sweep)}
+    data |= {"groups": list(_groups(entries, sweep))}
+    # With no "<" in it, nothing in the data can end its <script> element.
+    text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    parts = {"title": escape(title), "data": text.replace("<", "\\u003c"), "plotly": get_plotlyjs()}
+    html, style, *scripts = (
+        Path(__file__).with_name(name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", "plots.js", "page.js")
+    )
+    return Template(html).substitute(parts, style=style, script="\n".join(scripts))
 
 
-def _best(best: results.PointScore, select: Select) -> list[str]:
-    text = f"Best: trial {best.trials[0].number}, {select.metric} {best}, {described(best.point)}"
-    means, spreads = best.metrics()
-    rows = [{"": "mean"} | means, {"": "standard deviation"} | spreads]
-    return [_text("p", text, "best"), *([_table(["", *means], rows)] if spreads else [])]
+def _summary(entries: Sequence[Entry], sweep: Sweep | None) -> str:
+    counts = Counter(entry.status for entry in entries)
+    text = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    if sweep:
+        text = f"A {sweep.sampler} search of {len(entries):,} trials: {text or 'none has started'}"
+    elif len(entries) == 1:
+        text = f"A run in {entries[0].path.resolve().name}, {entries[0].status}"
+    tags = sweep.about.tags if sweep else () if entries[1:] else entries[0].tags
+    return f"{text}." + (f" Tags: {', '.join(tags)}." if tags else "")
 
 
-def _curves(ranked: list[Trial], select: Select, group_key: str | None) -> list[str]:
-    best, figures = ranked[:MAX_CURVES], []
-    has_epochs = any("epoch" in row for trial in best[:1] for row in read_rows(trial.folder.path))
-    names = [f"trial {t.number} {shown(t.group(group_key))[:24]}".rstrip() for t in best]
-    for metric in (select.metric, "train/loss"):
-        curves = zip(names, (trial.curve(metric) for trial in best), strict=True)
-        if lines := {name: curve for name, curve in curves if curve}:
-            figures.append(plots.curves(lines, "epoch" if has_epochs else "step", metric))
-    title = "Learning curves" + (f" of the best {MAX_CURVES}" if ranked[MAX_CURVES:] else "")
-    return _figures(title, figures)
+def _texts(entries: Sequence[Entry], sweep: Sweep | None) -> list[tuple[str, str]]:
+    """Return the sections of plain text, each with its heading."""
+    if sweep or len(entries) > 2:
+        return []
+    if len(entries) == 2:
+        return [("Differences", differences.between(*entries)[:200_000])]
+    run = entries[0].run
+    has_config = run and run.config_file.exists()
+    return [("Config", run.config_file.read_text("utf-8", "replace"))] if run and has_config else []
 
 
-def _failures(failed: list[Trial]) -> list[str]:
-    title = f"The first {MAX_LOGS} failures" if failed[MAX_LOGS:] else "Failures"
-    parts = [_text("h2", title)] if failed else []
-    for trial in failed[:MAX_LOGS]:
-        parts.append(_text("h3", f"Trial {trial.number}, {trial.status}: {described(trial.point)}"))
-        parts += _failure(trial.error, trial.folder)
-    return parts
+def _groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
+    """Yield a view for each group of a sweep, or for each task and metric of a comparison."""
+    groups: dict[str, list[Entry]] = {name: [] for name in (sweep.groups if sweep else ())}
+    for entry in entries:
+        task = f"{entry.config['task']}, by {entry.select.metric}" if entry.config else "unknown"
+        groups.setdefault(entry.group if sweep else task, []).append(entry)
+    for place, (name, members) in enumerate(groups.items()):
+        if not members:
+            reason = sweep and sweep.groups[name] or "No trial has started."
+            yield {"name": name, "best": None, "findings": [("Why is it empty?", reason)]}
+            continue
+        best, is_run = findings.best_of(members), len(entries) == 1 and not sweep
+        shown = members[0] if is_run else best if sweep and place < FEW else None
+        found = list(exhibits.of_run(shown.run.path)) if shown and shown.run else []
+        yield {
+            "name": name,
+            "best": best and [best.name, table.text(best, best.select.metric)],
+            "findings": [] if is_run else list(findings.about(members, sweep)),
+            # The matrix is of the test set, which must play no part in choosing among trials.
+            "exhibits": [x if is_run else {"test": x["kind"] == "matrix"} | x for x in found],
+            "failures": _failures(members),
+            **_table(members, sweep, len(entries)),
+        }
 
 
-def _run(folder: RunFolder) -> list[str]:
-    config = folder.saved_layers()[-1].text
-    record, rows = folder.record(), read_rows(folder.path)
-    facts = {"status": folder.status(), **scalars(record.get("metrics", {}))}
-    facts |= {name: record.get(name) for name in ("seconds", "peak_memory_mb")}
-    figures = []
-    for name in dict.fromkeys(name for row in rows for name in scalars(row)):
-        line = {row["step"]: scalars(row)[name] for row in rows if name in row}
-        figures.append(plots.curves({name: line}, "step", name))
-    parts = [_table(list(facts), [facts]), *_figures("Learning curves", figures)]
-    if record.get("status") in FAILURES:
-        parts += [_text("h2", "Failure"), *_failure(record["error"], folder)]
-    return [*parts, _text("h2", "Config"), _text("pre", config)]
+def _table(entries: list[Entry], sweep: Sweep | None, total: int) -> Json:
+    select = entries[0].select
+    keys = differing_keys(entries)
+    keys = sorted(keys, key=lambda key: [*sweep.space, key].index(key)) if sweep else keys
+    metrics = [name for name in table.metrics_of(entries) if name != select.metric]
+    facts = ["status", *(["count"] if any(entry.members[1:] for entry in entries) else [])]
+    last = [*(() if sweep else ("tags", "folder")), "code", "seconds", "peak_memory_mb", "error"]
+    names = [*facts, *keys, *metrics, *(x for x in last if any(table.text(e, x) for e in entries))]
+    names = ["name", select.metric, *dict.fromkeys(names)]
+    wanted = None if len(entries) <= FEW else [select.metric, "train/loss"]
+    curves = [_curves(entry, wanted, max(10, CURVE_POINTS // total // 2)) for entry in entries]
+    standings = _standings(entries, [each.get(select.metric, {}) for each in curves])
+    rows = [
+        {
+            "cells": [table.text(entry, name) for name in names],
+            "numbers": [_finite(table.value(entry, name)) for name in names],
+            "status": entry.status,
+            "standing": standing,
+            "rank": entry.rank if sweep else standing if entry.score is not None else None,
+            "point": entry.point,
+            "seconds": _finite(entry.seconds),
+            "memory": _finite(entry.peak_memory_mb),
+            "curves": own,
+        }
+        for entry, own, standing in zip(entries, curves, standings, strict=True)
+    ]
+    columns = [
+        {"name": name, "isTest": name in metrics and table.is_test(name)}
+        | ({"scale": _scale(entries, name, sweep)} if name in keys else {})
+        for name in names
+    ]
+    return {"metric": select.metric, "mode": select.mode, "columns": columns, "rows": rows}
 
 
-def _failure(error: str, folder: RunFolder) -> list[str]:
-    return [_text("p", error[:2000], "error"), _text("pre", files.tail(folder.log_file, 20))]
+def _finite(given: Any) -> float | None:
+    return given if table.is_number(given) and math.isfinite(given) else None
 
 
-def _text(tag: str, text: str, style: str = "") -> str:
-    """Return an element with escaped text. All text enters the page through here or `_table`."""
-    return f'<{tag} class="{style}">{escape(text)}</{tag}>'
+def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
+    """Describe a key's axis, which follows the space where there is one."""
+    values = [entry.config[key] for entry in entries if key in entry.config]
+    if any(_finite(value) is None for value in values):
+        return {"type": "category"}
+    ends = findings.bounds(sweep.space[key]) if sweep and key in sweep.space else None
+    low, high, is_log = ends or (min(values), max(values), findings.is_geometric(values))
+    return {"type": "log" if is_log else "linear", "low": low, "high": high}
 
 
-def _figures(title: str, figures: Sequence[str]) -> list[str]:
-    return [_text("h2", title), f'<div class="figures">{"".join(figures)}</div>'] if figures else []
+def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
+    """Return an entry's curves: by epoch where all rows have one, since steps vary with a batch."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    for row in read_rows(entry.run.path) if entry.run else []:
+        for name in (wanted or row) if isinstance(row, dict) and "step" in row else ():
+            if name in row and name not in ("step", "epoch"):
+                found[name].append(row)
+    curves = {}
+    for name, rows in found.items():
+        axis = "epoch" if all("epoch" in row for row in rows) else "step"
+        pairs = _thinned([(row[axis], _finite(row[name])) for row in rows], min(points, 2000))
+        values = [y and float(f"{y:.6g}") for _, y in pairs]
+        curves[name] = {"axis": axis, "x": [x for x, _ in pairs], "y": values}
+    return curves
 
 
-def _table(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    head = "".join(f"<th>{_text('button', column)}</th>" for column in columns)
-    body = "\n".join(f"<tr>{''.join(_cell(row.get(c)) for c in columns)}</tr>" for row in rows)
-    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-    return f'<div class="scroll">{table}</div>'
+def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]:
+    """Keep about so many points: the two ends, and the lowest and highest of each stretch."""
+    if len(pairs) <= points:
+        return pairs
+    kept, width = {0, len(pairs) - 1}, math.ceil(2 * len(pairs) / points)
+    for start in range(0, len(pairs), width):
+        stretch = [
+            n for n in range(start, min(start + width, len(pairs))) if pairs[n][1] is not None
+        ]
+        stretch.sort(key=lambda n: pairs[n][1])
+        kept.update(stretch[:1], stretch[-1:])
+    return [pairs[n] for n in sorted(kept)]
 
 
-def _cell(value: Any) -> str:
-    number = scalar(value) if isinstance(value, str) else value
-    order = f' data-number="{number}"' if type(number) in (int, float) and number == number else ""
-    return f"<td{order}>{escape(brief(value))}</td>"
+def _standings(entries: Sequence[Entry], curves: Sequence[Json]) -> list[int | None]:
+    """Rank the entries by score. Pruned ones follow, by how far they got and then by score."""
+
+    def merit(entry: Entry, curve: Json) -> tuple[float, float] | None:
+        scores = [entry.sign * y for y in curve.get("y", ()) if y is not None]
+        if entry.status in ("pruned", "paused") and scores:
+            return -curve["x"][-1], min(scores)
+        return None if entry.score is None else (-math.inf, entry.sign * entry.score)
+
+    merits = list(map(merit, entries, curves))
+    places = {each: place for place, each in [*enumerate(sorted(filter(None, merits)), 1)][::-1]}
+    return [places[each] if each else None for each in merits]
+
+
+def _failures(entries: Sequence[Entry]) -> list[Json]:
+    """Group the failures by their message, whatever the numbers in it, the most common first."""
+    kinds: dict[str, list[int]] = defaultdict(list)
+    for number, entry in enumerate(entries):
+        if entry.status in (*FAILURES, "damaged"):
+            kinds[re.sub(r"[\d.]+", "", table.text(entry, "error"))].append(number)
+    found, keys = [], differing_keys(entries)
+    for numbers in sorted(kinds.values(), key=len, reverse=True)[:MAX_FAILURES]:
+        first, failed = entries[numbers[0]], [entries[number] for number in numbers]
+        varied = differing_keys(failed)
+        shared = findings.described(first, [key for key in keys if key not in varied])
+        log = files.tail(first.run.log_file, 20) if first.run else ""
+        found.append({"rows": numbers, "error": first.error[:2000], "shared": shared, "log": log})
+    return found

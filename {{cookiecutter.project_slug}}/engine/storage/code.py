@@ -23,7 +23,7 @@ def copies(folder: Path) -> list[Path]:
 def save(folder: Path, sources: Sources) -> Path:
     """Return the folder's copy of this code, and write it if there is none."""
     for copy in copies(folder):
-        if _running(read(copy)) == _running(sources):
+        if executed(read(copy)) == executed(sources):
             return copy
     numbered = (folder / ("code" if n == 1 else f"code-{n}") for n in itertools.count(1))
     copy, partial = next(each for each in numbered if not each.exists()), folder / ".code.partial"
@@ -37,7 +37,7 @@ def save(folder: Path, sources: Sources) -> Path:
     return copy
 
 
-def _running(sources: Sources) -> Sources:
+def executed(sources: Sources) -> Sources:
     """Leave out what no run executes. A config is compared by its values elsewhere."""
     names = (name for name in sources if not name.startswith(("configs/", "tests/", "docs/")))
     return {name: sources[name] for name in names if "/" in name or name.endswith(".py")}
@@ -45,7 +45,7 @@ def _running(sources: Sources) -> Sources:
 
 def differences(old: Sources, new: Sources, task: str) -> list[str]:
     """Return the changed files, unless all are new ones, which nothing can have imported."""
-    old, new = _running(old), _running(new)
+    old, new = executed(old), executed(new)
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     own = (f"tasks/{task}.py", f"tasks/{task}/")
     return names if any(name in old or name.startswith(own) for name in names) else []

@@ -23,7 +23,7 @@ FILE_LIMIT, TOTAL_LIMIT = 1 * MB, 20 * MB
 MAX_BARREN = 5000  # entries in a row without Python; the rest of that top folder is taken for data
 CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh", "Makefile")
 SETTINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", "requirements.txt", ".gitignore")
-RESOURCES = (".json", ".txt", ".html", ".jinja", ".j2")
+RESOURCES = (".json", ".txt", ".html", ".css", ".js", ".jinja", ".j2")
 _NO_CODE = ("data", "runs", "wandb", "mlruns", "node_modules")  # at the project's top
 # A folder that holds one of these is an environment, a run or a sweep.
 _MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock", "run.json", "sweep.json"}

@@ -7,7 +7,7 @@ from engine.errors import InputError, RunError
 from engine.storage import files, status
 from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
-from engine.sweep.records.results import PointScore, ran_different_code, warnings_of
+from engine.sweep.records.results import PointScore, ran_different_code, warnings_in
 from engine.sweep.records.trials import Trial, shown
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def result(driver: Driver, resume: str) -> dict[str, Any]:
         winner = f"The winner for {shown(group)}" if key else "The winner"
         if (count := len(entry.trials)) < driver.repeats:
             log.warning(f"{winner} has a score from only {count} of its {driver.repeats} trials.")
-        for warning in warnings_of(entry):
+        for warning in warnings_in(trial.folder for trial in entry.trials):
             log.warning(f"{winner}, trial {entry.trials[0].number}, warns: {warning}")
     if ran_different_code(trials):
         log.warning("The trials ran different code. The code column of results.csv says which.")

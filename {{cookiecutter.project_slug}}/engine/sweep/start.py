@@ -83,7 +83,7 @@ def sweep(
         record |= {"first_config": checked.first_config, "checksum": checked.checksum}
         record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
         record |= {"code": copy.name, "git": request.provenance["git"]}
-        folder.update(**record, skipped=skipped, **plan.to_record())
+        folder.update(**record, skipped=skipped, ended=False, **plan.to_record())
         request = replace(request, originals=folder.originals(), sources={})
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)
         request = replace(request, first_data=first_data)
@@ -100,7 +100,11 @@ def sweep(
             if any(trial.status in SCORED for trial in driver.trials.values()):
                 log.info(f"Or end it with what it has: {resume} --finish")
             stop.check()
-        call(launcher, entry_points.WRITE_REPORT, folder.path)
+        folder.update(ended=driver.is_late() or len(driver.settled()) == driver.total)
+        try:
+            call(launcher, entry_points.WRITE_REPORT, folder.path)
+        except Exception as error:  # the results stand without it
+            log.warning(f"The report could not be written; `make report` tries again. {error}")
         return outcome.result(driver, resume)
 
 

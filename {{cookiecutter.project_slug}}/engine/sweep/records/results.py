@@ -83,11 +83,11 @@ def places(ranking: Iterable[PointScore], key: str | None) -> dict[int, int]:
     return found
 
 
-def warnings_of(best: PointScore) -> list[str]:
-    """Return the first few different warnings in the logs of a point's trials."""
+def warnings_in(runs: Iterable[RunFolder]) -> list[str]:
+    """Return the first few different warnings in the runs' logs."""
     found: dict[str, None] = {}
-    for trial in best.trials:
-        with contextlib.suppress(OSError), trial.folder.log_file.open(errors="replace") as file:
+    for run in runs:
+        with contextlib.suppress(OSError), run.log_file.open(errors="replace") as file:
             for line in file:
                 if len(found) < MAX_WARNINGS and _WARNING.search(line[:500]):
                     text = "".join(filter(str.isprintable, line[:500]))

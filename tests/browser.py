@@ -1,0 +1,38 @@
+"""Opening a report in the Chromium that is on the PATH, with no network."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+
+@contextlib.contextmanager
+def chromium():
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+
+
+@contextlib.contextmanager
+def opened(browser, path, width=1400, height=900):
+    """Fails if the page logs an error, or asks for anything but itself."""
+    page = browser.new_page(viewport={"width": width, "height": height}, offline=True)
+    address, problems = Path(path).absolute().as_uri(), []
+    page.on("console", lambda line: line.type != "error" or problems.append(line.text))
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("request", lambda r: r.url.startswith((address, "data:")) or problems.append(r.url))
+    page.goto(address)
+    try:
+        yield page
+    finally:
+        page.close()
+        assert not problems, problems
+
+
+def draw_all(page):
+    """Scroll past every plot, as each is drawn when it comes into view."""
+    for plot in page.locator(".plot").all():
+        plot.scroll_into_view_if_needed()
+        plot.locator(".main-svg").first.wait_for()
+    page.evaluate("scrollTo(0, 0)")

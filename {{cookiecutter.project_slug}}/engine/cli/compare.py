@@ -1,0 +1,92 @@
+"""List runs and sweeps side by side, with their metrics and the keys that differ."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from engine.cli import command
+from engine.errors import InputError
+from engine.report import differences, formats, page, reading, table
+from engine.report.entries import Entry, averaged
+from engine.storage import files
+from engine.storage.folders import is_sweep
+
+log = logging.getLogger(__name__)
+
+WRITERS = {".csv": formats.csv, ".md": formats.markdown, ".tex": formats.latex}
+
+
+def main(argv: list[str]) -> None:
+    args = _parse(argv)
+    suffix = args.output.suffix.lower() if args.output else ""
+    if args.output:
+        _check_output(args.output, suffix)
+    entries, sweep = _read(args.dirs or [Path("runs")], lists_trials=bool(args.dirs))
+    if not (entries := table.filtered(entries, args.where)):
+        raise InputError(f"No run has {' and '.join(args.where)}.")
+    if args.average or args.average_over:
+        over = [
+            x for key in args.average_over for x in table.matching(entries, key, "--average-over")
+        ]
+        entries = averaged(entries, over)
+        for doubt in differences.doubts(entries):
+            log.warning(formats.printable(doubt))
+    if args.sort:
+        entries = table.in_order(entries, args.sort, args.reverse)
+    elif args.reverse:
+        entries = entries[::-1]
+    columns = _columns(entries, args.columns, is_for_a_paper=suffix == ".tex")
+    if suffix == ".html":
+        files.write_text(args.output, page.render(entries, None if args.average else sweep))
+    elif suffix:
+        files.write_text(args.output, WRITERS[suffix](entries, columns))
+    else:
+        sys.stdout.write(formats.plain(entries, columns))
+        if len(entries) == 2 and (args.dirs or args.where) and all(x.config for x in entries):
+            lines = differences.between(*entries).expandtabs().split("\n")
+            print("", *map(formats.printable, lines), sep="\n")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = command.parser_for("compare.py", __doc__)
+    add = parser.add_argument
+    dirs = "runs, sweeps or folders of them; runs/ by default. One sweep alone lists its trials"
+    add("dirs", nargs="*", default=[], type=command.path, metavar="DIR", help=dirs)
+    add("-o", "--output", type=command.path, metavar="FILE", help=".csv, .md, .tex or .html")
+    where = "such as tags=paper, 'optim.lr<0.01' or 'age<2d'; all must hold"
+    add("--where", action="append", default=[], metavar="CONDITION", help=where)
+    add("--sort", metavar="COLUMN", help="a metric with the best first, anything else upwards")
+    add("--reverse", action="store_true", help="reverse the order")
+    add("--average", action="store_true", help="merge runs that differ only in seed or fold")
+    add("--average-over", action="append", default=[], metavar="KEY", help="and in this key")
+    add("--columns", metavar="A,B", help="the columns to show, such as 'name,optim.lr,test/*'")
+    return parser.parse_intermixed_args(argv)
+
+
+def _check_output(output: Path, suffix: str) -> None:
+    if suffix not in [*WRITERS, ".html"]:
+        raise InputError(f"-o {output}: the name must end in .csv, .md, .tex or .html.")
+    if not output.parent.is_dir():
+        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+
+
+def _read(places: list[Path], lists_trials: bool) -> tuple[list[Entry], reading.Sweep | None]:
+    """Return the entries: in the order given, or the oldest first within one folder."""
+    if lists_trials and len(places) == 1 and is_sweep(places[0]):
+        sweep = reading.read_sweep(places[0], places[0].resolve().name)
+        return sweep.trials or [sweep.about], sweep
+    if not (found := reading.find(places)):
+        raise InputError(f"There is no run or sweep in {', '.join(map(str, places))}.")
+    entries = [entry for path, name in found.items() for entry in reading.read(path, name)]
+    return entries if places[1:] else sorted(entries, key=lambda x: x.started or 0), None
+
+
+def _columns(entries: list[Entry], wanted: str | None, is_for_a_paper: bool) -> list[str]:
+    if wanted:
+        patterns = filter(None, map(str.strip, wanted.split(",")))
+        names = (name for each in patterns for name in table.matching(entries, each, "--columns"))
+        return list(dict.fromkeys(names)) or ["name"]
+    is_complete = all(entry.status == "completed" for entry in entries)
+    unwanted = ["folder", "tags", "age", "error", *(["status"] if is_complete else [])]
+    return [x for x in table.default_columns(entries) if not (is_for_a_paper and x in unwanted)]

@@ -1,0 +1,121 @@
+"""An entry is one row of a table or a report: a run, a trial, or the mean of several."""
+
+import math
+import statistics
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from engine.config import annotations
+from engine.config.sections import Config, Section, Select
+from engine.storage.folders import RunFolder
+
+# These say how a run was launched and labelled, and not what it trained.
+_BOOKKEEPING = ("format_version", "output_dir", "tracking.", "sweep.", "slurm.")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: Path
+    status: str
+    run: RunFolder | None = None  # holds its curves and code; for a sweep, that is the winner
+    tags: tuple[str, ...] = ()
+    started: float | None = None
+    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    select: Select = Select()
+    metrics: dict[str, float] = field(default_factory=dict)
+    seconds: float | None = None
+    peak_memory_mb: float | None = None
+    error: str = ""
+    code: str = ""  # which copy a trial ran, where its sweep has several
+    group: str = ""  # scores compare only within a group
+    point: int | None = None  # shared by the trials that a sweep averages
+    rank: int | None = None  # as its sweep has ranked it
+    members: tuple["Entry", ...] = ()  # those of which it is the mean
+    spreads: dict[str, float] = field(default_factory=dict)  # their standard deviations
+
+    @property
+    def score(self) -> float | None:
+        """Return the metric that selects, if it is a finite one of a completed run."""
+        value = self.metrics.get(self.select.metric, math.nan)
+        is_final = self.status == "completed" or self.members  # a live sweep's winner has ended
+        return value if is_final and math.isfinite(value) else None
+
+    @property
+    def sign(self) -> int:
+        """Return the factor that makes a better score the smaller one."""
+        return 1 if self.select.mode == "min" else -1
+
+
+def differing_keys(entries: Sequence[Entry]) -> list[str]:
+    """Return the config keys whose values differ.
+
+    Lacking a key is no difference between tasks, or where the others leave it at the engine's
+    default, as with `optim.betas` beside SGD, or a key that is newer than a run.
+    """
+    values: dict[str, set[str]] = {}
+    keys_by_task: dict[Any, set[frozenset[str]]] = {}
+    for entry in entries:
+        for key, value in entry.config.items():
+            values.setdefault(key, set()).add(repr(value))
+        keys_by_task.setdefault(entry.config.get("task"), set()).add(frozenset(entry.config))
+    lacking = {
+        key
+        for sets in keys_by_task.values()
+        for key in frozenset.union(*sets) - frozenset.intersection(*sets)
+    }
+    defaults = set(_defaults(Config))
+
+    def differs(key: str) -> bool:
+        value, *others = values[key]
+        is_unset = value == "None" or (key, value) in defaults
+        return bool(others) or (key in lacking and not is_unset)
+
+    return [key for key in values if not key.startswith(_BOOKKEEPING) and differs(key)]
+
+
+def _defaults(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, declared in section.model_fields.items():
+        if not (inner := annotations.sections_in(declared.annotation)):
+            yield prefix + name, repr(to_jsonable_python(declared.default, fallback=str))
+        for each in inner:
+            yield from _defaults(each, f"{prefix}{name}.")
+
+
+def is_repetition(key: str) -> bool:
+    """Tell whether a key is a seed or a fold, such as `seed`, `data.fold` or `args.random_seed`."""
+    return key.replace(".", "_").replace("-", "_").rpartition("_")[2] in ("seed", "fold")
+
+
+def averaged(entries: Sequence[Entry], over: Sequence[str] = ()) -> list[Entry]:
+    """Merge the completed runs that differ only in seeds, folds or the keys in `over`."""
+    keys = [key for key in differing_keys(entries) if not is_repetition(key) and key not in over]
+    alike: dict[Hashable, list[Entry]] = {}
+    for entry in entries:
+        setting: Hashable = tuple(repr(entry.config.get(key)) for key in keys)
+        if entry.status != "completed" or entry.members:  # a sweep's winner was chosen, not drawn
+            setting = id(entry)
+        elif entry.point is not None and not over:
+            setting = entry.point
+        alike.setdefault(setting, []).append(entry)
+    return [mean_of(each) if each[1:] else each[0] for each in alike.values()]
+
+
+def mean_of(members: Sequence[Entry]) -> Entry:
+    """Return an entry with the members' mean metrics, and the keys that they share."""
+    first, means, spreads = members[0], {}, {}
+    for name in first.metrics:
+        if all(name in each.metrics for each in members):  # or its count would not be theirs
+            values = [each.metrics[name] for each in members]
+            means[name] = sum(values) / len(values)
+            if members[1:] and math.isfinite(means[name]):
+                spreads[name] = statistics.stdev(values)
+    varied = set(differing_keys(members))
+    shared = {key: value for key, value in first.config.items() if key not in varied}
+    tags = tuple(dict.fromkeys(tag for each in members for tag in each.tags))
+    mean = replace(first, metrics=means, spreads=spreads, members=tuple(members))
+    return replace(mean, config=shared, tags=tags)
