@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def epoch() -> None:
         timed("-c", NETWORK_ALONE)
         return statistics.median(map(float, Path("stdout.txt").read_text().split()[1:]))
 
-    sides = {side: partial(train, side) for side in PROJECTS}
+    sides: dict[str, Callable[[int], float]] = {side: partial(train, side) for side in PROJECTS}
     seconds = in_turn({**sides, "the network alone": network_alone})
     show("Seconds for an epoch on 800 files of 500x375", seconds, targets={"c13cf92": 2.5})
     for repeat in range(3):

@@ -1,13 +1,16 @@
 """compare.py on 1,000 runs, and the report of 2,000 trials. The second needs Chromium."""
 
+import sys
 import time
 from pathlib import Path
 
 from comparison import spread
-from scratch import in_project, parse_arguments, timed
+from scratch import harness, in_project, parse_arguments, timed
 
-import browser  # isort: skip (scratch has put tests/ on the path)
-import made_up_folders  # isort: skip
+sys.path.insert(0, str(harness.TEMPLATE))
+
+import browser
+import made_up_folders
 
 
 def listing() -> None:

@@ -103,12 +103,20 @@ def test_a_mistake_gets_its_cause(compare, week, arguments, message):
         compare(*arguments.split())
 
 
-def test_a_key_that_only_some_runs_have_shows_where_it_was_set(rows):
+def test_a_key_that_only_some_runs_have_shows_where_it_was_set(compare, rows):
     write_run("runs/a", {"args.dropout": 0})
     write_run("runs/b", {"optim": {"name": "sgd", "momentum": 0.9, "nesterov": False}})
     write_run("runs/c", {"task": "graph", "model.heads": 4})
     keys = {"task", "args.dropout", "optim.name", "optim.momentum"}
     assert set(rows().columns) == {"name", "status", "age", *keys}
+    assert compare().split("\n\n")[1].split()[:6] == [
+        "task:",
+        "graph",
+        "name",
+        "status",
+        "age",
+        "c",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +164,7 @@ def test_seeds_and_folds_are_averaged_as_pandas_does(compare, rows, caplog):
     assert found[["val/loss", "val/loss std", "count"]].values == pytest.approx(expected.values)
     assert list(rows("--average")["status"]) == ["completed", "completed", "failed"]
     assert rows("--average-over", "optim.lr")["count"][0] == 11 and not caplog.text
-    assert "1.838 ± 1.9" in compare("--average")
+    assert "1.838 ± 1.864" in compare("--average")
 
     shutil.copytree("runs/00", "runs/again")
     compare("--average")

@@ -17,6 +17,7 @@ from made_up_folders import write_run, write_sweep, write_wide_sweep
 
 SWEEP = Path("sweep")
 HOSTILE = ["<img src=x onerror=document.title=1>", "=1+1", "$\\frac$ 猫", "<b>%{x}</b>&amp;"]
+PLACE_OF_RATE = "importances(state.group, state.group.rows).findIndex(([x]) => x === 'optim.lr')"
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,7 @@ def test_with_14_keys_the_deciding_one_is_first_and_the_score_stays_in_view(brow
     write_wide_sweep(SWEEP, 40)
     with opened(browser, write_report(SWEEP), width) as page:
         assert plot(page, "Which keys").locator(".ytick").first.text_content() == "model.k9"
+        assert "Which keys matter?\nmodel.k9 explains" in page.inner_text("#findings")
         page.locator("#table").evaluate("table => table.scrollTo(1e4, 0)")
         assert 0 < centre(page.get_by_role("button", name="val/loss"))[0] < 300
         draw_all(page)
@@ -120,6 +122,14 @@ def test_a_selection_narrows_the_table_and_the_other_plots(browser):
         page.get_by_text("1 of 40 shown").wait_for()
         page.click("#clear")
         assert len(column(page, "name")) == 40
+
+        rate = page.locator(".plot").nth(3 + page.evaluate(PLACE_OF_RATE))
+        rate.scroll_into_view_if_needed()
+        x, _ = centre(rate.locator(".xtick text", has_text="1e−2"))
+        box = rate.locator(".nsewdrag").bounding_box()
+        drag(page, (x, box["y"] + 2), (box["x"] + box["width"], box["y"] + box["height"]))
+        high = {f"trial {n}" for n, (point, _) in enumerate(trials) if point["optim.lr"] > 0.01}
+        assert set(column(page, "name")) == high
 
 
 def test_the_first_keys_importance_is_the_effect_size_of_kruskal_wallis(browser):
@@ -171,7 +181,7 @@ def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, browser)
     with opened(browser, write_report(run)) as page:
         assert plot(page, "val/loss").locator(".scatterlayer .point").count() == 4
         matrix = plot(page, "Confusion matrix")
-        assert matrix.locator(".xtick").all_text_contents() == ["007", "=x"]
+        assert matrix.locator(".xtick text").all_text_contents() == ["007", "=x"]
         assert matrix.evaluate("plot => plot.data[0].text") == [["5", "1"], ["", "7"]]
         bars = plot(page, "Feature importance")
         assert bars.locator(".ytick").all_text_contents() == ["2020", "<b>"]

@@ -59,7 +59,7 @@ def test_points_are_ranked_by_their_mean_over_the_folds(sweep):
     assert "1. trial 2 " in done.err and "2. trial 0 " in done.err and "2. trial 4 " in done.err
     page = (SWEEP / "report.html").read_text()
     assert done.err.count("Size</b> 1 is odd") == page.count("\\u003cb>Size\\u003c/b> 1 is") == 1
-    assert "2 is odd" not in done.err and "0.8 ± 0.071" in page
+    assert "2 is odd" not in done.err and "0.8000 ± 0.0707" in page
 
 
 def test_a_tasks_own_keys_are_conditional_and_equal_values_are_one_point(cli, sweep):

@@ -42,7 +42,8 @@ def main(argv: list[str]) -> None:
     elif suffix:
         files.write_text(args.output, WRITERS[suffix](entries, columns))
     else:
-        sys.stdout.write(formats.plain(entries, columns))
+        is_one_table = args.sort or args.columns or len(entries) == 2
+        sys.stdout.write(formats.plain(entries, columns) if is_one_table else _by_task(entries))
         if len(entries) == 2 and (args.dirs or args.where) and all(x.config for x in entries):
             lines = differences.between(*entries).expandtabs().split("\n")
             print("", *map(formats.printable, lines), sep="\n")
@@ -80,6 +81,19 @@ def _read(places: list[Path], lists_trials: bool) -> tuple[list[Entry], reading.
         raise InputError(f"There is no run or sweep in {', '.join(map(str, places))}.")
     entries = [entry for path, name in found.items() for entry in reading.read(path, name)]
     return entries if places[1:] else sorted(entries, key=lambda x: x.started or 0), None
+
+
+def _by_task(entries: list[Entry]) -> str:
+    """Return a table for each task, since tasks share few metrics and keys."""
+    tasks: dict[str, list[Entry]] = {}
+    for entry in entries:
+        tasks.setdefault(entry.config.get("task", "unknown"), []).append(entry)
+    if len(tasks.keys() - {"unknown"}) < 2:
+        return formats.plain(entries, table.default_columns(entries))
+    return "\n".join(
+        f"task: {formats.printable(task)}\n{formats.plain(own, table.default_columns(own))}"
+        for task, own in tasks.items()
+    )
 
 
 def _columns(entries: list[Entry], wanted: str | None, is_for_a_paper: bool) -> list[str]:

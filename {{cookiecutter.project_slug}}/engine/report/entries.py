@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from engine.config import annotations
 from engine.config.sections import Config, Section, Select
 from engine.storage.folders import RunFolder
@@ -81,7 +79,8 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
 def _defaults(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, declared in section.model_fields.items():
         if not (inner := annotations.sections_in(declared.annotation)):
-            yield prefix + name, repr(to_jsonable_python(declared.default, fallback=str))
+            default = declared.default
+            yield prefix + name, repr(list(default) if isinstance(default, tuple) else default)
         for each in inner:
             yield from _defaults(each, f"{prefix}{name}.")
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from engine.errors import describe
 from engine.storage import media
 
-MAX_CLASSES, MAX_FEATURES, MAX_SERIES, MAX_ROWS = 40, 25, 4, 400
+MAX_CLASSES, MAX_FEATURES, MAX_SERIES, MAX_ROWS = 40, 25, 4, 200
 IMAGES_OF_A_NAME, IMAGE_BYTES, TEXT_LENGTH = 4, 2_000_000, 5000
 Exhibit = dict[str, Any]
 

@@ -121,7 +121,7 @@ function searchSections(group, rows) {
   const effects = [...keys].sort((a, b) => place(a) - place(b))
     .map((key) => figure("", () => keyPlot(group, rows, key), { height: 230 }));
   return [...section("The search", "Drag a box over points, or over an axis of the lines, to select them.", overview, "large"),
-    ...section(`${group.metric} against each key`, "", effects, "small")];
+    ...section(`${group.metric} against each key`, rows.length > MANY ? "These show the best trials and a sample of the others." : "", effects, "small")];
 }
 
 function curveSection(group, rows) {
@@ -167,12 +167,22 @@ function failureSection(group, rows) {
 
 // The whole page
 
+function drawFindings() {
+  const isShown = (line) => $("test").checked || !/\btest\/\w+ is /.test(line); // a warning may quote one
+  $("findings").hidden = !state.group.findings.length;
+  $("findings").replaceChildren(...state.group.findings.flatMap(([question, text]) => {
+    const answer = text.split("\n").filter(isShown).join("\n") || "Of a test score. The switch shows it.";
+    return [element("dt", {}, question), element("dd", {}, answer)];
+  }));
+}
+
 function draw() {
   const { group } = state, rows = shownRows();
   const exhibits = group.exhibits.filter((each) => $("test").checked || !each.test);
   const memory = report.isSweep && rows.some((row) => row.memory) ? [figure("", () => memoryPlot(group, rows), { height: 200 })] : [];
   $("clear").hidden = !state.selection;
   $("count").textContent = rows.length < group.rows.length ? `${rows.length} of ${group.rows.length} shown` : "";
+  drawFindings();
   drawTable(rows);
   const sections = $("sections");
   sections.style.minHeight = `${sections.offsetHeight}px`; // or the page would jump
@@ -196,9 +206,8 @@ function show(number) {
   Object.assign(state, { group, selection: null, sort: null });
   $("group").selectedIndex = number;
   [...$("groups").querySelectorAll("tbody tr")].forEach((row, n) => row.classList.toggle("best", n === number));
-  $("findings").hidden = !group.findings.length;
-  $("findings").replaceChildren(...group.findings.flatMap(([question, answer]) => [
-    element("dt", {}, question), element("dd", {}, answer)]));
+  const keys = report.isRun ? null : importanceInWords(group);
+  if (keys) group.findings = group.findings.toSpliced(1, 0, ["Which keys matter?", keys]);
   draw();
 }
 

@@ -65,9 +65,10 @@ def _summary(entries: Sequence[Entry], sweep: Sweep | None) -> str:
     counts = Counter(entry.status for entry in entries)
     text = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     if sweep:
-        text = f"A {sweep.sampler} search of {len(entries):,} trials: {text or 'none has started'}"
+        kind = "TPE" if sweep.sampler == "tpe" else sweep.sampler
+        text = f"A {kind} search of {len(entries):,} trials: {text or 'none has started'}"
     elif len(entries) == 1:
-        text = f"A run in {entries[0].path.resolve().name}, {entries[0].status}"
+        text = f"A run of the task {entries[0].config.get('task', '?')}, {entries[0].status}"
     tags = sweep.about.tags if sweep else () if entries[1:] else entries[0].tags
     return f"{text}." + (f" Tags: {', '.join(tags)}." if tags else "")
 
@@ -114,7 +115,8 @@ def _table(entries: list[Entry], sweep: Sweep | None, total: int) -> Json:
     keys = sorted(keys, key=lambda key: [*sweep.space, key].index(key)) if sweep else keys
     metrics = [name for name in table.metrics_of(entries) if name != select.metric]
     facts = ["status", *(["count"] if any(entry.members[1:] for entry in entries) else [])]
-    last = [*(() if sweep else ("tags", "folder")), "code", "seconds", "peak_memory_mb", "error"]
+    is_named = not sweep and any(entry.config.get("tracking.name") for entry in entries)
+    last = ["tags", *(["folder"] if is_named else []), "code", "seconds", "peak_memory_mb", "error"]
     names = [*facts, *keys, *metrics, *(x for x in last if any(table.text(e, x) for e in entries))]
     names = ["name", select.metric, *dict.fromkeys(names)]
     wanted = None if len(entries) <= FEW else [select.metric, "train/loss"]

@@ -3,6 +3,7 @@
 const COLOURS = ["#d9480f", "#1971c2", "#2f9e44", "#9c36b5", "#b08800"];
 const SHADES = ["#08306b", "#2171b5", "#6baed6", "#b5d4e9", "#dde3e9"]; // from best to worst
 const GREY = "#c3c8ce";
+const MANY = 400; // a browser slows down with more markers than this in each key's plot
 
 // plotly reads tags and entities in any text, so users' text goes through here.
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;")
@@ -11,6 +12,7 @@ const axis = (title, more) => ({ title: { text: plain(title), standoff: 6 }, aut
   zeroline: false, gridcolor: "#eef0f2", exponentformat: "e", ...more });
 const named = (names) => ({ tickvals: names.map((_, n) => n), range: [-0.5, names.length - 0.5],
   ticktext: names.map((name) => plain(name.length > 28 ? `…${name.slice(-27)}` : name)) });
+const wrapped = (key) => key.match(/[^.]{1,12}(?:\.|$)|[^.]{1,11}_|.{1,12}/gsu).map(plain).join("<br>");
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 const isCutShort = (row) => row.status === "pruned" || row.status === "paused";
 const keysOf = (group) => group.columns.filter((column) => column.scale);
@@ -27,7 +29,7 @@ function label(group, row, keys = keysOf(group).slice(0, 6)) {
 function markers(group, rows, x, y, keys) {
   const kinds = [
     ["pruned, at its last score", isCutShort, { color: "#8c959f", symbol: "circle-open", size: 6 }],
-    ["completed", (row) => row.rank > 1, { color: COLOURS[1], opacity: 0.65, size: 7 }],
+    ["completed", (row) => row.rank > 1, { color: `${COLOURS[1]}a6`, size: 7 }],
     ["best", (row) => row.rank === 1, { color: COLOURS[0], symbol: "star", size: 12 }],
   ];
   return kinds.map(([name, belongs, marker]) => {
@@ -112,6 +114,17 @@ function importances(group, shown) {
   return found.sort((a, b) => b[1] - a[1]);
 }
 
+function importanceInWords(group) {
+  const shares = importances(group, group.rows), count = group.rows.filter((row) => row.standing).length;
+  if (!shares.length) return null;
+  const [first, ...others] = shares.filter(([, share]) => share >= 0.05)
+    .map(([name, share]) => [name, `${Math.round(100 * share)}%`]);
+  const doubt = count < 3 * shares.length + 5 ? ` With only ${count} scores, that is a weak guess.` : "";
+  if (!first) return `None stands out from chance.${doubt}`;
+  const rest = others.map(([name, share]) => `, ${name} another ${share}`).join("");
+  return `${first[0]} explains ${first[1]} of the differences in rank${rest}.${doubt}`;
+}
+
 function barPlot(shares, title) {
   const names = shares.map(([name]) => name);
   return [[{ type: "bar", orientation: "h", marker: { color: COLOURS[1] }, hoverinfo: "text",
@@ -145,11 +158,15 @@ function keyPlot(group, shown, key) {
   const { type, low, high } = key.scale, [a, b] = type === "log" ? [low, high].map(Math.log10) : [low, high];
   const room = (b - a) / 16 || 1, isRound = type === "log" && b - a >= 1;
   const ticks = marks ? { tickvals: marks.map(([x]) => x), ticktext: marks.map(([, text]) => text) }
-    : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: "~g" } : {};
+    : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: a < -4 ? "~e" : "~g" } : {};
   const x = (row) => (names ? names.indexOf(row.cells[key.index]) : row.numbers[key.index]);
-  return [markers(group, rows, x, (row) => row.numbers[1], [key]), { dragmode: "select",
+  const isIn = (value, ends) => value !== null && value >= Math.min(...ends) && value <= Math.max(...ends);
+  const within = (range) => rows.filter((row) => isIn(x(row), range.x) && isIn(row.numbers[1], range.y));
+  // The best are all drawn. The golden ratio spreads the sample without following a grid's period.
+  const drawn = rows.filter((row, n) => row.standing <= MANY / 8 || (n * 0.618034) % 1 < MANY / rows.length);
+  return [markers(group, drawn, x, (row) => row.numbers[1], [key]), { dragmode: "select",
     xaxis: axis(key.name, names ? named(names) : { type, range: [a - room, b + room], ...ticks }),
-    yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }];
+    yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }, within];
 }
 
 // Drawn from plain lines, since plotly's own kind needs WebGL and cannot name a line on hover.
@@ -172,7 +189,7 @@ function parallelPlot(group, shown) {
   const within = (range) => rows.filter((row) => rulers.every(({ at }, n) => n < range.x[0]
     || n > range.x[1] || (at(row) !== null && at(row) >= range.y[0] && at(row) <= range.y[1])));
   return [traces, { annotations, dragmode: "select", yaxis: { visible: false, range: [-0.05, 1.05] },
-    xaxis: axis("", { ...named(names), ticktext: names.map((name) => plain(name).replaceAll(".", ".<br>")),
+    xaxis: axis("", { ...named(names), ticktext: names.map(wrapped),
       gridcolor: "#57606a", tickangle: 0, tickfont: { size: 11 } }) }, within];
 }
 

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,18 +37,17 @@ class Sweep:
     groups: dict[str, str]  # each with the reason that it was left out, or else ""
 
 
-def find(places: Iterable[Path]) -> dict[Path, str]:
+def find(places: Sequence[Path]) -> dict[Path, str]:
     """Return the run and sweep folders in or under these places, each once and with a name."""
     found: dict[Path, tuple[Path, str]] = {}
-    places = list(places)
+    top = os.path.commonpath([os.path.dirname(os.path.abspath(place)) for place in places])
     for place in places:
         if not place.is_dir():
             problem = "is a file; give a folder" if place.exists() else "does not exist"
             raise InputError(f"{place} {problem}.")
         for path in sorted(_below(place, frozenset()), key=Path.is_symlink):
-            is_inside = path != place and len(places) == 1
-            name = path.relative_to(place) if is_inside else os.path.relpath(path)
-            found.setdefault(path.resolve(), (path, str(name)))
+            name = os.path.relpath(path, top if path == place or places[1:] else place)
+            found.setdefault(path.resolve(), (path, name))
     return dict(found.values())
 
 
@@ -94,7 +93,7 @@ def read_run(path: Path, name: str) -> Entry:
         state,
         folder,
         tuple(config.get("tracking.tags") or ()),
-        _started(record),
+        _time(record.get("started")),
         config,
         Select(metric=config["select.metric"], mode=config["select.mode"]),
         {metric: float(value) for metric, value in metrics.items()},
@@ -121,8 +120,7 @@ def _parsed(text: str | bytes, place: Path) -> dict[str, Any]:
     return config
 
 
-def _started(record: dict[str, Any]) -> float | None:
-    text = record.get("started")
+def _time(text: str | None) -> float | None:
     return datetime.datetime.fromisoformat(text).timestamp() if text else None
 
 
@@ -142,7 +140,7 @@ def read_sweep(path: Path, name: str) -> Sweep:
         path,
         _sweep_status(folder, trials),
         tags=tuple(tracking.get("tags", ())),
-        started=_started(trials[0].folder.record()) if trials else None,
+        started=_time(trials[0].started) if trials else None,
         config={k: v for k, v in first.items() if k not in texts} | flatten(tracking, "tracking."),
         select=select,
     )
@@ -159,6 +157,7 @@ def read_sweep(path: Path, name: str) -> Sweep:
             trial.folder.path,
             trial.status,
             trial.folder,
+            started=_time(trial.started),
             config=config,
             select=select,
             metrics=trial.metrics,

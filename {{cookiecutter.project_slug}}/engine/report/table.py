@@ -47,12 +47,21 @@ def text(entry: Entry, column: str) -> str:
         return ", ".join(map(str, found))
     if column in entry.config:
         return setting(found)
-    spread = f" ± {measured(entry.spreads[column], 2)}" if column in entry.spreads else ""
-    return measured(found) + spread if isinstance(found, float) else str(found)
+    if column in entry.spreads:
+        return _with_spread(found, entry.spreads[column])
+    return measured(found) if isinstance(found, float) else str(found)
 
 
 def measured(number: float, digits: int = 4) -> str:
     return f"{number:.0f}" if 10**digits <= abs(number) < 1e9 else f"{number:.{digits}g}"
+
+
+def _with_spread(mean: float, spread: float) -> str:
+    """Give both numbers the same decimals, as papers do, where that shows the spread."""
+    decimals = max(0, 3 - math.floor(math.log10(max(abs(mean), spread) or 1)))
+    if decimals > 6 or abs(mean) >= 1e9 or 0 < spread < 10**-decimals:
+        return f"{measured(mean)} ± {measured(spread, 2)}"
+    return f"{mean:.{decimals}f} ± {spread:.{decimals}f}"
 
 
 def setting(given: Any) -> str:

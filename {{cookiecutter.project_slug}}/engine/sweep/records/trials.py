@@ -27,6 +27,7 @@ class Trial:
     status: str = "interrupted"
     has_checkpoints: bool = True  # until `sweep.keep_checkpoints` removes them
     metrics: dict[str, float] = field(default_factory=dict)
+    started: str | None = None
     seconds: float | None = None
     peak_memory_mb: float | None = None
     error: str = ""
@@ -54,7 +55,8 @@ class Trial:
                 self.metrics |= {k: v for k, v in scalars(row).items() if k.startswith("val/")}
         self.has_checkpoints = not record.get("checkpoints_removed")
         self.seconds, self.peak_memory_mb = record.get("seconds"), record.get("peak_memory_mb")
-        self.error, self._tail = record.get("error") or "", None
+        self.started, self.error = record.get("started"), record.get("error") or ""
+        self._tail = None
         copies = [self.folder.path / name for name in self.folder.code_history()]
         self.code = " + ".join(
             os.path.relpath(each, self.folder.path.parents[1]) for each in copies
