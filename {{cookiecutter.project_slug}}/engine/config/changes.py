@@ -7,7 +7,7 @@ from typing import Any
 from engine.config.sections import Config, TimedSchedule
 from engine.errors import InputError
 
-MOVABLE = ("hardware.*", "slurm.*", "loader.num_workers", "data.path")
+MOVABLE = ("hardware.*", "slurm.*", "tracking.*", "loader.num_workers", "data.path")
 Changes = dict[str, tuple[Any, Any]]
 
 
@@ -38,6 +38,8 @@ def refuse_changes(changes: Changes, allowed: Iterable[str], place: object, advi
 def continued(saved: Config, wanted: Config, place: object) -> Config:
     """Return the config with which a run goes on, and refuse a change that alters its course."""
     kept: dict[str, Any] = {"output_dir": saved.output_dir, "sweep": saved.sweep}
+    labels = wanted.tracking.labels(dict(saved.tracking))
+    kept["tracking"] = wanted.tracking.model_copy(update=labels)
     raised = wanted.train.epochs > saved.train.epochs
     old, new = saved.schedule, wanted.schedule
     allowed = [*MOVABLE, "train.epochs"] if raised else [*MOVABLE]

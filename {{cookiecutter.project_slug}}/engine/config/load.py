@@ -10,12 +10,18 @@ from typing import TypeVar
 
 from engine.config import annotations, direction, project, syntax
 from engine.config.layers import Layer, merge
-from engine.config.sections import FORMAT_VERSION, Config, Decay
+from engine.config.sections import FORMAT_VERSION, Config, Decay, Tracking
 from engine.config.validate import validate
 from engine.errors import InputError, did_you_mean, refuse_newer
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Config)
+
+RENAME_TRACKING = (
+    "tracking is a section of the engine's, with name, tags and send_to. Rename the task's own "
+    "tracking in its config class and its YAML files, and in the config.yaml and .config.yaml of "
+    "any run that you still use."
+)
 
 
 def check_engine_keys(layers: Sequence[Layer]) -> Config:
@@ -30,6 +36,8 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), [*known, "script"])
         )
+    if (tracking := tree.children.get("tracking")) and _is_the_tasks_own(tracking):
+        raise InputError(f"{tracking.place}: {RENAME_TRACKING}")
     keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
     return validate(replace(tree, value=keys), Config, problems)
 
@@ -40,10 +48,18 @@ def _is_typo(key: str, node: syntax.Node) -> bool:
     inner = {f"{name}.{child}" for name in meant for child in node.children}
     if not inner or not inner <= set(annotations.dotted_keys(Config)):
         return False
-    word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(key)))
+    return not _any_task_has(rb"\b%s\b" % re.escape(os.fsencode(key)))
+
+
+def _is_the_tasks_own(tracking: syntax.Node) -> bool:
+    fits = tracking.children and tracking.children.keys() <= Tracking.model_fields.keys()
+    return not fits and _any_task_has(rb"(?m)^\s+tracking *:")
+
+
+def _any_task_has(pattern: bytes) -> bool:
     packages = [root / package for root in project.roots() for package in ("tasks", "recipes")]
     sources = [path for package in packages for path in package.rglob("*.py")]
-    return not any(word.search(path.read_bytes()) for path in sources)
+    return any(re.search(pattern, path.read_bytes()) for path in sources)
 
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:

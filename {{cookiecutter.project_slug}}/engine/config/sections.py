@@ -355,6 +355,22 @@ class Slurm(Section):
         return min(self.save_seconds, self.minutes * 30)
 
 
+class Tracking(Section):
+    """What a run or a sweep is called, and where it is shown. None of it affects training."""
+
+    name: str | None = None
+    """A name for the run or the sweep; null means its folder's."""
+    tags: tuple[str, ...] = ()
+    """Words to find it by, such as `[paper, ablation]`."""
+    send_to: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """The trackers that get its config, curves and final metrics: wandb, mlflow or both."""
+
+    def labels(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        """Return the name and the tags. One that the config leaves out keeps its earlier value."""
+        own = {"name": self.name, "tags": self.tags}
+        return {k: v if k in self.model_fields_set else earlier.get(k, v) for k, v in own.items()}
+
+
 class Config(Section):
     """Everything that decides a run."""
 
@@ -374,3 +390,4 @@ class Config(Section):
     hardware: Hardware = Hardware()
     sweep: Sweep = Sweep()
     slurm: Slurm = Slurm()
+    tracking: Tracking = Tracking()

@@ -83,6 +83,7 @@ def sweep(
         record |= {"first_config": checked.first_config, "checksum": checked.checksum}
         record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
         record |= {"code": copy.name, "git": request.provenance["git"]}
+        record["tracking"] = plan.config.tracking.labels(saved.get("tracking", {}))
         folder.update(**record, skipped=skipped, **plan.to_record())
         request = replace(request, originals=folder.originals(), sources={})
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import get_type_hints
 
 from engine.config.layers import Layer
-from engine.config.load import check_engine_keys, resolve
+from engine.config.load import RENAME_TRACKING, check_engine_keys, resolve
 from engine.config.project import task_module
-from engine.config.sections import Config
+from engine.config.sections import Config, Tracking
 from engine.errors import InputError
 from engine.task.base import Task
 
@@ -57,6 +57,8 @@ def config_type(task: type[Task]) -> type[Config]:
         classes = filter(inspect.isclass, vars(sys.modules[task.__module__]).values())
         if own := [c.__name__ for c in classes if issubclass(c, Config) and c is not Config]:
             raise InputError(f"{task.__name__} needs the line `config: {own[-1]}` to use it.")
+    if not isinstance(getattr(declared.model_fields.get("tracking"), "default", None), Tracking):
+        raise InputError(f"{inspect.getfile(declared)}: {RENAME_TRACKING}")
     return declared
 
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_GRID = 10_000
 FIXED = ("task", "output_dir", "select", "sweep", "slurm", "format_version")
+FIXED_KEYS = ("tracking", "tracking.name", "tracking.tags", "tracking.send_to")
 CHANGEABLE = (
     *changes.MOVABLE,
     *(f"sweep.{key}" for key in ("trials", "parallel", "trials_per_gpu", "timeout", "retries")),
@@ -250,8 +251,9 @@ def _dimensions(space: list[Layer]) -> tuple[dict[str, Dimension], dict[str, Lay
         try:
             key, text = split_override(layer.text)
             dimensions[key], sources[key] = _parse(layer) or Choice((text,)), layer
-            if key.partition(".")[0] in FIXED:
-                hint = f" A list is written [{text}]." if key == "sweep.seeds" else ""
+            if key.partition(".")[0] in FIXED or key in FIXED_KEYS:
+                is_list = key in ("sweep.seeds", "tracking.tags", "tracking.send_to")
+                hint = f" A list is written [{text}]." if is_list else ""
                 problems.append(f"{layer.place}: {key} cannot be swept.{hint}")
         except InputError as error:
             problems.append(str(error))

@@ -59,7 +59,7 @@ class WorkerTuner:
             elif why:
                 log.warning(f"The result may depend on loader.num_workers, since {why}.")
             return
-        beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm"}
+        beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm", "tracking"}
         own = (PROJECT, config.model_dump(mode="json", exclude=beside_the_point))
         subject = (placement.sweep_dir, datasets.size("train")) if placement.sweep_dir else own
         self.cache = scratch.cache_file("workers", platform.node(), placement, subject)
