@@ -15,6 +15,7 @@ from engine.sweep import start
 from engine.sweep.records.trials import SweepFolder
 from engine.sweep.saved_code import with_saved_code
 from engine.sweep.search.plan import Plan
+from engine.tracking.sending import require_clients
 
 SPACES = """a,b,c  choice(a,b)  range(1,4)  interval(0,1)  tag(log,interval(1e-4,1))
 int(interval(1,9))  or one fixed value"""
@@ -41,6 +42,7 @@ def main(argv: list[str]) -> None:
         else:
             layers, originals = read_layers(args.config)
             plan = Plan.from_arguments(layers, args.overrides)
+        require_clients(plan.config.tracking.send_to)
         sources = todays() | sweeping.sources(start.scripts_of(plan))
         request = RunRequest(plan.layers, originals, provenance(), requirements(), sources)
         if folder and saved:

@@ -20,6 +20,7 @@ from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import todays
 from engine.task.discovery import load_config, new_task
+from engine.tracking.sending import require_clients
 
 
 def main(argv: list[str]) -> None:
@@ -54,6 +55,7 @@ def main(argv: list[str]) -> None:
     scripts = sweeping.configs_of(name, [layers])
     if args.dry_run:
         config = decide(RunFolder(run_dir) if run_dir else None, config).config
+        require_clients(config.tracking.send_to)
         if config.optim.args:
             from engine.runner.checks import check_optim
 

@@ -18,9 +18,8 @@ log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Config)
 
 RENAME_TRACKING = (
-    "tracking is a section of the engine's, with name, tags and send_to. Rename the task's own "
-    "tracking in its config class and its YAML files, and in the config.yaml and .config.yaml of "
-    "any run that you still use."
+    "The engine has a section called tracking. A task's own needs another name: rename it in the "
+    "config class and the YAML files, and in config.yaml and .config.yaml of runs that you keep."
 )
 
 
@@ -36,8 +35,8 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), [*known, "script"])
         )
-    if (tracking := tree.children.get("tracking")) and _is_the_tasks_own(tracking):
-        raise InputError(f"{tracking.place}: {RENAME_TRACKING}")
+    if (tracking := tree.children.get("tracking")) and _may_be_the_tasks_own(tracking):
+        problems.append(f"{tracking.place}: {RENAME_TRACKING}")
     keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
     return validate(replace(tree, value=keys), Config, problems)
 
@@ -51,8 +50,9 @@ def _is_typo(key: str, node: syntax.Node) -> bool:
     return not _any_task_has(rb"\b%s\b" % re.escape(os.fsencode(key)))
 
 
-def _is_the_tasks_own(tracking: syntax.Node) -> bool:
-    fits = tracking.children and tracking.children.keys() <= Tracking.model_fields.keys()
+def _may_be_the_tasks_own(tracking: syntax.Node) -> bool:
+    data = tracking.data()
+    fits = data is None or isinstance(data, dict) and data.keys() <= Tracking.model_fields.keys()
     return not fits and _any_task_has(rb"(?m)^\s+tracking *:")
 
 

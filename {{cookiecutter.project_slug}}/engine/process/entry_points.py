@@ -12,6 +12,7 @@ FIND_SHAPE = "engine.runner.checks:find_shape"
 CHECK_SWEEP = "engine.runner.checks:check_sweep"
 TRY_DATA = "engine.runner.checks:try_data"
 WRITE_REPORT = "engine.report.page:write_report"
+FOLLOW = "engine.tracking.follower:follow"
 SUPERVISOR = "engine.process.supervisor"  # a module that runs as a script
 
 # What a warm process imports, so that its forks need not. The first optimizer imports

@@ -23,7 +23,7 @@ from engine.process.request import RunRequest
 from engine.runner.claim import checkpoint_time, has_results
 from engine.runner.decide import Decision
 from engine.storage import code, curves, files, status
-from engine.storage.folders import RunFolder
+from engine.storage.folders import RunFolder, new_id
 from engine.training.devices.choosing import Placement
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class RunRecord:
                 files.write_text(folder.path / "requirements.txt", self.request.requirements)
                 folder.write_config(load.to_yaml(self.config))
                 first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
-                first |= self.request.provenance
+                first |= {"id": new_id(), **self.request.provenance}
                 status.running(folder, **now, exact=True, resumes=[], **first)
         self.exits.enter_context(stop.on_second(self._leave_now))
         return self
@@ -79,7 +79,8 @@ class RunRecord:
         """Return the fields that say what this resume changes, and whether it stays exact."""
         resolved = self.resolved
         moved = changes.diff({key: self.before["resolved"].get(key) for key in resolved}, resolved)
-        changed = changes.diff(saved, self.config) | {f"resolved.{k}": v for k, v in moved.items()}
+        config = self.config.model_copy(update={"tracking": saved.tracking})  # which is no change
+        changed = changes.diff(saved, config) | {f"resolved.{k}": v for k, v in moved.items()}
         on_cpu = self.placement.device == "cpu"
         inexact = [
             f"{key} {old} -> {new}"

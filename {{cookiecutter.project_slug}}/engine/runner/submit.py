@@ -21,6 +21,7 @@ from engine.slurm.job import on_this_node
 from engine.storage import status
 from engine.storage.folders import RunFolder, new_folder
 from engine.task.discovery import load_config, new_task
+from engine.tracking.sending import require_clients
 from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,12 @@ def submit_run(request: RunRequest) -> dict[str, Any]:
     if (config.slurm.nodes, config.hardware.devices) != (1, 1):
         require_shared_loop(task)
     check_saves(config)
+    require_clients(config.tracking.send_to)
     if folder and (id := _live_job(config, folder)):
         log.info(f"{folder.path} is Slurm job {id} already, so nothing is submitted or changed.")
         return {"run": str(folder.path), "job": id}
     if folder and decision.action == "complete":
-        log.info(f"{folder.path} is already complete.")
+        train(request)  # which only renames or sends it
         return {"run": str(folder.path), "metrics": folder.record()["metrics"]}
     prepare(task)  # here, since compute nodes often have no network
     folder = folder or RunFolder(new_folder(config.output_dir, config.task))

@@ -24,6 +24,7 @@ from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
 from engine.task.base import Task, defines
 from engine.task.discovery import load_config, new_task
+from engine.tracking.sending import Sending, require_clients
 from engine.training.devices import memory, ranks
 from engine.training.devices.choosing import Placement, activate_device, choose_devices
 from engine.training.evaluation import require_metric
@@ -45,8 +46,13 @@ def _train(request: RunRequest) -> RunFolder:
     config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
     folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
     decision = decide(folder, config)
+    # A sweep sends its trials itself, and rank 0 sends for all ranks.
+    is_tracking = not request.sweep_dir and not ranks.is_other_rank()
+    require_clients(() if request.sweep_dir else config.tracking.send_to)
     if folder and decision.action == "complete":
         log.info(f"{folder.path} is already complete.")
+        if is_tracking:
+            _track_completed(folder, decision)
         return folder
 
     check_saves(config := decision.config)
@@ -67,6 +73,8 @@ def _train(request: RunRequest) -> RunFolder:
         shared_data.require_same(request, config, shared_data.of_files(config))
     if folder and decision.action == "finish":
         _finish(request, task, folder, replace(placement, devices=1, strategy="single"))
+        if is_tracking:
+            _track_completed(folder, decision)
         return folder
 
     if placement.ranks > 1 and ranks.under_torchrun():
@@ -81,11 +89,24 @@ def _train(request: RunRequest) -> RunFolder:
         copy = Path(str(ranks.gather(copy)[0]))
         if copy != project.CODE:
             stack.enter_context(project.importing_from(copy))
+        stack.enter_context(Sending(folder, config.tracking.send_to if is_tracking else ()))
         if placement.starts_ranks:
             stack.enter_context(amend_after_ranks(folder))
         fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement, copy)
         spawn.on_each_rank(placement, config.task, fit)
     return folder
+
+
+def _track_completed(folder: RunFolder, decision: Decision) -> None:
+    """Rename, tag or send a run that needs no more training."""
+    assert decision.saved
+    tracking = decision.config.tracking
+    if dict(tracking) != dict(decision.saved.tracking):
+        with folder.owned():
+            folder.write_tracking(tracking)
+    if tracking.send_to:
+        with folder.owned(), Sending(folder, tracking.send_to) as sending:
+            sending.has_trained = False
 
 
 def require_shared_loop(task: Task) -> None:

@@ -6,15 +6,21 @@ import os
 import shlex
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine.config import changes
+import yaml
+
+from engine.config import changes, syntax
 from engine.config.layers import Layer, merge, read_layers
+from engine.config.sections import Tracking
 from engine.errors import InputError
 from engine.storage import files, locks
+
+SWEEP_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,11 @@ class RunFolder(Folder):
         files.write_text(self.config_file, text)
         files.write_text(self.path / ".config.yaml", text)
 
+    def write_tracking(self, tracking: Tracking) -> None:
+        """Change this section of config.yaml, and leave the others as they ran."""
+        saved = yaml.safe_load(self.config_file.read_bytes())
+        self.write_config(syntax.dump(saved | {"tracking": tracking.model_dump(mode="json")}))
+
     def config_edits(self) -> str:
         """Describe how config.yaml's values have been edited, if they have."""
         twin = self.path / ".config.yaml"
@@ -193,6 +204,11 @@ class RunFolder(Folder):
 
 def is_sweep(path: Path) -> bool:
     return (path / "sweep.json").exists()
+
+
+def new_id() -> str:
+    """Return what tells a run or a sweep from all others, whatever its folder is called."""
+    return uuid.uuid4().hex[:16]
 
 
 def new_folder(parent: Path, label: str) -> Path:

@@ -57,6 +57,7 @@ class Driver:
         self.other_data = ""  # what a trial has said, once the data has changed
         self.running: list[RunningTrial] = []
         self.failed_now: list[Trial] = []
+        self.has_started_any = False
         self.is_searching = True  # false while the winners' final models are made
         keys = list(plan.whole(0, dict.fromkeys(plan.dimensions, "")))
         self.results = Results(self.folder, self.trials, keys, dict(left_out))
@@ -172,6 +173,7 @@ class Driver:
                 seed = parse_value(point.get("seed", str(self.plan.config.seed))).data()
             self.trials[number] = Trial(number, self.folder.trial_folder(number), point, seed)
         self.schedulers[group].starting(self.trials[number])
+        self.has_started_any = True
         return backend.start(self.request_of(number))
 
     def request_of(self, number: int) -> TrialRequest:

@@ -32,6 +32,7 @@ from engine.sweep.driver import SCORED, Driver
 from engine.sweep.records.trials import SweepFolder, Trial, shown
 from engine.sweep.search.plan import MAX_GRID, Plan
 from engine.sweep.search.samplers import samplers_for
+from engine.tracking.sending import Sending
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ def sweep(
         record |= {"first_config": checked.first_config, "checksum": checked.checksum}
         record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
         record |= {"code": copy.name, "git": request.provenance["git"]}
+        record["id"] = saved.get("id") or folders.new_id()
         record["tracking"] = plan.config.tracking.labels(saved.get("tracking", {}))
         folder.update(**record, skipped=skipped, **plan.to_record())
         request = replace(request, originals=folder.originals(), sources={})
@@ -92,7 +94,9 @@ def sweep(
             0 if finish else 60 * (plan.settings.max_minutes or math.inf)
         )
         driver = Driver(folder, plan, checked, room, request, retry_failed, deadline)
+        sending = stack.enter_context(Sending(folder, plan.config.tracking.send_to, copy))
         driver.run(backend)
+        sending.has_trained = driver.has_started_any
 
         outcome.log_best(driver)
         resume = shlex.join(["python", "sweep.py", "--resume", str(folder.path)])

@@ -9,7 +9,7 @@ from typing import Any
 from engine.config.syntax import parse_value, scalar
 from engine.storage import files
 from engine.storage.curves import Row, Tail, read_rows, scalars
-from engine.storage.folders import Folder, RunFolder
+from engine.storage.folders import SWEEP_FORMAT_VERSION, Folder, RunFolder
 from engine.storage.status import FAILURES
 
 Point = dict[str, str]  # for each swept key, a value as it would be typed
@@ -93,7 +93,7 @@ def _curve(rows: list[Row], metric: str) -> Curve:
 
 class SweepFolder(Folder):
     kind = "sweep"
-    format_version = 1
+    format_version = SWEEP_FORMAT_VERSION
 
     def trial_folder(self, number: int) -> RunFolder:
         return RunFolder(self.path / "trials" / str(number))

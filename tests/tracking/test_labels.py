@@ -1,0 +1,76 @@
+"""tracking.name and tracking.tags, which need no tracker."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import assert_refused_before_training, assert_same_run, config_of, contents, record
+
+RUN = Path("run")
+
+
+def saved(run=RUN):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+@pytest.mark.parametrize("task", ["starter", "tabular"])
+def test_a_name_or_tag_that_looks_like_a_number_stays_as_typed(task):
+    tracking = config_of(task, "tracking.name=007", "tracking.tags=[1e5, 1.10, no]").tracking
+    assert (tracking.name, tracking.tags) == ("007", ("1e5", "1.10", "no"))
+
+
+def test_a_resume_with_another_name_is_exact_and_changes_nothing(cli, reference):
+    cli.train("toy", RUN, "tracking.name=a", TOY_SIGNAL="SIGTERM in training pass 12", status=143)
+    cli.run("train.py", "--resume", RUN, "tracking.name=1.10")
+    assert_same_run(RUN, reference)
+    assert record(RUN)["exact"] and record(RUN)["resumes"][0]["changes"] == {}
+    assert saved()["tracking"]["name"] == "1.10"
+
+
+def test_renaming_a_run_of_the_release_changes_only_that_section(cli, released):
+    shutil.copytree(released / "runs" / "starter-finished", RUN)
+    before, config = contents(RUN), saved()
+    cli.run("train.py", "--resume", RUN, "tracking.name=007")
+    assert saved() == config | {"tracking": {"name": "007", "tags": [], "send_to": []}}
+    changed = {path.name for path, raw in contents(RUN).items() if raw != before.get(path)}
+    assert changed - {".run.lock"} == {"config.yaml", ".config.yaml"}
+
+
+def test_the_first_command_again_keeps_a_later_name(cli, reference):
+    shutil.copytree(reference, RUN)
+    cli.run("train.py", "--resume", RUN, "tracking.name=best", "tracking.tags=[a]")
+    cli.train("toy", RUN, "tracking.tags=[b]")
+    assert saved()["tracking"] == {"name": "best", "tags": ["b"], "send_to": []}
+
+
+def test_tags_without_brackets_are_no_space(cli):
+    done = cli.sweep("probe", "sweep", "tracking.tags=a,b", status=2)
+    assert "tracking.tags cannot be swept. A list is written [a,b]." in done.err
+
+
+@pytest.mark.parametrize("keys", [[], ["tracking.iou=0.3"], ["tracking.name=sort"]])
+def test_a_task_with_its_own_tracking_section_is_told_to_rename_it(own, keys):
+    train = own("""
+        from engine import Section
+        class Tracker(Section):
+            name: str = "byte"
+            iou: float = 0.5
+        class Video(Config):
+            tracking: Tracker = Tracker()
+        class Own(Task):
+            config: Video
+            def fit(self, run): return {"val/loss": self.config.tracking.iou}
+    """)
+    assert_refused_before_training(train(*keys, status=2), "A task's own needs another name")
+
+
+def test_a_task_keeps_an_attribute_called_tracking(own):
+    train = own("""
+        class Own(Task):
+            tracking: float = 0.25
+            def fit(self, run): return {"val/loss": self.tracking}
+    """)
+    assert train("tracking.name=a").result["metrics"] == {"val/loss": 0.25}
+    assert "Did you mean tracking.name?" in train("tracking.nam=a", status=2).err
