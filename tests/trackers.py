@@ -170,7 +170,8 @@ class WandbServer:
     def __call__(self, path, body):
         if path.endswith("file_stream"):
             files = json.loads(body).get("files", {})
-            self.rows += map(json.loads, files.get("wandb-history.jsonl", {}).get("content", []))
+            if history := files.get("wandb-history.jsonl"):
+                self.rows[history["offset"] :] = map(json.loads, history["content"])
             for line in files.get("wandb-summary.json", {}).get("content", []):
                 self.summary = json.loads(line)
             return {}

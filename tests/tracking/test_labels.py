@@ -45,9 +45,11 @@ def test_the_first_command_again_keeps_a_later_name(cli, reference):
     assert saved()["tracking"] == {"name": "best", "tags": ["b"], "send_to": []}
 
 
-def test_tags_without_brackets_are_no_space(cli):
+def test_a_list_without_its_brackets_is_explained(cli):
     done = cli.sweep("probe", "sweep", "tracking.tags=a,b", status=2)
     assert "tracking.tags cannot be swept. A list is written [a,b]." in done.err
+    done = cli.train("probe", RUN, "tracking.send_to=mlflow", status=2)
+    assert "tracking.send_to: must be a list, as in [mlflow]." in done.err
 
 
 @pytest.mark.parametrize("keys", [[], ["tracking.iou=0.3"], ["tracking.name=sort"]])

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import trackers
 from engine.errors import InputError
+from engine.tracking.follower import QUIET_CLIENTS
 from engine.tracking.sending import require_clients
 from harness import alive, assert_same_run, contents, on_two_ranks, record, results, until
 from trackers import curves_in, curves_of, in_mlflow, in_wandb
@@ -140,6 +142,16 @@ def test_online_wandb_gets_only_the_rows_that_it_lacks(cli):
     assert server.summary["final/test/loss"] == record(RUN)["metrics"]["test/loss"]
 
 
+def test_an_offline_run_that_is_synced_and_extended_and_synced_has_each_step_once(cli):
+    with trackers.serving(server := trackers.WandbServer()) as url:
+        online = QUIET_CLIENTS | {"WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
+        for epochs in (1, 2):
+            cli.train("toy", RUN, "tracking.send_to=[wandb]", f"train.epochs={epochs}")
+            sync = [sys.executable, "-m", "wandb", "sync", *Path("wandb").glob("offline-run-*")]
+            subprocess.run(sync, env=os.environ | online | {"WANDB_MODE": "online"}, check=True)
+            assert curves_of(server.rows) == curves_in(RUN)
+
+
 def test_trackers_that_hang_are_given_up_and_leave_no_process(cli, reference):
     cli.project = Path(shutil.copytree(cli.project, "project")).absolute()
     sending = cli.project / "engine" / "tracking" / "sending.py"
@@ -185,7 +197,9 @@ def test_only_the_first_of_two_ranks_sends(cli):
     assert_is_a_copy(tracked, RUN)
 
 
-def test_a_program_that_fails_is_sent_with_its_curves_and_status(cli):
+def test_a_program_that_fails_is_sent_with_its_curves_and_status(cli, monkeypatch):
+    for name in ("PYTEST_CURRENT_TEST", "CI"):  # under which MLflow would report no usage anyway
+        monkeypatch.delenv(name, raising=False)
     Path("main.py").write_text("print('loss 2\\nloss nan\\nrecall 0.5'); raise SystemExit(3)")
     metrics = "{val/loss: 'loss (\\S+)', val/recall@5: 'recall (\\S+)'}"
     Path("c.yaml").write_text(

@@ -365,6 +365,13 @@ class Tracking(Section):
     send_to: tuple[Literal["wandb", "mlflow"], ...] = ()
     """The trackers that get its config, curves and final metrics: wandb, mlflow or both."""
 
+    @field_validator("tags", "send_to", mode="before")
+    @classmethod
+    def _is_a_list(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError(f"must be a list, as in [{given}]")
+        return given
+
     def labels(self, earlier: dict[str, Any]) -> dict[str, Any]:
         """Return the name and the tags. One that the config leaves out keeps its earlier value."""
         own = {"name": self.name, "tags": self.tags}

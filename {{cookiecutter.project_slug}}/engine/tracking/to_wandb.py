@@ -19,8 +19,11 @@ def has(run: Snapshot) -> bool:
 
 def _mark(run: Snapshot) -> str:
     settings = wandb.setup().settings
-    is_offline = settings.mode in ("offline", "dryrun")
-    return "sent-" + digest([run, is_offline, settings.base_url, settings.entity, _project()])
+    return "sent-" + digest([run, _is_offline(), settings.base_url, settings.entity, _project()])
+
+
+def _is_offline() -> bool:
+    return wandb.setup().settings.mode in ("offline", "dryrun")
 
 
 def _local_folders(run: Snapshot, kind: str) -> list[Path]:
@@ -35,12 +38,15 @@ class Upload:
     """W&B's own step counts the rows, and on a resume it drops the steps that it has."""
 
     def __init__(self, run: Snapshot) -> None:
-        # Offline there is no resume. The run is written anew, in place of its earlier folder.
-        earlier = _local_folders(run, "offline-run")
+        for mark in [m for each in _local_folders(run, "*run") for m in each.glob("sent-*")]:
+            mark.unlink()
+        # Offline the run is written whole, in place of its earlier folder. It is no resume, or
+        # `wandb sync` would add its rows to those that it has synced before.
+        earlier = _local_folders(run, "offline-run") if _is_offline() else []
         tags = [tag[:64] for tag in run.labels.tags]
         self.run = wandb.init(
             id=run.labels.id,
-            resume="allow",
+            resume=None if _is_offline() else "allow",
             reinit="create_new",
             project=_project(),
             name=run.labels.name,
@@ -48,7 +54,7 @@ class Upload:
             group=run.sweep and f"{run.sweep.name[:100]}-{run.sweep.id[:6]}",
             config=run.config,
         )
-        for folder in earlier if self.run.offline else []:
+        for folder in earlier:
             shutil.rmtree(folder)
         if self.run.resumed:
             self.run.name, self.run.tags = run.labels.name, tags
@@ -70,6 +76,4 @@ class Upload:
         folder = Path(self.run.settings.sync_dir)
         self.run.finish(exit_code=int(bool(run and run.status in FAILURES)))
         if run and folder.is_dir():
-            for mark in [m for each in _local_folders(run, "*run") for m in each.glob("sent-*")]:
-                mark.unlink()
             (folder / _mark(run)).touch()
