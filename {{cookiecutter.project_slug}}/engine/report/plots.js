@@ -12,7 +12,7 @@ const axis = (title, more) => ({ title: { text: plain(title), standoff: 6 }, aut
   zeroline: false, gridcolor: "#eef0f2", exponentformat: "e", ...more });
 const named = (names) => ({ tickvals: names.map((_, n) => n), range: [-0.5, names.length - 0.5],
   ticktext: names.map((name) => plain(name.length > 28 ? `…${name.slice(-27)}` : name)) });
-const wrapped = (key) => key.match(/[^.]{1,12}(?:\.|$)|[^.]{1,11}_|.{1,12}/gsu).map(plain).join("<br>");
+const wrapped = (key) => key.match(/[^.]{1,13}(?:\.|$)|[^.]{1,12}_|.{1,13}/gsu).map(plain).join("<br>");
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 const isCutShort = (row) => row.status === "pruned" || row.status === "paused";
 const keysOf = (group) => group.columns.filter((column) => column.scale);
