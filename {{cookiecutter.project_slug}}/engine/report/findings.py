@@ -106,7 +106,7 @@ def _place_in(dimension: Dimension, value: object) -> tuple[float, float, float]
     if not ends or ends[0] == ends[1] or not table.is_number(value):
         return None
     low, high, is_log = ends
-    a, b, x = map(math.log if is_log else float, (low, high, value))  # type: ignore[arg-type]
+    a, b, x = map(math.log if is_log else float, (low, high, value))
     return (x - a) / (b - a), low, high
 
 

@@ -1,31 +1,21 @@
 """report.html, for a run, a sweep or a comparison: one file that needs no network.
 
-This module gathers the data, and page.js draws it.
+views.py gathers its data, and page.js and plots.js draw it in the browser.
 """
 
 import json
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from string import Template
-from typing import Any
 
 from engine.errors import InputError
-from engine.report import differences, exhibits, findings, reading, table
-from engine.report.entries import Entry, differing_keys
+from engine.report import differences, reading, views
+from engine.report.entries import Entry
 from engine.report.reading import Sweep
 from engine.storage import files
-from engine.storage.curves import read_rows
 from engine.storage.folders import is_sweep
-from engine.storage.status import FAILURES
-
-CURVE_POINTS = 80_000  # on the whole page; longer curves are thinned
-FEW = 12  # so many entries get a plot for each of their curves, and so many winners their exhibits
-MAX_FAILURES = 30  # kinds of them, in each group
-Json = dict[str, Any]
 
 
 def write_report(path: Path) -> Path:
@@ -50,7 +40,7 @@ def render(entries: Sequence[Entry], sweep: Sweep | None = None) -> str:
     title = sweep.about.name if sweep else entries[0].name if is_run else f"{len(entries)} runs"
     data = {"isRun": is_run, "isSweep": bool(sweep), "summary": _summary(entries, sweep)}
     data |= {"groupKey": sweep.group_key if sweep else "task", "texts": _texts(entries, sweep)}
-    data |= {"groups": list(_groups(entries, sweep))}
+    data |= {"groups": list(views.groups(entries, sweep))}
     # With no "<" in it, nothing in the data can end its <script> element.
     text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     parts = {"title": escape(title), "data": text.replace("<", "\\u003c"), "plotly": get_plotlyjs()}
@@ -82,137 +72,3 @@ def _texts(entries: Sequence[Entry], sweep: Sweep | None) -> list[tuple[str, str
     run = entries[0].run
     has_config = run and run.config_file.exists()
     return [("Config", run.config_file.read_text("utf-8", "replace"))] if run and has_config else []
-
-
-def _groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
-    """Yield a view for each group of a sweep, or for each task and metric of a comparison."""
-    groups: dict[str, list[Entry]] = {name: [] for name in (sweep.groups if sweep else ())}
-    for entry in entries:
-        task = f"{entry.config['task']}, by {entry.select.metric}" if entry.config else "unknown"
-        groups.setdefault(entry.group if sweep else task, []).append(entry)
-    for place, (name, members) in enumerate(groups.items()):
-        if not members:
-            reason = sweep and sweep.groups[name] or "No trial has started."
-            yield {"name": name, "best": None, "findings": [("Why is it empty?", reason)]}
-            continue
-        best, is_run = findings.best_of(members), len(entries) == 1 and not sweep
-        shown = members[0] if is_run else best if sweep and place < FEW else None
-        found = list(exhibits.of_run(shown.run.path)) if shown and shown.run else []
-        yield {
-            "name": name,
-            "best": best and [best.name, table.text(best, best.select.metric)],
-            "findings": [] if is_run else list(findings.about(members, sweep)),
-            # The matrix is of the test set, which must play no part in choosing among trials.
-            "exhibits": [x if is_run else {"test": x["kind"] == "matrix"} | x for x in found],
-            "failures": _failures(members),
-            **_table(members, sweep, len(entries)),
-        }
-
-
-def _table(entries: list[Entry], sweep: Sweep | None, total: int) -> Json:
-    select = entries[0].select
-    keys = differing_keys(entries)
-    keys = sorted(keys, key=lambda key: [*sweep.space, key].index(key)) if sweep else keys
-    metrics = [name for name in table.metrics_of(entries) if name != select.metric]
-    facts = ["status", *(["count"] if any(entry.members[1:] for entry in entries) else [])]
-    is_named = not sweep and any(entry.config.get("tracking.name") for entry in entries)
-    last = ["tags", *(["folder"] if is_named else []), "code", "seconds", "peak_memory_mb", "error"]
-    names = [*facts, *keys, *metrics, *(x for x in last if any(table.text(e, x) for e in entries))]
-    names = ["name", select.metric, *dict.fromkeys(names)]
-    wanted = None if len(entries) <= FEW else [select.metric, "train/loss"]
-    curves = [_curves(entry, wanted, max(10, CURVE_POINTS // total // 2)) for entry in entries]
-    standings = _standings(entries, [each.get(select.metric, {}) for each in curves])
-    rows = [
-        {
-            "cells": [table.text(entry, name) for name in names],
-            "numbers": [_finite(table.value(entry, name)) for name in names],
-            "status": entry.status,
-            "standing": standing,
-            "rank": entry.rank if sweep else standing if entry.score is not None else None,
-            "point": entry.point,
-            "seconds": _finite(entry.seconds),
-            "memory": _finite(entry.peak_memory_mb),
-            "curves": own,
-        }
-        for entry, own, standing in zip(entries, curves, standings, strict=True)
-    ]
-    columns = [
-        {"name": name, "isTest": name in metrics and table.is_test(name)}
-        | ({"scale": _scale(entries, name, sweep)} if name in keys else {})
-        for name in names
-    ]
-    return {"metric": select.metric, "mode": select.mode, "columns": columns, "rows": rows}
-
-
-def _finite(given: Any) -> float | None:
-    return given if table.is_number(given) and math.isfinite(given) else None
-
-
-def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
-    """Describe a key's axis, which follows the space where there is one."""
-    values = [entry.config[key] for entry in entries if key in entry.config]
-    if any(_finite(value) is None for value in values):
-        return {"type": "category"}
-    ends = findings.bounds(sweep.space[key]) if sweep and key in sweep.space else None
-    low, high, is_log = ends or (min(values), max(values), findings.is_geometric(values))
-    return {"type": "log" if is_log else "linear", "low": low, "high": high}
-
-
-def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
-    """Return an entry's curves: by epoch where all rows have one, since steps vary with a batch."""
-    found: dict[str, list[Any]] = defaultdict(list)
-    for row in read_rows(entry.run.path) if entry.run else []:
-        for name in (wanted or row) if isinstance(row, dict) and "step" in row else ():
-            if name in row and name not in ("step", "epoch"):
-                found[name].append(row)
-    curves = {}
-    for name, rows in found.items():
-        axis = "epoch" if all("epoch" in row for row in rows) else "step"
-        pairs = _thinned([(row[axis], _finite(row[name])) for row in rows], min(points, 2000))
-        values = [y and float(f"{y:.6g}") for _, y in pairs]
-        curves[name] = {"axis": axis, "x": [x for x, _ in pairs], "y": values}
-    return curves
-
-
-def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]:
-    """Keep about so many points: the two ends, and the lowest and highest of each stretch."""
-    if len(pairs) <= points:
-        return pairs
-    kept, width = {0, len(pairs) - 1}, math.ceil(2 * len(pairs) / points)
-    for start in range(0, len(pairs), width):
-        stretch = [
-            n for n in range(start, min(start + width, len(pairs))) if pairs[n][1] is not None
-        ]
-        stretch.sort(key=lambda n: pairs[n][1])
-        kept.update(stretch[:1], stretch[-1:])
-    return [pairs[n] for n in sorted(kept)]
-
-
-def _standings(entries: Sequence[Entry], curves: Sequence[Json]) -> list[int | None]:
-    """Rank the entries by score. Pruned ones follow, by how far they got and then by score."""
-
-    def merit(entry: Entry, curve: Json) -> tuple[float, float] | None:
-        scores = [entry.sign * y for y in curve.get("y", ()) if y is not None]
-        if entry.status in ("pruned", "paused") and scores:
-            return -curve["x"][-1], min(scores)
-        return None if entry.score is None else (-math.inf, entry.sign * entry.score)
-
-    merits = list(map(merit, entries, curves))
-    places = {each: place for place, each in [*enumerate(sorted(filter(None, merits)), 1)][::-1]}
-    return [places[each] if each else None for each in merits]
-
-
-def _failures(entries: Sequence[Entry]) -> list[Json]:
-    """Group the failures by their message, whatever the numbers in it, the most common first."""
-    kinds: dict[str, list[int]] = defaultdict(list)
-    for number, entry in enumerate(entries):
-        if entry.status in (*FAILURES, "damaged"):
-            kinds[re.sub(r"[\d.]+", "", table.text(entry, "error"))].append(number)
-    found, keys = [], differing_keys(entries)
-    for numbers in sorted(kinds.values(), key=len, reverse=True)[:MAX_FAILURES]:
-        first, failed = entries[numbers[0]], [entries[number] for number in numbers]
-        varied = differing_keys(failed)
-        shared = findings.described(first, [key for key in keys if key not in varied])
-        log = files.tail(first.run.log_file, 20) if first.run else ""
-        found.append({"rows": numbers, "error": first.error[:2000], "shared": shared, "log": log})
-    return found

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeGuard
 
 from engine.config.direction import natural_mode
 from engine.config.syntax import scalar
@@ -146,7 +146,7 @@ def _meets(entry: Entry, column: str, relation: str, wanted: str) -> bool:
     return is_equal != (relation == "!=")
 
 
-def is_number(given: Any) -> bool:
+def is_number(given: Any) -> TypeGuard[float]:
     return type(given) in (int, float) and not math.isnan(given)
 
 
