@@ -155,6 +155,7 @@ def test_each_choice_imports_only_what_it_declares(choice):
     used, indirect = set(), {"scikitlearn", "openpyxl", "pyarrow"}  # its digits; pandas' readers
     for path in Path("my_project").rglob("*.py"):
         folders = {"tests": "dev", "slurm": "slurm", "recipes": "recipes"}
+        folders |= {"export": "export"}
         extra = [each for part in path.parts for each in extras.get(folders.get(part), [])]
         for node in ast.walk(ast.parse(path.read_text())):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

@@ -103,3 +103,6 @@ class Finetune(SupervisedTask):
 
     def describe(self, output: Tensor) -> dict[str, Any]:
         return {"prediction": self.info["classes"][output.argmax()]}
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"inputs": f"Upright RGB images, after torchvision's {self.transform(False)}"}

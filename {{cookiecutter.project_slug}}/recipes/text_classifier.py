@@ -110,3 +110,6 @@ class TextClassifier(SupervisedTask):
     def describe(self, output: Tensor) -> dict[str, Any]:
         probability, label = output.softmax(0).max(0)
         return {"prediction": self.info["classes"][label], "probability": probability.item()}
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"tokenizer": self.config.model.name, "max_length": self.config.data.max_tokens}

@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 class LoadedRun:
     """Gives a trained run's config, metrics and model. `load_run` returns it."""
 
-    def __init__(self, task: Task, folder: RunFolder) -> None:
+    def __init__(self, task: Task, model: Any, folder: RunFolder) -> None:
         self._task = task
         self.config: Any = task.config
         """The config that the run was trained with."""
         self.metrics: dict[str, float] = folder.record().get("metrics", {})
         """Its final metrics; empty until it has completed."""
-        self.model: Any = _load_model(task, folder)
+        self.model: Any = model
         """Its best model, on the CPU and in evaluation mode."""
 
     def predict(self, inputs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
@@ -47,9 +47,15 @@ class LoadedRun:
 def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
     """Open a run folder. This needs the task's code, but not its data."""
     folder = RunFolder(Path(dir).expanduser())
+    return LoadedRun(*open_run(folder), folder)
+
+
+def open_run(folder: RunFolder) -> tuple[Task, Any]:
+    """Return a run's task, and its best model on the CPU."""
     config = load_config(folder.saved_layers())
     _warn_of_edits([folder], config.task)
-    return LoadedRun(new_task(config), folder)
+    task = new_task(config)
+    return task, _load_model(task, folder)
 
 
 def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:

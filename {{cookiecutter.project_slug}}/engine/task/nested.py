@@ -71,6 +71,17 @@ def _field_names(data: Any) -> list[str]:
     return list(vars(data)) if isinstance(data, SimpleNamespace) else []
 
 
+def items_of(data: Any) -> dict[Any, Any] | None:
+    """Return a container's items by key, field or position, or None for what is no container."""
+    if isinstance(data, Tensor | PackedSequence) or _is_column(data):
+        return None
+    if isinstance(data, list | tuple):
+        return dict(zip(getattr(data, "_fields", range(len(data))), data, strict=True))
+    if isinstance(data, Mapping):
+        return dict(data)
+    return {name: getattr(data, name) for name in _field_names(data)} or None
+
+
 def leaves(data: Any) -> list[Any]:
     """Return everything in `data` that is no container."""
     found: list[Any] = []

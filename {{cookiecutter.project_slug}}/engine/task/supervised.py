@@ -175,3 +175,7 @@ class SupervisedHooks(Task):
         """Turn the model's output for one sample, on the CPU, into predict.py's CSV columns."""
         values = [value for each in nested.tensors(output) for value in each.flatten().tolist()]
         return {f"output_{index}": value for index, value in enumerate(values)}
+
+    def export_notes(self) -> Mapping[str, Any]:
+        """Tell an exported file's user how to make the inputs of `forward`, in JSON's types."""
+        return {"inputs": "They are made as in the task's read_inputs() and collate()."}

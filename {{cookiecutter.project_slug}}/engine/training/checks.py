@@ -19,7 +19,7 @@ from engine.process import forks
 from engine.storage import files
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, modes, snapshot, splitting
+from engine.training import checkpoint, example, modes, snapshot, splitting
 from engine.training.data import batch, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.devices import ranks
@@ -97,21 +97,24 @@ def check_task(datasets: Datasets) -> None:
 
 
 def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> None:
-    """Try the evaluation of a model that is still on the CPU, and write summary.txt."""
+    """Try the evaluation of a model that is still on the CPU, and write what describes it."""
     task, is_writer = datasets.task, run.curves.is_writer
 
-    def look(device: torch.device) -> str:
+    def look(device: torch.device) -> tuple[str, example.Examples]:
         table = summarize_model(task, model, datasets.example().inputs) if is_writer else ""
         _check_evaluation(datasets, model.to(device))
         model.cpu()
-        return table
+        return table, example.to_store(datasets) if is_writer else {}
 
-    if (table := forks.in_fork(lambda: look(CPU))) is None:
+    if (seen := forks.in_fork(lambda: look(CPU))) is None:
         # It has failed, and shows why here; or it needs the GPU, or was too slow without it.
         with snapshot.Snapshot(task, model).restoring(), seeding.preserved(), run.curves.muted():
-            table = look(torch.device(run.device))
+            seen = look(torch.device(run.device))
+    table, batches = seen
     if is_writer:
         files.write_text(run.dir / "summary.txt", table)
+    if batches:
+        checkpoint.save(run.dir / example.FILE, {"batches": batches})
 
 
 def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:

@@ -120,3 +120,24 @@ def read_image(
         if image.size != (size, size):
             image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def how_to_read(
+    size: int, channels: int, bits: int = 16, resize: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Describe `read_image` in Pillow's terms, for the user of an exported model."""
+    mode, square = "L" if channels == 1 else "RGB", (size, size)
+    scale = f"Resize its centre square: ImageOps.fit(image, {square}, Image.Resampling.BILINEAR)."
+    if resize:
+        options = "".join(f", {key}={value!r}" for key, value in resize.items())
+        scale = f"Resize and crop it: timm.data.create_transform({size}, normalize=False{options})."
+    steps = [
+        f"Open the file. A large JPEG is decoded smaller: image.draft(None, {2 * size, 2 * size}).",
+        "Turn it upright: ImageOps.exif_transpose(image).",
+        f"Shift 16-bit grey right by {bits - 8} bits and clip it. Put any transparency on white.",
+        f"Convert its colours: image.convert({mode!r}).",
+        scale,
+        "Stack the images as uint8, channels first. Do not scale or normalise the pixels: the "
+        "task's forward() does, which is inside an .onnx or .pt2 file.",
+    ]
+    return {"inputs": steps}

@@ -17,7 +17,7 @@ from tasks.image.augment import augment_images, mix_up
 from tasks.image.cache import ImageCache
 from tasks.image.config import Backbone, Cnn, Download, Folder, ImageConfig
 from tasks.image.dataset import ImageFiles, choose_bits, usual_side
-from tasks.image.files import files_under, is_image, read_image
+from tasks.image.files import files_under, how_to_read, is_image, read_image
 from tasks.image.folder import Listing, list_folder
 from tasks.image.public import fetch, load_public
 
@@ -180,4 +180,9 @@ class ImageTask(SupervisedTask):
         return {
             "prediction": self.info["classes"][label],
             "probability": round(float(probability), 6),
+        }
+
+    def export_notes(self) -> dict[str, Any]:
+        return how_to_read(self.info["image_side"], self.info["channels"], **self.reading()) | {
+            "output": "It has a score for each of the classes. Softmax gives their probabilities."
         }

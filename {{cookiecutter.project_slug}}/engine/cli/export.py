@@ -1,0 +1,45 @@
+"""Write the best model of a run or a sweep as a file that works without this project."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from engine.cli import command
+from engine.config import load
+from engine.errors import InputError
+from engine.storage.files import to_json
+from engine.sweep.records.results import winning_runs
+
+SUFFIXES = (".onnx", ".pt2", ".safetensors", ".pth")
+
+
+def main(argv: list[str]) -> None:
+    parser = command.parser_for("export.py", __doc__)
+    add = parser.add_argument
+    add("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
+    own = "as for predict.py; the file is then checked on these, and not on the run's example"
+    add("inputs", nargs="*", default=[], metavar="INPUT", help=own)
+    kinds = ".onnx or .pt2 for the task's forward(); .safetensors or .pth for the bare weights"
+    add("-o", "--output", type=command.path, metavar="FILE", required=True, help=kinds)
+    args = parser.parse_intermixed_args(argv)
+    _check_output(args.output)
+    key, runs = winning_runs(args.dir.absolute())
+    if key:
+        raise InputError(f"{args.dir} has a winner for each {key}. Give a run from its best.csv.")
+    (folder,) = runs.values()
+    load.check_engine_keys(folder.saved_layers())
+
+    from engine.export.start import export_run
+
+    with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
+        description = export_run(folder, args.output, args.inputs)
+    print(to_json({key: value for key, value in description.items() if key != "info"}))
+
+
+def _check_output(output: Path) -> None:
+    if output.suffix not in SUFFIXES:
+        raise InputError(f"-o {output}: the name must end in one of {', '.join(SUFFIXES)}.")
+    if not output.parent.is_dir():
+        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+    if output.exists() and not output.is_file():
+        raise InputError(f"-o {output} is not a regular file. Choose another name.")

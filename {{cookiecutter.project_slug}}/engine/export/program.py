@@ -1,0 +1,162 @@
+"""Writing the task's `forward` as .onnx or .pt2: trace it, save it, and check the saved file."""
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from engine.config import project
+from engine.errors import InputError
+from engine.export import cases, description, formats
+from engine.export.cases import Axis, Case
+from engine.export.forward import Forward, NotExportable
+from engine.task.base import defines
+from engine.task.supervised import SupervisedHooks
+from engine.training.data.seeding import reseed
+from engine.training.example import Examples
+
+log = logging.getLogger(__name__)
+
+Facts = dict[str, Any]
+_LARGEST_PROBE = 4096
+
+
+def write(
+    task: SupervisedHooks, model: nn.Module, examples: Examples, path: Path, facts: Facts
+) -> tuple[Facts, str]:
+    """Write and check the file. Return its whole description, and a sentence on the check."""
+    forward = Forward(task, model, examples[max(examples)])
+    try:
+        real = cases.real_cases(forward, examples)
+        if path.suffix == ".onnx" and cases.is_random(forward, real[0]):
+            raise NotExportable(
+                "its outputs are random in evaluation mode, so the file could not be checked. "
+                "Draw the noise only `if self.training`, or take it as an input"
+            )
+        axes = cases.find_axes(forward, real, list(examples), pads=defines(task, "collate"))
+        try:
+            return _write(forward, real, axes, path, facts)
+        except NotExportable as error:
+            if all(axis.varies for axis in axes):
+                raise
+            written = _write(forward, real, [axis for axis in axes if axis.varies], path, facts)
+            log.warning(f"The file takes only the examples' length. With a free one, {error}.")
+            return written
+    except NotExportable as error:
+        other = "Or try .pt2, or" if path.suffix == ".onnx" else "Or"
+        raise InputError(
+            f"The {task.config.task} task cannot be exported as {path.suffix}: {error}.\nNothing "
+            f"was written. An export takes today's code, so a fix needs no new training. {other} "
+            "export the bare weights, as .safetensors or .pth."
+        ) from None
+
+
+def _write(
+    forward: Forward, real: list[Case], axes: list[Axis], path: Path, facts: Facts
+) -> tuple[Facts, str]:
+    first, places = real[0], [place for axis in axes for place in axis.places]
+    shapes = tuple({d: Dim.AUTO for n, d in places if n == name} for name in first.inputs)
+    trace = formats.trace_onnx if path.suffix == ".onnx" else formats.trace_pt2
+    with _explained("the trace failed"):
+        traced = trace(forward, first, {"tensors": shapes})
+
+    limits = {axis.name: _limits(traced.program, first, axis) for axis in axes}
+    tried = list(real)
+    for axis in axes:
+        size, (least, most) = axis.size(first), limits[axis.name].values()
+        sizes = {1, size - 1, size + 1, 2 * size, least - 1}
+        sizes |= {most + 1} if most and most < _LARGEST_PROBE else set()
+        tried += cases.resized(forward, first, axis, sizes - {axis.size(case) for case in real})
+    seen = {axis.name: [axis.size(case) for case in tried] for axis in axes}
+    facts = facts | {
+        "inputs": description.forms([case.inputs for case in tried], seen),
+        "outputs": description.forms([case.outputs for case in tried], seen),
+        "axes": limits,
+    }
+    with _explained("the file could not be saved and opened again"):
+        run = traced.save(path, facts)
+
+    gaps = []
+    for case in tried:
+        reseed(case.label)
+        try:
+            with _explained(f"the file fails on {case.label}"), torch.no_grad():
+                found = run(case.inputs)
+        except NotExportable:
+            if any(case is each for each in real) or _is_within(case, axes, limits):
+                raise
+        else:  # past a limit the file may refuse its inputs, but it must not be wrong
+            gaps.append(cases.compare(case, found))
+    for name, limit in limits.items():
+        if limit != {"min": 1, "max": None}:
+            upper = f"to {limit['max']}" if limit["max"] else "on"
+            log.warning(f"The file is valid for a {name} from {limit['min']} {upper} only.")
+    return facts, f"On {len(gaps)} batches, it is within {max(gaps):.1g} of the run's model"
+
+
+def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
+    """Return the sizes of an axis for which the model's code takes the path that was traced."""
+    names = dict(zip(case.inputs, program.graph_signature.user_inputs, strict=True))
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    least, most = 1, float("inf")
+    for name, dimension in axis.places:
+        size = values[names[name]].shape[dimension]
+        if isinstance(size, int) or size.node.expr.is_number:
+            raise NotExportable(
+                f"the trace holds only for a {axis.name} of {axis.size(case)}, as when Python "
+                "loops over that dimension or takes int() of its size. Use tensor operations"
+            )
+        if span := program.range_constraints.get(size.node.expr):
+            least = max(least, int(span.lower) if span.lower > 2 else 1)  # torch takes 2 for "any"
+            most = min(most, float(span.upper))
+    return {"min": least, "max": int(most) if most < 2**31 - 2 else None}
+
+
+def _is_within(case: Case, axes: list[Axis], limits: dict[str, Any]) -> bool:
+    spans = [(limits[axis.name], axis.size(case)) for axis in axes]
+    return all(span["min"] <= size <= (span["max"] or size) for span, size in spans)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """Silence the libraries' pages of output, and reduce a failure to its cause and its place."""
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except OSError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        frames = traceback.extract_tb(cause.__traceback__)
+        own = [f for f in frames if _is_users(Path(f.filename))]
+        place = f" at {own[-1].filename}:{own[-1].lineno}, `{own[-1].line}`" if own else ""
+        text = " ".join(str(cause).strip().partition("\n")[0].split())[:400].rstrip(".")
+        if isinstance(cause, GuardOnDataDependentSymNode):
+            text = (
+                "The code depends on a tensor's values there, and a file can hold only one path "
+                "through it. Use torch.where or torch.cond"
+            )
+        else:
+            text = f"{type(cause).__name__}: {text}"
+        raise NotExportable(f"{what}{place}. {text}") from None
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _is_users(file: Path) -> bool:
+    is_ours = file.is_relative_to(project.PROJECT / "engine")
+    return (
+        file.is_relative_to(project.PROJECT) and not is_ours and "site-packages" not in file.parts
+    )

@@ -1,0 +1,83 @@
+"""example.pt: the inputs of a few samples, with which export.py does without the data."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from engine.task import nested
+from engine.training import checkpoint
+from engine.training.data.datasets import Datasets
+
+FILE = "example.pt"
+SIZES = (5, 2, 1)
+MAX_SAMPLE_BYTES = 8 * 2**20
+
+Examples = dict[int, Any]  # the inputs of a batch, for each of the SIZES
+
+
+def read_examples(datasets: Datasets, sizes: Sequence[int] = SIZES) -> Examples:
+    """Make the batches from the first samples, of the validation set if that has several."""
+    has_val = "val" in datasets.streams or len(datasets.splits.get("val", ())) > 1
+    if has_val or not datasets.source:
+        batches = (datasets.head("val" if has_val else "train", size) for size in sizes)
+        return {batch.size: batch.inputs for batch in batches if batch}
+    pair = datasets.source.example()
+    if not nested.has_rows(pair, 2):
+        return {2: pair}
+    return {size: nested.take(nested.concatenate([pair] * size), slice(size)) for size in sizes}
+
+
+def to_store(datasets: Datasets) -> Examples:
+    """Return the content of example.pt, or nothing if the inputs are large or not just tensors."""
+    with contextlib.suppress(Exception):  # a run must not fail for the sake of an export
+        one = nested.leaves(read_examples(datasets, [1]))  # it can be most of a large graph
+        if sum(leaf.nbytes for leaf in one if leaf is not None) <= MAX_SAMPLE_BYTES:
+            return {size: _encoded(inputs) for size, inputs in read_examples(datasets).items()}
+    return {}
+
+
+def load(run_dir: Path) -> Examples:
+    """Read a run's example.pt. It gives nothing if there is none, or its classes are gone."""
+    if (run_dir / FILE).exists():
+        batches = checkpoint.load(run_dir / FILE)["batches"]
+        with contextlib.suppress(KeyError, AttributeError, TypeError):
+            return {size: _decoded(stored) for size, stored in batches.items()}
+    return {}
+
+
+def _encoded(data: Any) -> Any:
+    """Turn each container into its class's name and its items, which plain torch.load opens."""
+    if data is None or isinstance(data, Tensor):
+        return None if data is None else data.detach().to("cpu", copy=True)
+    if (items := nested.items_of(data)) is None or not all(type(k) in (str, int) for k in items):
+        raise TypeError(type(data))
+    kind = dict if type(data).__module__ == "collections" else type(data)
+    return kind.__module__, kind.__qualname__, {key: _encoded(items[key]) for key in items}
+
+
+def _decoded(stored: Any) -> Any:
+    """Rebuild containers only, and only of modules that the task has imported itself."""
+    if not isinstance(stored, tuple):
+        return stored
+    module, name, encoded = stored
+    kind: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
+    items = {key: _decoded(item) for key, item in encoded.items()}
+    if issubclass(kind, list | tuple):
+        return getattr(kind, "_make", kind)(items.values())
+    if issubclass(kind, Mapping):
+        return kind(items)
+    if kind is SimpleNamespace:
+        return kind(**items)
+    if not dataclasses.is_dataclass(kind):
+        raise TypeError(kind)
+    data = object.__new__(kind)  # its __post_init__ has run already
+    for field, item in items.items():
+        object.__setattr__(data, field, item)
+    return data
