@@ -128,10 +128,10 @@ def test_without_an_example_or_the_data_it_asks_for_an_input(cli):
     assert about["inputs"][0]["shape"] == ["batch", 3, 8, 8]
 
 
-def test_a_graph_model_is_refused_as_a_program_and_exports_its_weights(cli, released):
-    run = shutil.copytree(released / "runs/graph-finished", Path("run"))
+def test_a_whole_graph_is_refused_as_a_program_and_exports_its_weights(cli):
+    cli.train("graph", run := Path("run"), "train.epochs=1")
     err = cli.run("export.py", run, "-o", "model.pt2", status=2).err
-    assert "only dense tensors" in err and ".safetensors" in err
+    assert "one whole graph" in err and ".safetensors" in err
     cli.run("export.py", run, "-o", "model.safetensors")
     with safe_open("model.safetensors", "pt") as file:
         assert set(file.keys()) == set(weights(run, "best.pt"))
@@ -170,3 +170,10 @@ def test_only_onnx_needs_the_extra(cli, reference):
     err = cli.run("export.py", reference, "-o", "model.onnx", status=2).err
     assert 'needs onnx. Install it with: pip install -e ".[export]"' in err
     cli.run("export.py", reference, "-o", "model.pt2")
+
+
+def test_usage_reporting_is_off_before_onnxruntime_starts(cli, reference):
+    cli.project = Path(shutil.copytree(cli.project, "project")).absolute()
+    stand_in = "import os; os._exit(40 + int(os.environ['ORT_DISABLE_TELEMETRY']))"
+    (cli.project / "onnxruntime.py").write_text(stand_in)
+    cli.run("export.py", reference, "-o", "model.onnx", ORT_DISABLE_TELEMETRY=0, status=41)

@@ -149,6 +149,7 @@ def returning(own, plain_run):
         ("y + np.random.rand()", "m.pt2", "the file's output differs"),
         ("y if len(x) > 1 else -y", "m.onnx", "for a batch of 1, the file's output differs"),
         ("y if len(x) < 100 else -y", "m.onnx", "for a batch of 100, the file's output differs"),
+        ("y if len(x) % 8 else -y", "m.pt2", "the file fails on a batch of 8"),
         ("y + torch.randn_like(y)", "m.onnx", "random in evaluation mode"),
         ("y * float('nan')", "m.pt2", "is NaN"),
     ],
@@ -169,11 +170,32 @@ def test_noise_stays_noise_in_a_pt2_file(cli, returning):
     assert noise.tolist() == pytest.approx([1, 1, 1], abs=0.1)
 
 
-@pytest.mark.parametrize("case", ["DataclassBatches", "TokenizerOutput"])
-def test_containers_of_the_tasks_own_come_back_without_the_data(cli, own, case):
-    own(like(case))()
-    own(like(case, "def load_data(self): raise FileNotFoundError"))
-    assert export(cli, "model.pt2").result["outputs"][0]["shape"] == ["batch", 3]
+def test_the_tasks_own_containers_come_back_without_the_data(cli, own):
+    own("""
+        import dataclasses
+        @dataclasses.dataclass(frozen=True)
+        class Inputs:
+            words: zoo.Encoding
+            pair: tuple
+        class Own(zoo.Plain, SupervisedTask):
+            config: Config
+            def samples(self, split):
+                assert not os.path.exists("data is gone")
+                return zoo.points(split)
+            def collate(self, samples):
+                x, y = torch.utils.data.default_collate(samples)
+                return Inputs(zoo.Encoding(mask=x > -1), (x, x[:, :1])), y
+            def forward(self, model, inputs):
+                return model(inputs.words.mask * inputs.pair[0] - inputs.pair[1])
+    """)()
+    Path("data is gone").touch()
+    found = shapes(export(cli, "model.pt2").result["inputs"])
+    assert found == {"words_mask": ["batch", 4], "pair_0": ["batch", 4], "pair_1": ["batch", 1]}
+
+
+def test_inputs_that_are_no_tensors_are_not_taken_for_constants(cli, own):
+    own(like("DataclassBatches"))()
+    assert "names is a list, scales is a list" in export(cli, "model.pt2", status=2).err
 
 
 def test_a_task_with_its_own_fit_exports_its_weights_only(cli, own):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.errors import describe
-from engine.export.forward import Forward, NotExportable, Tensors, input_tensors, named_leaves
+from engine.export.failures import NotExportable
+from engine.export.forward import Forward, Tensors, input_tensors, named_leaves
 from engine.training.data.seeding import reseed
 from engine.training.example import Examples
 
@@ -52,7 +53,10 @@ def run_model(forward: Forward, inputs: Tensors, label: str) -> Case:
 def real_cases(forward: Forward, examples: Examples) -> list[Case]:
     """Return a case for each example, the largest first."""
     if len(examples) < 2:
-        raise NotExportable("its data gave a batch of one size only, and the check needs several")
+        raise NotExportable(
+            "its data is a single batch, as with one whole graph, so nothing could show that the "
+            "file is right for other inputs"
+        )
     cases = []
     for size, inputs in examples.items():
         tensors, label = input_tensors(inputs), f"a batch of {size}"

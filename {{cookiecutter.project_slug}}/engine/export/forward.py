@@ -8,14 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import listed
+from engine.export.failures import NotExportable
 from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 
 Tensors = dict[str, Tensor]
-
-
-class NotExportable(Exception):
-    """Gives the reason why a model cannot be written in a format."""
 
 
 class Forward(nn.Module):

@@ -1,24 +1,18 @@
 """Writing the task's `forward` as .onnx or .pt2: trace it, save it, and check the saved file."""
 
-import contextlib
-import io
 import logging
-import traceback
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from engine.config import project
 from engine.errors import InputError
 from engine.export import cases, description, formats
 from engine.export.cases import Axis, Case
-from engine.export.forward import Forward, NotExportable
+from engine.export.failures import NotExportable, explained
+from engine.export.forward import Forward
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training.data.seeding import reseed
@@ -35,8 +29,11 @@ def write(
 ) -> tuple[Facts, str]:
     """Write and check the file. Return its whole description, and a sentence on the check."""
     forward = Forward(task, model, examples[max(examples)])
+    instead = "Or export the bare weights, as .safetensors or .pth."
     try:
         real = cases.real_cases(forward, examples)
+        if path.suffix == ".onnx":
+            instead = "Or try .pt2, or export the bare weights, as .safetensors or .pth."
         if path.suffix == ".onnx" and cases.is_random(forward, real[0]):
             raise NotExportable(
                 "its outputs are random in evaluation mode, so the file could not be checked. "
@@ -52,11 +49,9 @@ def write(
             log.warning(f"The file takes only the examples' length. With a free one, {error}.")
             return written
     except NotExportable as error:
-        other = "Or try .pt2, or" if path.suffix == ".onnx" else "Or"
         raise InputError(
             f"The {task.config.task} task cannot be exported as {path.suffix}: {error}.\nNothing "
-            f"was written. An export takes today's code, so a fix needs no new training. {other} "
-            "export the bare weights, as .safetensors or .pth."
+            f"was written. An export takes today's code, so a fix needs no new training. {instead}"
         ) from None
 
 
@@ -66,15 +61,13 @@ def _write(
     first, places = real[0], [place for axis in axes for place in axis.places]
     shapes = tuple({d: Dim.AUTO for n, d in places if n == name} for name in first.inputs)
     trace = formats.trace_onnx if path.suffix == ".onnx" else formats.trace_pt2
-    with _explained("the trace failed"):
+    with explained("the trace failed"):
         traced = trace(forward, first, {"tensors": shapes})
 
     limits = {axis.name: _limits(traced.program, first, axis) for axis in axes}
     tried = list(real)
     for axis in axes:
-        size, (least, most) = axis.size(first), limits[axis.name].values()
-        sizes = {1, size - 1, size + 1, 2 * size, least - 1}
-        sizes |= {most + 1} if most and most < _LARGEST_PROBE else set()
+        sizes = _other_sizes(axis, axis.size(first), limits[axis.name])
         tried += cases.resized(forward, first, axis, sizes - {axis.size(case) for case in real})
     seen = {axis.name: [axis.size(case) for case in tried] for axis in axes}
     facts = facts | {
@@ -82,14 +75,14 @@ def _write(
         "outputs": description.forms([case.outputs for case in tried], seen),
         "axes": limits,
     }
-    with _explained("the file could not be saved and opened again"):
+    with explained("the file could not be saved and opened again"):
         run = traced.save(path, facts)
 
     gaps = []
     for case in tried:
         reseed(case.label)
         try:
-            with _explained(f"the file fails on {case.label}"), torch.no_grad():
+            with explained(f"the file fails on {case.label}"), torch.no_grad():
                 found = run(case.inputs)
         except NotExportable:
             if any(case is each for each in real) or _is_within(case, axes, limits):
@@ -100,7 +93,8 @@ def _write(
         if limit != {"min": 1, "max": None}:
             upper = f"to {limit['max']}" if limit["max"] else "on"
             log.warning(f"The file is valid for a {name} from {limit['min']} {upper} only.")
-    return facts, f"On {len(gaps)} batches, it is within {max(gaps):.1g} of the run's model"
+    checked = f"On {len(gaps)} batches, it and the run's model differ by at most {max(gaps):.1g}"
+    return facts, checked
 
 
 def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
@@ -113,50 +107,23 @@ def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
         if isinstance(size, int) or size.node.expr.is_number:
             raise NotExportable(
                 f"the trace holds only for a {axis.name} of {axis.size(case)}, as when Python "
-                "loops over that dimension or takes int() of its size. Use tensor operations"
+                "loops over that dimension or takes int() of its size. An RNN can have a free "
+                "length in .onnx only"
             )
-        if span := program.range_constraints.get(size.node.expr):
+        span = program.range_constraints.get(size.node.expr)
+        if span and span.lower != span.upper:  # torch 2.11 gives an RNN's free length one value
             least = max(least, int(span.lower) if span.lower > 2 else 1)  # torch takes 2 for "any"
             most = min(most, float(span.upper))
     return {"min": least, "max": int(most) if most < 2**31 - 2 else None}
 
 
+def _other_sizes(axis: Axis, size: int, limit: dict[str, Any]) -> set[int]:
+    """Return the sizes at which code tends to go another way, such as `if length % 8: pad`."""
+    multiples = {size + -size % step for step in ([8] if axis.name == "batch" else [8, 64])}
+    beyond = {limit["max"] + 1} if (limit["max"] or _LARGEST_PROBE) < _LARGEST_PROBE else set()
+    return {1, size - 1, size + 1, 2 * size, limit["min"] - 1} | multiples | beyond
+
+
 def _is_within(case: Case, axes: list[Axis], limits: dict[str, Any]) -> bool:
     spans = [(limits[axis.name], axis.size(case)) for axis in axes]
     return all(span["min"] <= size <= (span["max"] or size) for span, size in spans)
-
-
-@contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """Silence the libraries' pages of output, and reduce a failure to its cause and its place."""
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    except OSError:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        frames = traceback.extract_tb(cause.__traceback__)
-        own = [f for f in frames if _is_users(Path(f.filename))]
-        place = f" at {own[-1].filename}:{own[-1].lineno}, `{own[-1].line}`" if own else ""
-        text = " ".join(str(cause).strip().partition("\n")[0].split())[:400].rstrip(".")
-        if isinstance(cause, GuardOnDataDependentSymNode):
-            text = (
-                "The code depends on a tensor's values there, and a file can hold only one path "
-                "through it. Use torch.where or torch.cond"
-            )
-        else:
-            text = f"{type(cause).__name__}: {text}"
-        raise NotExportable(f"{what}{place}. {text}") from None
-    finally:
-        logging.disable(logging.NOTSET)
-
-
-def _is_users(file: Path) -> bool:
-    is_ours = file.is_relative_to(project.PROJECT / "engine")
-    return (
-        file.is_relative_to(project.PROJECT) and not is_ours and "site-packages" not in file.parts
-    )

@@ -1,7 +1,6 @@
 """example.pt: the inputs of a few samples, with which export.py does without the data."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Mapping, Sequence
@@ -75,7 +74,7 @@ def _decoded(stored: Any) -> Any:
         return kind(items)
     if kind is SimpleNamespace:
         return kind(**items)
-    if not dataclasses.is_dataclass(kind):
+    if not hasattr(kind, "__dataclass_fields__"):
         raise TypeError(kind)
     data = object.__new__(kind)  # its __post_init__ has run already
     for field, item in items.items():
