@@ -218,3 +218,20 @@ def test_a_task_with_its_own_fit_exports_its_weights_only(cli, own):
 def test_another_use_of_the_hooks_name_trains_and_is_named_at_the_export(cli, own):
     own(like("TiedWeights", "export_notes = 'mine'"))()
     assert "rename your own" in export(cli, "model.pth", status=2).err
+
+
+def test_a_blank_example_does_not_hide_a_fault(cli, returning):
+    returning("y + x[:, :3] * np.random.rand()")
+    blank = {size: torch.zeros(size, 4) for size in (5, 2, 1)}
+    torch.save({"format_version": 1, "batches": blank}, "run/example.pt")
+    assert "for random inputs, the file's" in export(cli, "model.pt2", status=2).err
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(cli, returning):
+    returning("y")
+    script = cli.project / "export.py"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))\n"
+    script.write_text(limit + script.read_text())
+    err = export(cli, "model.pt2", status=1).err
+    assert "Cannot write model.pt2: File too large" in err
+    assert sorted(os.listdir()) == ["project", "run"]

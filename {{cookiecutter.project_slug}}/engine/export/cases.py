@@ -125,6 +125,15 @@ def resized(forward: Forward, case: Case, axis: Axis, sizes: Iterable[int]) -> l
     return cases
 
 
+def instead_of_blank(forward: Forward, case: Case) -> list[Case]:
+    """Return a case of random zeros and ones if the example is blank, as a BatchSource's may be."""
+    if all(len(tensor.unique()) == 1 for tensor in case.inputs.values()):
+        inputs = {k: torch.randint(2, v.shape).to(v.dtype) for k, v in case.inputs.items()}
+        with contextlib.suppress(Exception):
+            return [run_model(forward, inputs, "random inputs")]
+    return []
+
+
 def compare(case: Case, found: Sequence[Tensor]) -> float:
     """Return the largest difference between a file's outputs and the model's, if it is rounding."""
     largest = 0.0

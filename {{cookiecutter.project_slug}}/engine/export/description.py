@@ -26,7 +26,7 @@ def of_run(task: Task, folder: RunFolder) -> dict[str, Any]:
     facts["metrics"] = folder.record().get("metrics", {})
     if not isinstance(task, SupervisedHooks):
         return facts
-    info = {}
+    info: dict[str, Any] = {}
     for key, value in task.info.items():
         with contextlib.suppress(TypeError):
             info |= _as_json({key: value})

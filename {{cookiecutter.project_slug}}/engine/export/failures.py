@@ -24,9 +24,9 @@ def explained(what: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
+    except OSError:
+        raise  # such as a full disk, which `files.writing` reports
     except Exception as error:
-        if isinstance(error, OSError) or isinstance(error.__context__, OSError):
-            raise  # such as a full disk, which `files.writing` reports
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

@@ -1,5 +1,6 @@
 """ONNX and torch.export: how each traces a model, saves it, and runs the saved file."""
 
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -32,8 +33,10 @@ def trace_pt2(forward: Forward, case: Case, shapes: Any) -> Traced:
     program.example_inputs = tuple(map(torch.zeros_like, _arguments(case))), {}
 
     def save(path: Path, facts: dict[str, Any]) -> Runner:
-        with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={KEY: to_json(facts)})
+        buffer = io.BytesIO()  # on a full disk, torch's own writer would abort the process
+        torch.export.save(program, buffer, extra_files={KEY: to_json(facts)})
+        path.write_bytes(buffer.getbuffer())
+        del buffer
         module = torch.export.load(path).module()
 
         def run(inputs: Tensors) -> list[Tensor]:

@@ -65,7 +65,7 @@ def _write(
         traced = trace(forward, first, {"tensors": shapes})
 
     limits = {axis.name: _limits(traced.program, first, axis) for axis in axes}
-    tried = list(real)
+    tried = real + cases.instead_of_blank(forward, first)
     for axis in axes:
         sizes = _other_sizes(axis, axis.size(first), limits[axis.name])
         tried += cases.resized(forward, first, axis, sizes - {axis.size(case) for case in real})
@@ -114,7 +114,7 @@ def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
         if span and span.lower != span.upper:  # torch 2.11 gives an RNN's free length one value
             least = max(least, int(span.lower) if span.lower > 2 else 1)  # torch takes 2 for "any"
             most = min(most, float(span.upper))
-    return {"min": least, "max": int(most) if most < 2**31 - 2 else None}
+    return {"min": least, "max": int(most) if most < 10**6 else None}
 
 
 def _other_sizes(axis: Axis, size: int, limit: dict[str, Any]) -> set[int]:
