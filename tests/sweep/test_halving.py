@@ -70,7 +70,7 @@ def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli,
     assert done.result["best"]["run"] == str(trial(1).absolute()) and record(trial(1))["exact"]
     assert_same_run(trial(1), reference)
     assert float(column("val/loss")[2]) == losses(2)[-1]
-    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("1122")
+    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("111222")
     assert "keep_checkpoints has removed" in cli.run("evaluate.py", trial(0), status=2).err
     assert "has removed" in cli.run("train.py", "--resume", trial(0), status=2).err
 

@@ -53,8 +53,10 @@ def load(run_dir: Path) -> Examples:
 
 def _encoded(data: Any) -> Any:
     """Turn each container into its class's name and its items, which plain torch.load opens."""
-    if data is None or isinstance(data, Tensor):
-        return None if data is None else data.detach().to("cpu", copy=True)
+    if data is None:
+        return None
+    if isinstance(data, Tensor) and not data.is_nested:
+        return data.detach().as_subclass(Tensor).to("cpu", copy=True)
     if (items := nested.items_of(data)) is None or not all(type(k) in (str, int) for k in items):
         raise TypeError(type(data))
     kind = dict if type(data).__module__ == "collections" else type(data)
