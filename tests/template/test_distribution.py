@@ -153,6 +153,7 @@ def test_each_choice_imports_only_what_it_declares(choice):
         return {re.sub("[-_.]", "", re.match(r"[\w.-]+", each)[0].lower()) for each in requirements}
 
     used, indirect = set(), {"scikitlearn", "openpyxl", "pyarrow"}  # its digits; pandas' readers
+    indirect.add("matplotlib")  # the release installed it, so users' tasks import it
     for path in Path("my_project").rglob("*.py"):
         folders = {"tests": "dev", "slurm": "slurm", "recipes": "recipes"}
         folders |= {"to_mlflow.py": "mlflow", "to_wandb.py": "wandb"}
