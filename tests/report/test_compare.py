@@ -232,7 +232,7 @@ def test_a_killed_run_and_a_killed_sweep_show_as_interrupted(cli, rows):
     hang = ["-c", cli.config("probe"), "probe.do=hang"]
     run = cli.start("train.py", *hang, "--run-dir", "runs/run")
     sweep = cli.start_sweep("probe", "runs/sweep", "probe.do=ok,hang", "sweep.parallel=1")
-    until(lambda: len(list(Path("runs").rglob("attempts"))) == 3)
+    until(lambda: all(Path("runs", x, "attempts").exists() for x in ("run", "sweep/trials/1")))
     assert statuses() == {"run": "running", "sweep": "running"}
     for each in (run, sweep):
         os.kill(each.pid, signal.SIGKILL)
@@ -255,3 +255,22 @@ def test_the_releases_folders_are_listed_without_torch_and_left_as_they_are(proj
             assert all(json.loads(row[key]) == value for key, value in run["metrics"].items())
     assert "damaged" not in [row["status"] for row in found.values()]
     assert contents(released / "runs") == before
+
+
+def test_a_damaged_trial_leaves_the_rest_of_its_sweep_readable(compare, rows):
+    trials = [({"size": size}, 1.0 + n) for n, size in enumerate(["auto", 16, 128])]
+    sweep = write_sweep("runs/search", {"size": "auto,16,128"}, trials)
+    (sweep / "trials" / "0" / "run.json").write_text("{")
+    assert list(rows(sweep)["status"]) == ["damaged", "completed", "completed"]
+    assert list(rows(sweep, "--where", "size>20", "--where", "optim.name=adam")["name"]) == [
+        "trial 2"
+    ]
+    (winner,) = rows().to_dict("records")
+    assert winner["val/loss"] == 2 and "run.json is damaged" in winner["error"]
+    compare(sweep, "-o", "report.html")
+
+
+def test_a_metric_called_like_a_column_is_kept_and_a_number_of_folds_is_no_fold(rows):
+    for folds in (5, 10):
+        write_run(f"runs/{folds}", {"args.k_fold": folds}, {"error": 1 / folds})
+    assert list(rows("--average", "--sort", "args.k_fold")["metric/error"]) == [0.2, 0.1]

@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -75,11 +76,14 @@ def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, browser):
         assert "trial 12, trial 13, trial 14, with probe.do=raise" in failure
         assert "in misbehave" in failure and "boom <script>" in failure
 
+        page.fill("#filter", "x<1")
+        page.get_by_text("There is no column x.").wait_for()
+        page.fill("#filter", "")
         assert "test/loss" not in page.inner_text("body")
         page.check("#test")
         assert "-94.09" in column(page, "test/loss")
 
-        page.fill("#filter", "probe.x > 0  frac")
+        page.fill("#filter", "frac  probe.x > 0 name=trial *")
         page.get_by_text("2 of 15 shown").wait_for()
         assert column(page, "name") == ["trial 6", "trial 7"]
         best = plot(page, "The best so far")
@@ -180,7 +184,9 @@ def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, browser)
     (run / "test_predictions.csv").write_text("mine\n1\n")
     with opened(browser, write_report(run)) as page:
         assert plot(page, "val/loss").locator(".scatterlayer .point").count() == 4
-        matrix = plot(page, "Confusion matrix")
+        assert "007" not in page.inner_text("body")
+        page.get_by_role("button", name="Show test results").click()
+        matrix = plot(page, "Confusion matrix, test")
         assert matrix.locator(".xtick text").all_text_contents() == ["007", "=x"]
         assert matrix.evaluate("plot => plot.data[0].text") == [["5", "1"], ["", "7"]]
         bars = plot(page, "Feature importance")
@@ -215,7 +221,7 @@ def test_thinning_keeps_a_long_curves_spike_and_ends():
 
 @pytest.mark.parametrize(
     ("best", "answer"),
-    [(5, "No. None of the 6 trials after trial 5"), (9, "Yes. The last 3 of 12 trials took")],
+    [(5, "No. None of the 6 points after trial 5"), (9, "Yes. The last 3 of 12 points took")],
 )
 def test_a_search_is_improving_if_its_last_quarter_has_the_winner(best, answer):
     trials = [({"x": n / 12}, 1.0 if n == best else 2.0) for n in range(12)]
@@ -247,3 +253,43 @@ def test_the_lead_is_compared_with_the_spread_over_seeds(second, answer):
 def test_one_seed_leaves_the_lead_unknown_even_if_a_point_came_twice():
     trials = [({"x": 1}, 1.0), ({"x": 1}, 1.0), ({"x": 2}, 2.0)]
     assert answers({"x": "1,2"}, trials)[3].startswith("That is unknown")
+
+
+def test_a_rerun_under_another_name_is_no_second_seed():
+    runs = {"a": (1, 1.0), "again": (1, 1.0), "b": (2, 2.0)}
+    for name, (x, loss) in runs.items():
+        write_run(name, {"data.x": x, "tracking.name": name}, {"val/loss": loss})
+    found = dict(findings.about([reading.read_run(Path(name), name) for name in runs], None))
+    assert found["Is its lead larger than the spread over seeds?"].startswith("That is unknown")
+    assert "data.x" in found["Do these scores compare?"]
+
+
+def test_a_better_point_that_has_lost_a_seed_is_named():
+    trials = [({"x": 1}, 2.0), ({"x": 1}, 2.2), ({"x": 2}, 1.0), ({"x": 2}, math.nan)]
+    best, _, _, lead = answers({"x": "1,2"}, trials, seeds=2)
+    assert best.startswith("trial 0") and "trial 2 has 1 from one run, but ranks lower" in best
+    assert lead.startswith("It has no lead over trial 2")
+
+
+def test_progress_counts_points_and_not_their_seeds():
+    trials = [({"x": n / 8}, 9.0 - n + seed) for n in range(8) for seed in range(3)]
+    assert answers({"x": "interval(0, 1)"}, trials, seeds=3)[1].startswith("Yes. The last 2 of 8")
+
+
+def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(browser):
+    trials = [({"x": 1}, 3.0), ({"x": 1}, 0.0), ({"x": 2}, 2.0), ({"x": 2}, 2.0)]
+    write_sweep(SWEEP, {"x": "1,2"}, trials, seeds=2)
+    record = SWEEP / "trials" / "0" / "run.json"
+    record.write_text(record.read_text().replace("test/loss", "Accuracy/Test"))
+    compare.main([str(SWEEP), "--where", "seed=0", "-o", "part.html"])
+    with opened(browser, write_report(SWEEP)) as page:
+        assert column(page, "mean of its point") == ["1.500 ± 2.121"] * 2 + ["2.000 ± 0.000"] * 2
+    with opened(browser, "part.html") as page:
+        assert column(page, "name") == ["trial 2", "trial 0"]
+        assert "Accuracy/Test" not in page.inner_text("body")
+
+
+def test_several_points_in_an_epoch_are_drawn_by_step():
+    rows = [{"step": step, "epoch": 1, "train/lr": 1 / step} for step in (1, 2, 3)]
+    (write_run("run") / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert '"train/lr":{"axis":"step","x":[1,2,3]' in write_report(Path("run")).read_text()

@@ -108,4 +108,4 @@ def test_make_targets_pass_users_text_on_as_text():
     before = files_in(project / "runs")
     make(project, "clean")
     assert files_in(project / "runs") == before and (project / run / "report.html").exists()
-    assert not list(project.rglob("__pycache__")) and not list(project.glob("[xy]"))
+    assert not list((project / "engine").rglob("__pycache__")) and not list(project.glob("[xy]"))

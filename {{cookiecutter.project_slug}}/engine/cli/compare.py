@@ -3,12 +3,13 @@
 import argparse
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from engine.cli import command
 from engine.errors import InputError
 from engine.report import differences, formats, page, reading, table
-from engine.report.entries import Entry, averaged
+from engine.report.entries import Entry, averaged, differing_keys
 from engine.storage import files
 from engine.storage.folders import is_sweep
 
@@ -25,20 +26,18 @@ def main(argv: list[str]) -> None:
     entries, sweep = _read(args.dirs or [Path("runs")], lists_trials=bool(args.dirs))
     if not (entries := table.filtered(entries, args.where)):
         raise InputError(f"No run has {' and '.join(args.where)}.")
+    if sweep and suffix == ".html":  # its report has the means of its points anyway
+        groups = dict.fromkeys((x.group for x in entries), "") if args.where else sweep.groups
+        return files.write_text(args.output, page.render(entries, replace(sweep, groups=groups)))
     if args.average or args.average_over:
-        over = [
-            x for key in args.average_over for x in table.matching(entries, key, "--average-over")
-        ]
-        entries = averaged(entries, over)
-        for doubt in differences.doubts(entries):
-            log.warning(formats.printable(doubt))
+        entries = _averaged(entries, args.average_over)
     if args.sort:
         entries = table.in_order(entries, args.sort, args.reverse)
     elif args.reverse:
         entries = entries[::-1]
     columns = _columns(entries, args.columns, is_for_a_paper=suffix == ".tex")
     if suffix == ".html":
-        files.write_text(args.output, page.render(entries, None if args.average else sweep))
+        files.write_text(args.output, page.render(entries))
     elif suffix:
         files.write_text(args.output, WRITERS[suffix](entries, columns))
     else:
@@ -81,6 +80,18 @@ def _read(places: list[Path], lists_trials: bool) -> tuple[list[Entry], reading.
         raise InputError(f"There is no run or sweep in {', '.join(map(str, places))}.")
     entries = [entry for path, name in found.items() for entry in reading.read(path, name)]
     return entries if places[1:] else sorted(entries, key=lambda x: x.started or 0), None
+
+
+def _averaged(entries: list[Entry], patterns: list[str]) -> list[Entry]:
+    over = [key for each in patterns for key in table.matching(entries, each, "--average-over")]
+    entries = averaged(entries, over)
+    keys = dict.fromkeys(key for entry in entries for key in differing_keys(entry.members))
+    log.info(
+        f"Averaged over {', '.join(keys)}." if keys else "No runs differ only in seed or fold."
+    )
+    for doubt in differences.doubts(entries):
+        log.warning(formats.printable(doubt))
+    return entries
 
 
 def _by_task(entries: list[Entry]) -> str:

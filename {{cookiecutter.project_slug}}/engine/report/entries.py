@@ -1,6 +1,7 @@
 """An entry is one row of a table or a report: a run, a trial, or the mean of several."""
 
 import math
+import re
 import statistics
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +33,6 @@ class Entry:
     code: str = ""  # which copy a trial ran, where its sweep has several
     group: str = ""  # scores compare only within a group
     point: int | None = None  # shared by the trials that a sweep averages
-    rank: int | None = None  # as its sweep has ranked it
     members: tuple["Entry", ...] = ()  # those of which it is the mean
     spreads: dict[str, float] = field(default_factory=dict)  # their standard deviations
 
@@ -47,6 +47,10 @@ class Entry:
     def sign(self) -> int:
         """Return the factor that makes a better score the smaller one."""
         return 1 if self.select.mode == "min" else -1
+
+    @property
+    def loss(self) -> float:
+        return math.inf if self.score is None else self.sign * self.score
 
 
 def differing_keys(entries: Sequence[Entry]) -> list[str]:
@@ -66,11 +70,10 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
         for sets in keys_by_task.values()
         for key in frozenset.union(*sets) - frozenset.intersection(*sets)
     }
-    defaults = set(_defaults(Config))
 
     def differs(key: str) -> bool:
         value, *others = values[key]
-        is_unset = value == "None" or (key, value) in defaults
+        is_unset = value == "None" or (key, value) in _DEFAULTS
         return bool(others) or (key in lacking and not is_unset)
 
     return [key for key in values if not key.startswith(_BOOKKEEPING) and differs(key)]
@@ -85,9 +88,13 @@ def _defaults(section: type[Section], prefix: str = "") -> Iterator[tuple[str, s
             yield from _defaults(each, f"{prefix}{name}.")
 
 
+_DEFAULTS = set(_defaults(Config))
+
+
 def is_repetition(key: str) -> bool:
     """Tell whether a key is a seed or a fold, such as `seed`, `data.fold` or `args.random_seed`."""
-    return key.replace(".", "_").replace("-", "_").rpartition("_")[2] in ("seed", "fold")
+    *_, before, last = ["", *re.split(r"[._-]", key)]
+    return last in ("seed", "fold") and before not in ("k", "n", "num")  # those are counts
 
 
 def averaged(entries: Sequence[Entry], over: Sequence[str] = ()) -> list[Entry]:
@@ -104,17 +111,40 @@ def averaged(entries: Sequence[Entry], over: Sequence[str] = ()) -> list[Entry]:
     return [mean_of(each) if each[1:] else each[0] for each in alike.values()]
 
 
+def ranked(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries that have a score, the best first, with a point's trials as their mean.
+
+    As in the sweep itself, a point that has lost a trial comes after those that have all.
+    """
+    points: dict[Hashable, list[Entry]] = {}
+    for entry in entries:
+        if entry.score is not None:
+            points.setdefault(id(entry) if entry.point is None else entry.point, []).append(entry)
+    means = (each[0] if each[0].point is None else mean_of(each) for each in points.values())
+    return sorted(means, key=merit)
+
+
+def merit(entry: Entry) -> tuple[int, float]:
+    return 0 if entry.point is None else -len(entry.members), entry.loss
+
+
 def mean_of(members: Sequence[Entry]) -> Entry:
     """Return an entry with the members' mean metrics, and the keys that they share."""
     first, means, spreads = members[0], {}, {}
     for name in first.metrics:
         if all(name in each.metrics for each in members):  # or its count would not be theirs
             values = [each.metrics[name] for each in members]
-            means[name] = sum(values) / len(values)
-            if members[1:] and math.isfinite(means[name]):
+            is_finite = math.isfinite(sum(values))
+            means[name] = statistics.fmean(values) if is_finite else math.nan
+            if members[1:] and is_finite:
                 spreads[name] = statistics.stdev(values)
     varied = set(differing_keys(members))
     shared = {key: value for key, value in first.config.items() if key not in varied}
     tags = tuple(dict.fromkeys(tag for each in members for tag in each.tags))
     mean = replace(first, metrics=means, spreads=spreads, members=tuple(members))
-    return replace(mean, config=shared, tags=tags)
+    seconds = statistics.fmean(each.seconds or 0 for each in members)
+    return replace(mean, config=shared, tags=tags, seconds=seconds, peak_memory_mb=peak(members))
+
+
+def peak(entries: Sequence[Entry]) -> float | None:
+    return max((each.peak_memory_mb or 0 for each in entries), default=0) or None

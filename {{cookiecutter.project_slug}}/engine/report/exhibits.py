@@ -11,7 +11,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from engine.errors import describe
+from engine.report import table
 from engine.storage import media
+from engine.storage.folders import RunFolder
 
 MAX_CLASSES, MAX_FEATURES, MAX_SERIES, MAX_ROWS = 40, 25, 4, 200
 IMAGES_OF_A_NAME, IMAGE_BYTES, TEXT_LENGTH = 4, 2_000_000, 5000
@@ -59,7 +61,10 @@ def _unguarded(name: str) -> str:
 def _confusion(path: Path) -> Iterator[Exhibit]:
     with path.open(newline="", encoding="utf-8") as file:
         (_, *names), *rows = csv.reader(file)
-    yield _matrix("Confusion matrix", names, [list(map(int, row[1:])) for row in rows])
+    # The image task scores its test set if it has one.
+    is_test = any(map(table.is_test, RunFolder(path.parent).record().get("metrics", {})))
+    title = f"Confusion matrix, {'test' if is_test else 'validation'}"
+    yield _matrix(title, names, [list(map(int, row[1:])) for row in rows]) | {"test": is_test}
 
 
 def _matrix(title: str, names: Sequence[str], counts: list[list[int]]) -> Exhibit:

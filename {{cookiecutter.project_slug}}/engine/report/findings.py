@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
+from engine.errors import listed
 from engine.report import reading, table
-from engine.report.entries import Entry, averaged, differing_keys, is_repetition, mean_of
+from engine.report.entries import Entry, averaged, differing_keys, is_repetition, merit, ranked
 from engine.report.table import measured, setting
 from engine.sweep.records.results import warnings_in
 from engine.sweep.search.space import Choice, Dimension, Interval, Range
@@ -15,51 +15,58 @@ EDGE = 0.1  # the share of an interval, at either end, that counts as its edge
 Finding = tuple[str, str]  # a question and its answer
 
 
-def best_of(entries: Sequence[Entry]) -> Entry | None:
-    """Return the sweep's winner among these trials, or the run with the best score."""
-    if trials := reading.best_of(entries):
-        return mean_of(trials)
-    scored = [entry for entry in entries if entry.score is not None]
-    return min(scored, key=_loss, default=None)
-
-
-def _loss(entry: Entry) -> float:
-    return math.inf if entry.score is None else entry.sign * entry.score
-
-
 def described(entry: Entry, keys: Sequence[str]) -> str:
     return ", ".join(f"{key}={table.text(entry, key)}" for key in keys if key in entry.config)
 
 
 def about(entries: Sequence[Entry], sweep: reading.Sweep | None) -> Iterator[Finding]:
-    if not (best := best_of(entries)):
+    if not (ranking := ranked(entries)):
         yield "Which is the best?", f"None has completed with a finite {entries[0].select.metric}."
         return
-    metric, count = best.select.metric, len(best.members)
-    score = table.text(best, metric) + (f" over {count} runs" if count > 1 else "")
-    keys = described(best, list(sweep.space) if sweep else differing_keys(entries))
-    yield "Which is the best?", f"{best.name}, with {metric} {score}. {keys}"
+    best, keys = ranking[0], differing_keys([entry for entry in entries if entry.config])
+    answer = f"{best.name}, with {best.select.metric} {_score(best)}"
+    answer += f": {values}." if (values := described(best, keys)) else "."
+    if (other := min(ranking, key=lambda entry: entry.loss)).loss < best.loss:
+        answer += f"\n{other.name} has {_score(other)}, but ranks lower since it has lost a trial."
+    yield "Which is the best?", answer
+    about_data = [k for k in keys if k.startswith("data.") and not is_repetition(k)]
+    if not sweep and about_data:
+        doubt = f"Only if {listed(about_data)} can change without changing what is scored."
+        yield "Do these scores compare?", doubt
     if sweep:
-        yield "Is the search still improving?", _progress(entries, sweep)
+        yield "Is the search still improving?", _progress(entries, ranking, sweep.sampler)
         yield "Is the winner at the edge of its range?", _edges(best, sweep.space)
-    yield "Is its lead larger than the spread over seeds?", _lead(entries, bool(sweep))
+    yield "Is its lead larger than the spread over seeds?", _lead(ranking, bool(sweep))
     if warnings := warnings_in([each.run for each in best.members or [best] if each.run]):
         yield "Did it warn of anything?", "\n".join(warnings)
 
 
-def _progress(trials: Sequence[Entry], sweep: reading.Sweep) -> str:
-    if sweep.sampler == "grid":
+def _score(entry: Entry) -> str:
+    count = len(entry.members)
+    over = (
+        f" over {count} runs" if count > 1 else " from one run" if entry.point is not None else ""
+    )
+    return table.text(entry, entry.select.metric) + over
+
+
+def _progress(trials: Sequence[Entry], ranking: Sequence[Entry], sampler: str) -> str:
+    if sampler == "grid":
         return "It is a grid, so the order of its trials says nothing about that."
-    late = math.ceil(len(trials) / 4)
-    before, best = best_of(trials[:-late]), best_of(trials)
-    if len(trials) < 8 or not before or not best:
-        return "Too few trials have completed to tell."
+
+    def point(entry: Entry) -> object:
+        return entry.path if entry.point is None else entry.point
+
+    places = {each: place for place, each in enumerate(dict.fromkeys(map(point, trials)))}
+    late, best = math.ceil(len(places) / 4), ranking[0]
+    before = next((x for x in ranking if places[point(x)] < len(places) - late), None)
+    if len(places) < 8 or not before:
+        return "Too few points have a score to tell."
+    if before is best:
+        later = len(places) - 1 - places[point(best)]
+        return f"No. None of the {later:,} points after {best.name} has beaten it."
     metric = best.select.metric
-    if best.path == before.path:
-        later = len(trials) - 1 - [trial.path for trial in trials].index(best.path)
-        return f"No. None of the {later:,} trials after {best.name} has beaten it."
     scores = f"from {measured(before.metrics[metric])} to {measured(best.metrics[metric])}"
-    return f"Yes. The last {late:,} of {len(trials):,} trials took the best {metric} {scores}."
+    return f"Yes. The last {late:,} of {len(places):,} points took the best {metric} {scores}."
 
 
 def _edges(best: Entry, space: dict[str, Dimension]) -> str:
@@ -110,17 +117,17 @@ def _place_in(dimension: Dimension, value: object) -> tuple[float, float, float]
     return (x - a) / (b - a), low, high
 
 
-def _lead(entries: Sequence[Entry], is_sweep: bool) -> str:
-    scored = [entry for entry in entries if entry.score is not None]
-    unique = {repr(entry.config): entry for entry in reversed(scored)}  # a rerun is no new seed
-    is_ranked = any(entry.point is not None for entry in scored)
-    settings = averaged(scored if is_ranked else list(unique.values())[::-1])
-    settings = [replace(each, rank=each.rank if is_ranked else 0) for each in settings]
-    best, *others = sorted(settings, key=lambda each: (each.rank or 0, _loss(each)))
+def _lead(ranking: Sequence[Entry], is_sweep: bool) -> str:
+    if ranking[0].point is None:  # seeds may still be among the keys, and a rerun is no new seed
+        keys = differing_keys(ranking)
+        unique = {repr([each.config.get(key) for key in keys]): each for each in ranking[::-1]}
+        ranking = sorted(averaged(list(unique.values())[::-1]), key=merit)
+    best, *others = ranking
     if not others:
         return "There is no other setting to compare it with."
-    second, metric = others[0], best.select.metric
-    lead = _loss(second) - _loss(best)
+    second, metric = min(others, key=lambda entry: entry.loss), best.select.metric
+    if (lead := second.loss - best.loss) < 0:
+        return f"It has no lead over {second.name}. Run the lost trials with --retry-failed."
     leads = f"The setting of {best.name} leads that of {second.name} by {measured(lead, 3)}"
     variances = [each.spreads[metric] ** 2 for each in (best, second) if metric in each.spreads]
     if not variances:

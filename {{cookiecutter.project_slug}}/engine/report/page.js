@@ -12,24 +12,35 @@ function element(tag, properties, ...children) {
 
 // Filtering
 
-// Turns `optim.lr<0.01`, `status=failed` or a bare word into a test of a row.
+// A name with the word test, as in test/loss or Acc_test.
+const isTest = (text) => /(?<![a-z])test(?![a-z])/i.test(text);
+const isHidden = (name) => !$("test").checked && isTest(name) && name !== state.group.metric;
+const shownColumns = () => state.group.columns.filter((column) => column.scale || !isHidden(column.name));
+
+// Logs and warnings may quote a test score too.
+const withoutTestScores = (text) => text.split("\n").map((line) => (isHidden(line) && /\d\.\d/.test(line)
+  && !line.includes('File "') ? "(This line has a test score. The switch shows it.)" : line)).join("\n");
+
+// Turns `optim.lr<0.01`, `name=big*` or a text to find into a test of a row.
 function condition(term, columns) {
-  const [, name, relation, wanted] = term.match(/^(.+?)(<=|>=|!=|<|>|==?)(.*)$/) ?? [];
+  const [, name, relation, wanted] = term.match(/^(\S+?)\s*(<=|>=|!=|<|>|==?)\s*(.*)$/) ?? [];
   const column = columns.find((each) => each.name === name);
   if (!column) {
+    state.hint ||= name ? `There is no column ${name}. ` : "";
     return (row) => columns.some(({ index }) => row.cells[index].toLowerCase().includes(term.toLowerCase()));
   }
-  const limit = wanted === "" ? NaN : Number(wanted);
+  const limit = wanted === "" ? NaN : Number(wanted), squeezed = (text) => text.replaceAll(" ", "");
+  const pattern = new RegExp(`^${squeezed(wanted).replace(/[\\^$.+?()[\]{}|]/g, "\\$&").replace(/\*+/g, ".*")}$`);
   return (row) => {
-    const x = row.numbers[column.index] ?? NaN, isEqual = row.cells[column.index] === wanted || x === limit;
+    const x = row.numbers[column.index] ?? NaN, cell = row.cells[column.index];
+    const isEqual = x === limit || (name === "tags" ? cell.split(", ") : [cell]).some((each) => pattern.test(squeezed(each)));
     return { "<": x < limit, "<=": x <= limit, ">": x > limit, ">=": x >= limit, "!=": !isEqual }[relation] ?? isEqual;
   };
 }
 
-const shownColumns = () => state.group.columns.filter((column) => $("test").checked || !column.isTest);
-
 function shownRows() {
-  const terms = $("filter").value.replace(/\s*(<=|>=|!=|<|>|=)\s*/g, "$1").split(/\s+/).filter(Boolean);
+  const terms = $("filter").value.trim().split(/(?<![<>=\s])\s+(?=[^\s<>=!]+\s*(?:[<>=]|!=))/).filter(Boolean);
+  state.hint = "";
   const tests = terms.map((term) => condition(term, shownColumns()));
   return state.group.rows.filter((row) => (state.selection?.has(row.id) ?? true)
     && tests.every((test) => test(row)));
@@ -43,7 +54,7 @@ function select(ids) {
 // The table
 
 function compare(a, b) {
-  if (!state.sort) return (a.rank ?? 1e9) - (b.rank ?? 1e9) || (a.standing ?? 1e9) - (b.standing ?? 1e9);
+  if (!state.sort) return (a.standing ?? 1e9) - (b.standing ?? 1e9);
   const { index, sign } = state.sort, [x, y] = [a.numbers[index], b.numbers[index]];
   const isBlank = (row) => row.cells[index] === "" || row.cells[index] === "nan";
   return isBlank(a) - isBlank(b) || sign * (x !== null && y !== null ? x - y : byText(a.cells[index], b.cells[index]));
@@ -126,7 +137,7 @@ function searchSections(group, rows) {
 
 function curveSection(group, rows) {
   const names = [...new Set(rows.flatMap((row) => Object.keys(row.curves)))]
-    .filter((name) => ($("test").checked || !/^test[/_]/.test(name)) && (report.isRun || !name.startsWith("time/")));
+    .filter((name) => !isHidden(name) && (report.isRun || !name.startsWith("time/")));
   const place = (name) => [name === group.metric, name === "train/loss", name.startsWith("val/"), true].indexOf(true);
   return section("Learning curves", "", names.sort((a, b) => place(a) - place(b)).map((name) => figure(
     report.isRun ? name : "", () => curvePlot(group, rows, name, report.isRun), { height: report.isRun ? 230 : 320 },
@@ -135,6 +146,9 @@ function curveSection(group, rows) {
 
 function exhibit(each) {
   const caption = element("figcaption", {}, each.title);
+  if (each.test && !$("test").checked) {
+    return element("figure", {}, caption, element("button", { onclick: () => $("test").click() }, "Show test results"));
+  }
   switch (each.kind) {
     case "matrix":
       return figure(each.title, () => matrixPlot(each), { height: Math.max(340, 120 + 16 * each.classes.length) });
@@ -158,7 +172,7 @@ function failureSection(group, rows) {
     if (!names.length) return [];
     const who = names.slice(0, 8).join(", ") + (names.length > 8 ? ` and ${names.length - 8} more` : "");
     const log = element("details", { open: report.isRun }, element("summary", {},
-      `The end of the log of ${group.rows[failure.rows[0]].cells[0]}`), element("pre", {}, failure.log));
+      `The end of the log of ${group.rows[failure.rows[0]].cells[0]}`), element("pre", {}, withoutTestScores(failure.log)));
     return [element("p", { className: "error" }, failure.error),
       element("p", {}, failure.shared ? `${who}, with ${failure.shared}` : who), ...(failure.log ? [log] : [])];
   });
@@ -168,20 +182,16 @@ function failureSection(group, rows) {
 // The whole page
 
 function drawFindings() {
-  const isShown = (line) => $("test").checked || !/\btest\/\w+ is /.test(line); // a warning may quote one
   $("findings").hidden = !state.group.findings.length;
-  $("findings").replaceChildren(...state.group.findings.flatMap(([question, text]) => {
-    const answer = text.split("\n").filter(isShown).join("\n") || "Of a test score. The switch shows it.";
-    return [element("dt", {}, question), element("dd", {}, answer)];
-  }));
+  $("findings").replaceChildren(...state.group.findings.flatMap(([question, answer]) => [element("dt", {}, question),
+    element("dd", {}, question.includes("warn") ? withoutTestScores(answer) : answer)]));
 }
 
 function draw() {
   const { group } = state, rows = shownRows();
-  const exhibits = group.exhibits.filter((each) => $("test").checked || !each.test);
   const memory = report.isSweep && rows.some((row) => row.memory) ? [figure("", () => memoryPlot(group, rows), { height: 200 })] : [];
   $("clear").hidden = !state.selection;
-  $("count").textContent = rows.length < group.rows.length ? `${rows.length} of ${group.rows.length} shown` : "";
+  $("count").textContent = rows.length < group.rows.length ? `${state.hint}${rows.length} of ${group.rows.length} shown` : "";
   drawFindings();
   drawTable(rows);
   const sections = $("sections");
@@ -190,7 +200,7 @@ function draw() {
   sections.replaceChildren(
     ...(report.isRun ? [] : searchSections(group, rows)),
     ...curveSection(group, rows),
-    ...section(report.isRun ? "What the task left" : `What ${group.best?.[0]} left`, "", exhibits.map(exhibit), "large"),
+    ...section(report.isRun ? "What the task left" : `What ${group.best?.[0]} left`, "", group.exhibits.map(exhibit), "large"),
     ...section("Peak memory", "", memory, "large"),
     ...failureSection(group, rows),
     ...report.texts.flatMap(([title, text]) => [element("h2", {}, title), element("pre", {}, text)]),

@@ -69,6 +69,10 @@ function progressPlot(group, rows) {
       yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }];
 }
 
+// One row for each point that has a standing, since its seeds and folds share that.
+const pointsOf = (rows) => [...new Map(rows.filter((row) => row.standing)
+  .map((row) => [row.point ?? `row ${row.id}`, row])).values()];
+
 // Sorts rows into a key's values, or into bins of equal size where the numbers are many.
 function binned(rows, key) {
   const numbers = rows.map((row) => row.numbers[key.index]).filter((number) => number !== null);
@@ -89,13 +93,14 @@ function binned(rows, key) {
 // strongest key's effect is taken out before the next is measured, since an adaptive search makes
 // all keys move together.
 function importances(group, shown) {
-  const rows = shown.filter((row) => row.standing).sort((a, b) => a.standing - b.standing);
+  const rows = pointsOf(shown).sort((a, b) => a.standing - b.standing);
   const ties = new Map(); // tied rows share their mean rank
   rows.forEach((row, n) => ties.set(row.standing, [ties.get(row.standing)?.[0] ?? n, n]));
   const left = rows.map((row) => ties.get(row.standing)).map(([a, b]) => (a + b + 1 - rows.length) / 2);
   const squares = () => left.reduce((sum, x) => sum + x * x, 0), total = squares();
   const mean = (bin) => bin.reduce((sum, n) => sum + left[n], 0) / bin.length;
-  let keys = keysOf(group).map((key) => ({ name: key.name, bins: binned(rows, key), share: 0 }))
+  let keys = keysOf(group).filter((key) => !key.isRepeat)
+    .map((key) => ({ name: key.name, bins: binned(rows, key), share: 0 }))
     .filter((key) => key.bins.length > 1 && key.bins.length < rows.length);
   const found = [];
   for (let freedom = rows.length - 1; total && keys.length; keys = keys.slice(1)) {
@@ -115,8 +120,11 @@ function importances(group, shown) {
 }
 
 function importanceInWords(group) {
-  const shares = importances(group, group.rows), count = group.rows.filter((row) => row.standing).length;
-  if (!shares.length) return null;
+  const shares = importances(group, group.rows), count = pointsOf(group.rows).length;
+  const keys = keysOf(group).filter((key) => !key.isRepeat);
+  if (!count || !keys.length) return null;
+  if (keys.length === 1) return `Only ${keys[0].name} varies.`;
+  if (!shares.length) return "Too few points have a score to tell.";
   const [first, ...others] = shares.filter(([, share]) => share >= 0.05)
     .map(([name, share]) => [name, `${Math.round(100 * share)}%`]);
   const doubt = count < 3 * shares.length + 5 ? ` With only ${count} scores, that is a weak guess.` : "";

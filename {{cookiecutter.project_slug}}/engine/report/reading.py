@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,19 @@ import yaml
 
 from engine.config.changes import flatten
 from engine.config.sections import FORMAT_VERSION, Select
-from engine.config.syntax import parse_value
+from engine.config.syntax import parse_value, scalar
 from engine.errors import InputError, describe, refuse_newer
-from engine.report.entries import Entry, mean_of
+from engine.report import table
+from engine.report.entries import Entry, mean_of, peak, ranked
 from engine.storage import status
 from engine.storage.curves import scalars
 from engine.storage.folders import RunFolder, is_sweep
-from engine.sweep.records import results
-from engine.sweep.records.trials import SweepFolder, Trial, shown
+from engine.sweep.records.trials import SweepFolder, Trial, read_trial, shown
 from engine.sweep.search.space import Dimension, parse_space
 
 _MARKS = {"run.json", "sweep.json", "trial.json", ".run.lock", ".sweep.lock"}
 _REMAINS = {"train.log", "last.pt", "best.pt", "metrics.jsonl"}  # of a run that has lost its record
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def read_run(path: Path, name: str) -> Entry:
         _time(record.get("started")),
         config,
         Select(metric=config["select.metric"], mode=config["select.mode"]),
-        {metric: float(value) for metric, value in metrics.items()},
+        _metrics(metrics),
         record.get("seconds"),
         record.get("peak_memory_mb"),
         error,
@@ -117,7 +118,16 @@ def _parsed(text: str | bytes, place: Path) -> dict[str, Any]:
         config["select.mode"]  # near the end, so a file that is cut short lacks it
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise InputError(f"{place} is damaged. Restore it from a copy.") from None
-    return config
+    return _apart(config, "config.")
+
+
+def _metrics(found: Record) -> dict[str, float]:
+    return _apart({name: float(value) for name, value in found.items()}, "metric/")
+
+
+def _apart(values: Record, prefix: str) -> Record:
+    """Rename what is called like a column of our own, such as a metric called `error`."""
+    return {prefix + name if name in table.FACTS else name: each for name, each in values.items()}
 
 
 def _time(text: str | None) -> float | None:
@@ -125,59 +135,76 @@ def _time(text: str | None) -> float | None:
 
 
 def read_sweep(path: Path, name: str) -> Sweep:
-    folder = SweepFolder(path)
-    record, trials = folder.record(), list(folder.trials().values())
-    select, group_key = Select(**record["select"]), record.get("group_key")
-    first, tracking = (
-        _parsed(record["first_config"], folder.record_file),
-        record.get("tracking", {}),
-    )
+    record = (folder := SweepFolder(path)).record()
+    first = _parsed(record["first_config"], folder.record_file)
+    group_key, tracking = record.get("group_key"), record.get("tracking", {})
     texts = dict(layer["text"].split("=", 1) for layer in record["space"])
     spaces = {key: parse_space(text) for key, text in texts.items() if key != group_key}
-    space = {key: each for key, each in spaces.items() if each}
+    # A swept name, such as optim.name, decides which other keys its section has.
+    varying = tuple(key.removesuffix(".name") + "." for key in [*texts, "tracking"])
+    fixed = {key: value for key, value in first.items() if not f"{key}.".startswith(varying)}
+    common = Entry(name, path, "damaged", config=fixed, select=Select(**record["select"]))
+    trials = []
+    for number in folder.numbers():
+        blank = replace(common, name=f"trial {number}", path=folder.trial_folder(number).path)
+        try:
+            if trial := read_trial(number, blank.path):
+                trials.append(_trial_entry(blank, trial, record, first))
+        except Exception as error:  # the others can still be shown
+            trials.append(replace(blank, config={}, error=describe(error)))
+    if len(codes := {trial.code for trial in trials} - {""}) == 1 and " + " not in min(codes):
+        trials = [replace(trial, code="") for trial in trials]
     about = Entry(
         tracking.get("name") or name,
         path,
-        _sweep_status(folder, trials),
+        _sweep_status(folder, {trial.status for trial in trials}),
         tags=tuple(tracking.get("tags", ())),
-        started=_time(trials[0].started) if trials else None,
-        config={k: v for k, v in first.items() if k not in texts} | flatten(tracking, "tracking."),
-        select=select,
+        started=next((trial.started for trial in trials if trial.started), None),
+        config=fixed | flatten(tracking, "tracking."),
+        select=common.select,
+        seconds=sum(trial.seconds or 0 for trial in trials),
+        peak_memory_mb=peak(trials),
+        error=next((trial.error for trial in trials if trial.status == "damaged"), ""),
     )
-    ranks = results.places(results.rank(trials, select, record["seeds"]), group_key)
-    shows_code = results.ran_different_code(trials)
-
-    def entry(trial: Trial) -> Entry:
-        config = {"task": first["task"], "seed": trial.seed}
-        for key, text in trial.point.items():
-            is_name = key == group_key or isinstance(first.get(key), str)  # 007 is then not 7
-            config[key] = shown(text) if is_name else parse_value(text).data()
-        return Entry(
-            f"trial {trial.number}",
-            trial.folder.path,
-            trial.status,
-            trial.folder,
-            started=_time(trial.started),
-            config=config,
-            select=select,
-            metrics=trial.metrics,
-            seconds=trial.seconds,
-            peak_memory_mb=trial.peak_memory_mb,
-            error=trial.error,
-            code=trial.code if shows_code else "",
-            group=shown(trial.group(group_key)),
-            point=trial.number // record["seeds"] if record["seeds"] > 1 else None,
-            rank=ranks.get(trial.number),
-        )
-
     skipped = record.get("skipped", {})
     groups = {shown(group): skipped.get(group, "") for group in record.get("groups", [""])}
-    return Sweep(about, list(map(entry, trials)), space, first["sweep.sampler"], group_key, groups)
+    space = {key: each for key, each in spaces.items() if each}
+    return Sweep(about, trials, space, first["sweep.sampler"], group_key, groups)
 
 
-def _sweep_status(folder: SweepFolder, trials: list[Trial]) -> str:
+def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> Entry:
+    """Describe a trial by its point, which is there even if it has never written a config."""
+    group_key, repeats = record.get("group_key"), record["seeds"]
+    point = {
+        key: shown(text) if key == group_key else _typed(text, first.get(key))
+        for key, text in trial.point.items()
+    }
+    return replace(
+        blank,
+        status=trial.status,
+        run=trial.folder,
+        started=_time(trial.started),
+        config=blank.config | {"seed": trial.seed} | _apart(flatten(point), "config."),
+        metrics=_metrics(trial.metrics),
+        seconds=trial.seconds,
+        peak_memory_mb=trial.peak_memory_mb,
+        error=str(trial.error),
+        code=trial.code,
+        group=shown(trial.group(group_key)),
+        point=trial.number // repeats if repeats > 1 else None,
+    )
+
+
+def _typed(text: str, first: Any) -> Any:
+    """Return a swept value. A name such as 007 stays text, as the first point's value shows."""
+    value = parse_value(text).data()
+    if isinstance(first, str) and (scalar(first) != first or table.setting(value) != text):
+        return shown(text)
+    return value
+
+
+def _sweep_status(folder: SweepFolder, statuses: set[str]) -> str:
     """A sweep counts as completed once no trial is left to run, whatever some of them met."""
-    statuses = {trial.status for trial in trials}
     if folder.is_live():
         return "running"
     if not folder.record().get("ended", "interrupted" not in statuses):  # older ones do not say
@@ -185,22 +212,19 @@ def _sweep_status(folder: SweepFolder, trials: list[Trial]) -> str:
     return "completed" if "completed" in statuses else "failed"
 
 
-def best_of(trials: Iterable[Entry]) -> list[Entry]:
-    """Return the trials of the point that a sweep ranks first among these."""
-    ranked = [trial for trial in trials if trial.rank]
-    best = min(ranked, key=lambda trial: trial.rank or 0, default=None)
-    return [t for t in ranked if best and (t is best or t.point == best.point is not None)]
-
-
 def _winners(sweep: Sweep) -> list[Entry]:
-    by_group: dict[str, list[Entry]] = {}
-    for trial in sweep.trials:
-        by_group.setdefault(trial.group, []).append(trial)
+    best: dict[str, Entry] = {}
+    for entry in ranked(sweep.trials):
+        best.setdefault(entry.group, entry)
     winners, about = [], sweep.about
     labels = {key: value for key, value in about.config.items() if key.startswith("tracking.")}
-    for trials in filter(None, map(best_of, by_group.values())):
+    for entry in (best[group] for group in sweep.groups if group in best):
+        trials = entry.members or [entry]
         mean = mean_of([replace(t, config=_saved_config(RunFolder(t.path))) for t in trials])
         winner = replace(about, run=mean.run, config=mean.config | labels, metrics=mean.metrics)
-        winners.append(replace(winner, spreads=mean.spreads, members=mean.members))
-    error = next((trial.error for trial in sweep.trials if trial.status in status.FAILURES), "")
-    return winners or [replace(about, error=error)]
+        winners.append(
+            replace(winner, spreads=mean.spreads, members=mean.members, group=mean.group)
+        )
+    errors = [trial.error for trial in sweep.trials if trial.status in status.FAILURES]
+    errors += [f"No trial has a finite {about.select.metric}."] * (about.status == "completed")
+    return winners or [replace(about, error=about.error or "".join(errors[:1]))]

@@ -82,7 +82,8 @@ def metrics_of(entries: Sequence[Entry]) -> list[str]:
 
 
 def is_test(metric: str) -> bool:
-    return metric.startswith(("test/", "test_"))
+    """Tell whether a name has the word test, as in `test/loss` or `Acc_test`. page.js agrees."""
+    return bool(re.search(r"(?i)(?<![a-z])test(?![a-z])", metric))
 
 
 def default_columns(entries: Sequence[Entry]) -> list[str]:

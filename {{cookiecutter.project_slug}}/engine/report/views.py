@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engine.report import exhibits, findings, table
-from engine.report.entries import Entry, differing_keys
+from engine.report.entries import Entry, differing_keys, is_repetition, merit, ranked
 from engine.report.reading import Sweep
 from engine.storage import files
 from engine.storage.curves import read_rows
@@ -16,54 +16,58 @@ from engine.storage.status import FAILURES
 CURVE_POINTS = 80_000  # on the whole page; longer curves are thinned
 FEW = 12  # so many entries get a plot for each of their curves, and so many winners their exhibits
 MAX_FAILURES = 30  # kinds of them, in each group
+MEAN = "mean of its point"
 Json = dict[str, Any]
 
 
 def groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
     """Yield a view for each group of a sweep, or for each task and metric of a comparison."""
-    groups: dict[str, list[Entry]] = {name: [] for name in (sweep.groups if sweep else ())}
+    found: dict[str, list[Entry]] = {name: [] for name in (sweep.groups if sweep else ())}
     for entry in entries:
-        task = f"{entry.config['task']}, by {entry.select.metric}" if entry.config else "unknown"
-        groups.setdefault(entry.group if sweep else task, []).append(entry)
-    for place, (name, members) in enumerate(groups.items()):
+        name = entry.group
+        if not sweep:
+            task = f"{entry.config.get('task')} {entry.group}".strip()
+            name = f"{task}, by {entry.select.metric}" if entry.config else "unknown"
+        found.setdefault(name, []).append(entry)
+    for place, (name, members) in enumerate(found.items()):
         if not members:
             reason = sweep and sweep.groups[name] or "No trial has started."
             yield {"name": name, "best": None, "findings": [("Why is it empty?", reason)]}
             continue
-        best, is_run = findings.best_of(members), len(entries) == 1 and not sweep
+        ranking, is_run = ranked(members), len(entries) == 1 and not sweep
+        best = ranking[0] if ranking else None
         shown = members[0] if is_run else best if sweep and place < FEW else None
-        found = list(exhibits.of_run(shown.run.path)) if shown and shown.run else []
         yield {
             "name": name,
             "best": best and [best.name, table.text(best, best.select.metric)],
             "findings": [] if is_run else list(findings.about(members, sweep)),
-            # The matrix is of the test set, which must play no part in choosing among trials.
-            "exhibits": [x if is_run else {"test": x["kind"] == "matrix"} | x for x in found],
+            "exhibits": list(exhibits.of_run(shown.run.path)) if shown and shown.run else [],
             "failures": _failures(members),
-            **_table(members, sweep, len(entries)),
+            **_table(members, ranking, sweep, len(entries)),
         }
 
 
-def _table(entries: list[Entry], sweep: Sweep | None, total: int) -> Json:
-    select = entries[0].select
-    keys = differing_keys(entries)
-    keys = sorted(keys, key=lambda key: [*sweep.space, key].index(key)) if sweep else keys
-    metrics = [name for name in table.metrics_of(entries) if name != select.metric]
-    facts = ["status", *(["count"] if any(entry.members[1:] for entry in entries) else [])]
+def _table(entries: list[Entry], ranking: list[Entry], sweep: Sweep | None, total: int) -> Json:
+    select, keys = entries[0].select, _keys(entries)
+    means = {each.point: table.text(each, select.metric) for each in ranking}
     is_named = not sweep and any(entry.config.get("tracking.name") for entry in entries)
-    last = ["tags", *(["folder"] if is_named else []), "code", "seconds", "peak_memory_mb", "error"]
-    names = [*facts, *keys, *metrics, *(x for x in last if any(table.text(e, x) for e in entries))]
-    names = ["name", select.metric, *dict.fromkeys(names)]
+    last = [*([] if sweep else ["tags"]), *(["folder"] if is_named else []), "code", "seconds"]
+    last = [x for x in [*last, "peak_memory_mb", "error"] if any(table.text(e, x) for e in entries)]
+    names = ["name", select.metric, *([MEAN] if means.keys() - {None} else []), "status"]
+    names += ["count"] if any(entry.members[1:] for entry in entries) else []
+    names = list(dict.fromkeys([*names, *keys, *table.metrics_of(entries), *last]))
     wanted = None if len(entries) <= FEW else [select.metric, "train/loss"]
     curves = [_curves(entry, wanted, max(10, CURVE_POINTS // total // 2)) for entry in entries]
-    standings = _standings(entries, [each.get(select.metric, {}) for each in curves])
+    standings = _standings(entries, ranking, [each.get(select.metric, {}) for each in curves])
     rows = [
         {
-            "cells": [table.text(entry, name) for name in names],
+            "cells": [
+                means.get(entry.point, "") if x == MEAN else table.text(entry, x) for x in names
+            ],
             "numbers": [_finite(table.value(entry, name)) for name in names],
             "status": entry.status,
             "standing": standing,
-            "rank": entry.rank if sweep else standing if entry.score is not None else None,
+            "rank": None if entry.score is None else standing,
             "point": entry.point,
             "seconds": _finite(entry.seconds),
             "memory": _finite(entry.peak_memory_mb),
@@ -71,12 +75,20 @@ def _table(entries: list[Entry], sweep: Sweep | None, total: int) -> Json:
         }
         for entry, own, standing in zip(entries, curves, standings, strict=True)
     ]
-    columns = [
-        {"name": name, "isTest": name in metrics and table.is_test(name)}
-        | ({"scale": _scale(entries, name, sweep)} if name in keys else {})
-        for name in names
-    ]
-    return {"metric": select.metric, "mode": select.mode, "columns": columns, "rows": rows}
+    repeats = {key for each in ranking if each.point is not None for key in _keys(each.members)}
+    about_keys = {
+        key: {
+            "scale": _scale(entries, key, sweep),
+            "isRepeat": key in repeats or is_repetition(key),
+        }
+        for key in keys
+    }
+    columns = [{"name": name} | about_keys.get(name, {}) for name in names]
+    return {"metric": select.metric, "columns": columns, "rows": rows}
+
+
+def _keys(entries: Sequence[Entry]) -> list[str]:
+    return sorted(differing_keys(entries), key=is_repetition)
 
 
 def _finite(given: Any) -> float | None:
@@ -94,7 +106,7 @@ def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
 
 
 def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
-    """Return an entry's curves: by epoch where all rows have one, since steps vary with a batch."""
+    """Return an entry's curves: by epoch if it has one point in each, and else by step."""
     found: dict[str, list[Any]] = defaultdict(list)
     for row in read_rows(entry.run.path) if entry.run else []:
         for name in (wanted or row) if isinstance(row, dict) and "step" in row else ():
@@ -102,7 +114,8 @@ def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Js
                 found[name].append(row)
     curves = {}
     for name, rows in found.items():
-        axis = "epoch" if all("epoch" in row for row in rows) else "step"
+        epochs = {row.get("epoch") for row in rows}
+        axis = "epoch" if len(epochs - {None}) == len(rows) else "step"
         pairs = _thinned([(row[axis], _finite(row[name])) for row in rows], min(points, 2000))
         values = [y and float(f"{y:.6g}") for _, y in pairs]
         curves[name] = {"axis": axis, "x": [x for x, _ in pairs], "y": values}
@@ -123,18 +136,20 @@ def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]
     return [pairs[n] for n in sorted(kept)]
 
 
-def _standings(entries: Sequence[Entry], curves: Sequence[Json]) -> list[int | None]:
-    """Rank the entries by score. Pruned ones follow, by how far they got and then by score."""
+def _standings(entries: list[Entry], ranking: list[Entry], curves: list[Json]) -> list[int | None]:
+    """Place the entries, with ties. Pruned ones follow, by how far they got and then by score."""
+    of_point = {each.point: merit(each) for each in ranking}
 
-    def merit(entry: Entry, curve: Json) -> tuple[float, float] | None:
+    def order(entry: Entry, curve: Json) -> tuple[float, ...] | None:
+        if entry.score is not None:
+            return 0, *(merit(entry) if entry.point is None else of_point[entry.point])
         scores = [entry.sign * y for y in curve.get("y", ()) if y is not None]
-        if entry.status in ("pruned", "paused") and scores:
-            return -curve["x"][-1], min(scores)
-        return None if entry.score is None else (-math.inf, entry.sign * entry.score)
+        is_cut_short = entry.status in ("pruned", "paused")
+        return (1, -curve["x"][-1], min(scores)) if is_cut_short and scores else None
 
-    merits = list(map(merit, entries, curves))
-    places = {each: place for place, each in [*enumerate(sorted(filter(None, merits)), 1)][::-1]}
-    return [places[each] if each else None for each in merits]
+    orders = list(map(order, entries, curves))
+    places = {each: place for place, each in [*enumerate(sorted(filter(None, orders)), 1)][::-1]}
+    return [places[each] if each else None for each in orders]
 
 
 def _failures(entries: Sequence[Entry]) -> list[Json]:

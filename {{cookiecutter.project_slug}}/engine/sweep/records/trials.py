@@ -100,10 +100,13 @@ class SweepFolder(Folder):
     def trial_folder(self, number: int) -> RunFolder:
         return RunFolder(self.path / "trials" / str(number))
 
-    def trials(self) -> dict[int, Trial]:
+    def numbers(self) -> list[int]:
         names = [path.name for path in self.path.glob("trials/*")]
-        numbers = sorted(int(name) for name in names if name.isdecimal())
-        return {n: trial for n in numbers if (trial := read_trial(n, self.trial_folder(n).path))}
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def trials(self) -> dict[int, Trial]:
+        found = {n: read_trial(n, self.trial_folder(n).path) for n in self.numbers()}
+        return {number: trial for number, trial in found.items() if trial}
 
 
 def read_trial(number: int, path: Path) -> Trial | None:
