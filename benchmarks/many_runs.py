@@ -12,6 +12,12 @@ sys.path.insert(0, str(harness.TEMPLATE))
 import browser
 import made_up_folders
 
+# playwright's own waits look only every 500 ms, which would count against the page.
+UNTIL_SHOWN = """async (selector) => {
+  while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+  await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+}"""
+
 
 def listing() -> None:
     for n in range(1000):
@@ -27,17 +33,16 @@ def report() -> None:
     size = Path("report.html").stat().st_size / 1e6
     print(f"A report of 2,000 trials: written in {seconds:.1f} s, {size:.1f} MB")
     opening, filtering = [], []
-    for _ in range(5):
+    for _ in range(15):
         with browser.chromium() as chromium:
             started = time.perf_counter()
             with browser.opened(chromium, "report.html") as page:
-                page.locator(".plot .point").first.wait_for()
-                page.locator("#table th button").nth(3).click()
-                page.locator("th[aria-sort]").wait_for()
+                page.evaluate(UNTIL_SHOWN, ".plot .point")
+                page.locator("#table th button").nth(3).dispatch_event("click")
+                page.evaluate(UNTIL_SHOWN, "th[aria-sort]")
                 opening.append((opened := time.perf_counter()) - started)
                 page.fill("#filter", "model.k9<0.5")
-                page.get_by_text("of 2000 shown").wait_for()
-                page.locator(".plot .point").first.wait_for()
+                page.evaluate(UNTIL_SHOWN, "body:has(#count:not(:empty)) .plot .point")
                 filtering.append(time.perf_counter() - opened)
     print(f"  until it has drawn its first plots and sorted on a click: {spread(opening)} s")
     print(f"  until a filter has been applied: {spread(filtering)} s")

@@ -2,7 +2,7 @@
 
 const $ = (id) => document.getElementById(id);
 const report = JSON.parse($("data").textContent);
-const state = { group: null, selection: null, sort: null, limit: 100 };
+const state = { group: null, selection: null, sort: null, limit: 50 };
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -83,10 +83,13 @@ function drawTable(rows) {
 
 // Figures. Each is drawn when it comes near the screen, which keeps a large report quick.
 
+// plotly takes a second to start, so it comes last in the file, and the table does not wait for it.
+const hasPlotly = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+
 const watcher = new IntersectionObserver((changes) => {
   for (const { target } of changes.filter((change) => change.isIntersecting)) {
     watcher.unobserve(target);
-    if (target.isConnected) target.draw();
+    hasPlotly.then(() => target.isConnected && target.draw());
   }
 }, { rootMargin: "300px" });
 
@@ -131,8 +134,10 @@ function searchSections(group, rows) {
   }
   const effects = [...keys].sort((a, b) => place(a) - place(b))
     .map((key) => figure("", () => keyPlot(group, rows, key), { height: 230 }));
-  return [...section("The search", "Drag a box over points, or over an axis of the lines, to select them.", overview, "large"),
-    ...section(`${group.metric} against each key`, rows.length > MANY ? "These show the best trials and a sample of the others." : "", effects, "small")];
+  const note = "Drag a box over points, or over an axis of the lines, to select them."
+    + (rows.length > MANY ? " The points are the best trials and a sample of the others, but a box selects from all." : "");
+  return [...section("The search", note, overview, "large"),
+    ...section(`${group.metric} against each key`, "", effects, "small")];
 }
 
 function curveSection(group, rows) {

@@ -3,7 +3,7 @@
 const COLOURS = ["#d9480f", "#1971c2", "#2f9e44", "#9c36b5", "#b08800"];
 const SHADES = ["#08306b", "#2171b5", "#6baed6", "#b5d4e9", "#dde3e9"]; // from best to worst
 const GREY = "#c3c8ce";
-const MANY = 400; // a browser slows down with more markers than this in each key's plot
+const MANY = 400; // a browser slows down with more markers than this in each plot
 
 // plotly reads tags and entities in any text, so users' text goes through here.
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;")
@@ -25,18 +25,23 @@ function label(group, row, keys = keysOf(group).slice(0, 6)) {
   return [`<b>${plain(row.cells[0])}</b>${plain(status)}`, ...lines].join("<br>");
 }
 
-// A marker for each row: a star for the best, and a ring for one that was pruned.
-function markers(group, rows, x, y, keys) {
+// Returns markers for the rows' scores, and a function that finds the rows in a box. Of many rows,
+// the best are drawn with a sample of the rest, which the golden ratio keeps off a grid's period.
+function markers(group, all, x, keys) {
+  const y = (row) => row.numbers[1], isTop = (row) => row.standing && row.standing <= MANY / 8;
+  const rows = all.filter((row, n) => (n * 0.618034) % 1 < MANY / all.length || isTop(row));
+  const isIn = (value, ends) => value !== null && value >= Math.min(...ends) && value <= Math.max(...ends);
   const kinds = [
     ["pruned, at its last score", isCutShort, { color: "#8c959f", symbol: "circle-open", size: 6 }],
     ["completed", (row) => row.rank > 1, { color: `${COLOURS[1]}a6`, size: 7 }],
     ["best", (row) => row.rank === 1, { color: COLOURS[0], symbol: "star", size: 12 }],
   ];
-  return kinds.map(([name, belongs, marker]) => {
+  const traces = kinds.map(([name, belongs, marker]) => {
     const own = rows.filter(belongs);
     return { name, marker, mode: "markers", x: own.map(x), y: own.map(y), hoverinfo: "text",
-      text: own.map((row) => label(group, row, keys)), customdata: own.map((row) => row.id) };
+      text: own.map((row) => label(group, row, keys)) };
   }).filter((trace) => trace.x.length);
+  return [traces, (box) => all.filter((row) => isIn(x(row), box.x) && isIn(y(row), box.y))];
 }
 
 // A few diverged scores would flatten all others, so a loss that spans decades gets a log axis.
@@ -64,9 +69,10 @@ function progressPlot(group, rows) {
   }
   const steps = { name: "best so far", mode: "lines", line: { shape: "hv", color: COLOURS[0] },
     x: [...line.x, spent], y: [...line.y, line.y.at(-1)], hoverinfo: "skip" };
-  return [[steps, ...markers(group, rows, (row) => ends.get(row), (row) => row.numbers[1])],
+  const [traces, within] = markers(group, rows, (row) => ends.get(row));
+  return [[steps, ...traces],
     { showlegend: true, dragmode: "select", xaxis: axis(`${unit} of training, summed`),
-      yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }];
+      yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }, within];
 }
 
 // One row for each point that has a standing, since its seeds and folds share that.
@@ -168,11 +174,8 @@ function keyPlot(group, shown, key) {
   const ticks = marks ? { tickvals: marks.map(([x]) => x), ticktext: marks.map(([, text]) => text) }
     : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: a < -4 ? "~e" : "~g" } : {};
   const x = (row) => (names ? names.indexOf(row.cells[key.index]) : row.numbers[key.index]);
-  const isIn = (value, ends) => value !== null && value >= Math.min(...ends) && value <= Math.max(...ends);
-  const within = (range) => rows.filter((row) => isIn(x(row), range.x) && isIn(row.numbers[1], range.y));
-  // The best are all drawn. The golden ratio spreads the sample without following a grid's period.
-  const drawn = rows.filter((row, n) => row.standing <= MANY / 8 || (n * 0.618034) % 1 < MANY / rows.length);
-  return [markers(group, drawn, x, (row) => row.numbers[1], [key]), { dragmode: "select",
+  const [traces, within] = markers(group, rows, x, [key]);
+  return [traces, { dragmode: "select",
     xaxis: axis(key.name, names ? named(names) : { type, range: [a - room, b + room], ...ticks }),
     yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }, within];
 }
