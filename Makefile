@@ -70,7 +70,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/accuracy.py
 	"$(PYTHON)" benchmarks/sweep_cost.py
 	"$(PYTHON)" benchmarks/sweep_leak.py
-	"$(PYTHON)" benchmarks/halving.py replay live
+	"$(PYTHON)" benchmarks/halving.py replay live live_on_files
 	"$(PYTHON)" benchmarks/loader.py
 	"$(PYTHON)" benchmarks/image_cache.py
 	"$(PYTHON)" benchmarks/inference_memory.py

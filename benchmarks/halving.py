@@ -1,7 +1,7 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (5 minutes), live (15) and curves (15), which trains every setting and rewrites
-halving_curves.json. The last two need REAL_DATA.
+The parts are replay (5 minutes), live (10), live_on_files (30) and curves (15), which trains every
+setting and rewrites halving_curves.json. All but the first need REAL_DATA.
 """
 
 import json
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from comparison import show
 from scratch import harness, in_project, parse_arguments, start, timed
@@ -121,9 +122,11 @@ def replay() -> None:
         show(title, sides, ".0f", targets={"random search": 3, "median pruner": 1.5})
 
 
-def seconds_until_found(pruner: str, search: int) -> float:
-    folder, started = Path(f"{pruner}-{search}"), time.perf_counter()
-    sweep = start("sweep.py", "-c", CONFIG, "--sweep-dir", folder, *arguments(pruner, search))
+def seconds_until_found(pruner: str, search: int, keys: Sequence[str]) -> float:
+    folder, started = Path(f"{pruner}-{search}-{len(keys)}"), time.perf_counter()
+    sweep = start(
+        "sweep.py", "-c", CONFIG, "--sweep-dir", folder, *arguments(pruner, search), *keys
+    )
 
     def is_found() -> bool:
         rows = harness.results(folder) if (folder / "results.csv").exists() else []
@@ -140,17 +143,27 @@ def seconds_until_found(pruner: str, search: int) -> float:
 
 
 def live() -> None:
-    """The first searches of the replay, two commands at a time, each on one core."""
     write_data()
-    searches = [(pruner, n) for n in range(9) for pruner in PRUNERS.values()]
+    time_searches(9)
+
+
+def live_on_files() -> None:
+    """The same pixels come from PNG files, which makes an epoch longer."""
+    write_data()
+    Path("digits").mkdir()
+    for number, row in enumerate(np.load("mnist.npy")):
+        Image.fromarray(row[:-1].reshape(28, 28)).save(f"digits/{number}.png")
+    time_searches(3, "data.files=digits")
+
+
+def time_searches(count: int, *keys: str) -> None:
+    """Run the first searches of the replay, two commands at a time, each on one core."""
+    searches = [(pruner, n) for n in range(count) for pruner in PRUNERS.values()]
     with ThreadPoolExecutor(2) as pool:
-        seconds = list(pool.map(lambda each: seconds_until_found(*each), searches))
-    epochs = [epochs_until_found(*each).completed for each in searches]
-    measured: dict[str, Sequence[float]] = {"Seconds from the command": seconds, "Epochs": epochs}
-    for title, figures in measured.items():
-        sides = {name: figures[place::3] for place, name in enumerate(PRUNERS)}
-        show(title, sides, ".0f")
-        print("  means:", {name: round(statistics.fmean(each)) for name, each in sides.items()})
+        seconds = list(pool.map(lambda each: seconds_until_found(each[0], each[1], keys), searches))
+    sides = {name: seconds[place::3] for place, name in enumerate(PRUNERS)}
+    show("Seconds from the command", sides, ".0f")
+    print("  means:", {name: round(statistics.fmean(each)) for name, each in sides.items()})
 
 
 def write_data() -> None:
@@ -172,7 +185,7 @@ def store(sweep: Path) -> None:
     CURVES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-args = parse_arguments(__doc__, curves, replay, live)
+args = parse_arguments(__doc__, curves, replay, live, live_on_files)
 with in_project():
     for part in args.parts:
         if part is not curves:

@@ -4,14 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from engine import Config, Section, Select, SupervisedTask
 
 
 class Data(Section):
     path: Path = Path("mnist.npy")  # a row of 784 pixels and a label for each digit
+    files: Path | None = None  # the same pixels as <row>.png, to be read in every epoch
 
 
 class Model(Section):
@@ -25,15 +27,28 @@ class MlpConfig(Config):
     select: Select = Select(metric="val/accuracy")
 
 
+class Files(Dataset):
+    def __init__(self, folder, rows, labels):
+        self.folder, self.rows, self.labels = folder, rows, labels
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        with Image.open(self.folder / f"{self.rows[index]}.png") as image:
+            return torch.from_numpy(np.array(image)).flatten() / 255, self.labels[index]
+
+
 class Mlp(SupervisedTask):
     config: MlpConfig
 
     def load_data(self):
-        table = torch.from_numpy(
-            np.random.default_rng(0).permutation(np.load(self.config.data.path))
-        )
-        parts = {"train": table[:3500], "val": table[3500:]}
-        return {k: TensorDataset(v[:, :-1] / 255, v[:, -1].long()) for k, v in parts.items()}
+        table, files = torch.from_numpy(np.load(self.config.data.path)), self.config.data.files
+        order, labels = np.random.default_rng(0).permutation(len(table)), table[:, -1].long()
+        parts = {"train": order[:3500], "val": order[3500:]}
+        if files:
+            return {k: Files(files, rows, labels[rows]) for k, rows in parts.items()}
+        return {k: TensorDataset(table[rows, :-1] / 255, labels[rows]) for k, rows in parts.items()}
 
     def build_model(self):
         hidden, dropout = self.config.model.hidden, self.config.model.dropout
