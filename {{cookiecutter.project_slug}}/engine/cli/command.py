@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from engine.errors import RunError, exit_status
+from engine.errors import InputError, RunError, exit_status
 from engine.process import request, stop, streams
 from engine.storage import scratch
 from engine.storage.logs import log_to_stderr
@@ -56,6 +56,11 @@ def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(os.path.expanduser(text))
+
+
+def require_folder_of(output: Path) -> None:
+    if not output.parent.is_dir():
+        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
 
 
 def add_overrides(parser: argparse.ArgumentParser, help: str, name: str = "KEY=VALUE") -> None:

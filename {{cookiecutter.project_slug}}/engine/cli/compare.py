@@ -67,8 +67,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _check_output(output: Path, suffix: str) -> None:
     if suffix not in [*WRITERS, ".html"]:
         raise InputError(f"-o {output}: the name must end in .csv, .md, .tex or .html.")
-    if not output.parent.is_dir():
-        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+    command.require_folder_of(output)
 
 
 def _read(places: list[Path], lists_trials: bool) -> tuple[list[Entry], reading.Sweep | None]:

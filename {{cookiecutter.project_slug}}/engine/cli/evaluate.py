@@ -5,9 +5,8 @@ import sys
 
 from engine.cli import command
 from engine.config import layers, load
-from engine.errors import InputError
 from engine.storage.files import to_json
-from engine.sweep.records.results import winning_runs
+from engine.sweep.records.results import winning_run
 
 
 def main(argv: list[str]) -> None:
@@ -16,10 +15,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--split", choices=["val", "test"], default="test")
     command.add_overrides(parser, "loader, hardware or data.path")
     args = parser.parse_intermixed_args(argv)
-    key, runs = winning_runs(args.dir.absolute())
-    if key:
-        raise InputError(f"{args.dir} has a winner for each {key}. Give a run from its best.csv.")
-    (folder,) = runs.values()
+    folder = winning_run(args.dir)
     load.check_engine_keys(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
 
     from engine.runner import saved_run

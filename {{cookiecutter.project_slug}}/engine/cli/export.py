@@ -8,7 +8,7 @@ from engine.cli import command
 from engine.config import load
 from engine.errors import InputError
 from engine.storage.files import to_json
-from engine.sweep.records.results import winning_runs
+from engine.sweep.records.results import winning_run
 
 SUFFIXES = (".onnx", ".pt2", ".safetensors", ".pth")
 
@@ -23,10 +23,7 @@ def main(argv: list[str]) -> None:
     add("-o", "--output", type=command.path, metavar="FILE", required=True, help=kinds)
     args = parser.parse_intermixed_args(argv)
     _check_output(args.output)
-    key, runs = winning_runs(args.dir.absolute())
-    if key:
-        raise InputError(f"{args.dir} has a winner for each {key}. Give a run from its best.csv.")
-    (folder,) = runs.values()
+    folder = winning_run(args.dir)
     load.check_engine_keys(folder.saved_layers())
 
     from engine.export.start import export_run
@@ -39,7 +36,6 @@ def main(argv: list[str]) -> None:
 def _check_output(output: Path) -> None:
     if output.suffix not in SUFFIXES:
         raise InputError(f"-o {output}: the name must end in one of {', '.join(SUFFIXES)}.")
-    if not output.parent.is_dir():
-        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+    command.require_folder_of(output)
     if output.exists() and not output.is_file():
         raise InputError(f"-o {output} is not a regular file. Choose another name.")

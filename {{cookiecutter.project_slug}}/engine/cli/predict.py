@@ -56,8 +56,7 @@ def _plain(value: object) -> object:
 
 
 def _check_output(output: Path, inputs: list[str]) -> None:
-    if not output.parent.is_dir():
-        raise InputError(f"-o {output}: the folder {output.parent} does not exist.")
+    command.require_folder_of(output)
     if output.exists() and not output.is_file():
         raise InputError(f"-o {output} is not a regular file. Leave out -o to write to stdout.")
     if os.path.realpath(output) in map(os.path.realpath, inputs):

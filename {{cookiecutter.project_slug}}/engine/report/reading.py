@@ -18,6 +18,7 @@ from engine.report.entries import Entry, mean_of, peak, ranked
 from engine.storage import status
 from engine.storage.curves import scalars
 from engine.storage.folders import RunFolder, is_sweep
+from engine.sweep.records.results import ran_different_code
 from engine.sweep.records.trials import SweepFolder, Trial, read_trial, shown
 from engine.sweep.search.space import Dimension, parse_space
 
@@ -144,15 +145,16 @@ def read_sweep(path: Path, name: str) -> Sweep:
     varying = tuple(key.removesuffix(".name") + "." for key in [*texts, "tracking"])
     fixed = {key: value for key, value in first.items() if not f"{key}.".startswith(varying)}
     common = Entry(name, path, "damaged", config=fixed, select=Select(**record["select"]))
-    trials = []
+    trials, readable = [], []
     for number in folder.numbers():
         blank = replace(common, name=f"trial {number}", path=folder.trial_folder(number).path)
         try:
             if trial := read_trial(number, blank.path):
                 trials.append(_trial_entry(blank, trial, record, first))
+                readable.append(trial)
         except Exception as error:  # the others can still be shown
             trials.append(replace(blank, config={}, error=describe(error)))
-    if len(codes := {trial.code for trial in trials} - {""}) == 1 and " + " not in min(codes):
+    if not ran_different_code(readable):
         trials = [replace(trial, code="") for trial in trials]
     about = Entry(
         tracking.get("name") or name,

@@ -114,6 +114,15 @@ def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
     return key, {shown(group): entry.trials[0].folder for group, entry in best.items()}
 
 
+def winning_run(path: Path) -> RunFolder:
+    """Return a sweep's one winner, or a single run itself."""
+    key, runs = winning_runs(path.absolute())
+    if key:
+        raise InputError(f"{path} has a winner for each {key}. Give a run from its best.csv.")
+    (folder,) = runs.values()
+    return folder
+
+
 def group_rows(
     key: str | None,
     groups: Iterable[str],
