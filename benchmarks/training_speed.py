@@ -28,13 +28,14 @@ from scratch import PEERS, harness, in_project, parse_arguments, timed
 sys.path.insert(0, str(harness.TEMPLATE))
 
 from engine.config.layers import read_layers
-from engine.hardware.budget import THREAD_VARIABLES, cpu_cores
+from engine.hardware.budget import cpu_cores
+from engine.hardware.threads import COUNT_VARIABLES
 from engine.task.discovery import load_config, new_task
 from engine.training import optimizers
 
 GRID = {"lr": "0.01,0.001", "model.hidden": "16,32,64", "model.layers": "1,2,3"}
 SAME_ACCURACY = 0.015  # the sides draw other weights and orders, so they differ as seeds do
-ONE_THREAD = dict.fromkeys(THREAD_VARIABLES, "1")
+ONE_THREAD = dict.fromkeys(COUNT_VARIABLES, "1")
 # What the engine asks of glibc, in `reuse_freed_memory`.
 REUSED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 

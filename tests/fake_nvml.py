@@ -8,7 +8,11 @@ MB = 2**20
 
 
 def card(name="RTX 2080 Ti", capability=(7, 5), total=11019, used=0, holders=(), **others):
-    """`lost` makes every query fail; `errors` maps a query to its error code."""
+    """`lost` makes every query fail; `errors` maps a query to its error code.
+
+    `slices` are the places in the machine's list of this card's MIG slices, which come last there.
+    """
+    others = {"slices": [], "is_slice": False} | others
     facts = {"lost": False, "errors": {}, "mode": pynvml.NVML_COMPUTEMODE_DEFAULT} | others
     return SimpleNamespace(
         name=name, capability=capability, total=total, used=used, holders=holders, **facts
@@ -45,12 +49,25 @@ def install(cards, setattr=setattr, driver_cuda=13000):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
         return index
 
+    def uuid(index):
+        return f"{'MIG' if cards[index].is_slice else 'GPU'}-{index}{index}aa-bb"
+
+    def mig_slice(index, place):
+        if place >= len(cards[index].slices):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return cards[index].slices[place]
+
     setattr(pynvml, "nvmlInit", start)
     setattr(pynvml, "nvmlShutdown", library_call(shutdown))
     setattr(pynvml, "nvmlSystemGetCudaDriverVersion", library_call(lambda: driver_cuda))
-    setattr(pynvml, "nvmlDeviceGetCount", library_call(lambda: len(cards)))
+    setattr(pynvml, "nvmlDeviceGetCount", library_call(lambda: sum(not c.is_slice for c in cards)))
     setattr(pynvml, "nvmlDeviceGetHandleByIndex", library_call(handle))
-    setattr(pynvml, "nvmlDeviceGetUUID", library_call(lambda index: f"GPU-{index}{index}aa-bb"))
+    setattr(pynvml, "nvmlDeviceGetUUID", library_call(uuid))
+    setattr(pynvml, "nvmlDeviceGetHandleByUUID", library_call(lambda text: int(text[4])))
+    setattr(pynvml, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", library_call(lambda _: 0))
+    setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", library_call(mig_slice))
+    query("MigMode", lambda c: [bool(c.slices)] * 2)
+    query("MaxMigDeviceCount", lambda c: 7)
     query("Name", lambda c: c.name)
     query("CudaComputeCapability", lambda c: c.capability)
     query("ComputeMode", lambda c: c.mode)

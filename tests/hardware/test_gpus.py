@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -12,12 +13,14 @@ import torch
 
 import fake_nvml
 from engine import InputError
+from engine.config.layers import Layer, read_layers
 from engine.config.sections import Hardware
 from engine.errors import RunError
 from engine.hardware import gpus
+from engine.runner import loading
 from engine.training.devices import choosing, claims, memory
 from fake_nvml import card
-from harness import ROOT, TEMPLATE
+from harness import ROOT, TEMPLATE, until
 
 BUILD = claims.TorchBuild("13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
 FULL = {"used": 11013, "holders": [(os.getppid(), 11000), (2**22 + 1, None)]}
@@ -31,10 +34,12 @@ def machine(monkeypatch, caplog):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(choosing, "torch_build", lambda: BUILD)
     monkeypatch.setattr(gpus, "_ask_cuda", list)
-    return lambda *cards, **driver: fake_nvml.install(cards, monkeypatch.setattr, **driver)
+    yield lambda *cards, **driver: fake_nvml.install(cards, monkeypatch.setattr, **driver)
+    claims.release()
 
 
 def chosen(**hardware):
+    claims.release()
     return [each.index for each in claims.claim(Hardware(**hardware), BUILD)]
 
 
@@ -61,7 +66,7 @@ def test_several_cards_go_by_free_memory(machine, caplog):
     )
     assert chosen(devices=2) == [3, 0]
     assert "Passing over GPU 1" in caplog.text
-    assert sorted(chosen(devices="all")) == [0, 3, 4]
+    assert chosen(devices="all") == [3, 0, 4]
     assert choosing.choose_devices(Hardware(devices=2)).strategy == "ddp"
 
 
@@ -115,6 +120,98 @@ def test_the_drivers_errors_cost_only_the_card_that_they_concern(machine):
         card(errors=silent, used=9000),
     )
     assert chosen(devices="all") == [3]
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_NOT_SUPPORTED])
+@pytest.mark.parametrize("query", ["MemoryInfo", "ComputeMode", "Name", "CudaComputeCapability"])
+def test_a_refused_query_bars_no_card(machine, caplog, query, code):
+    machine(card(errors={query: code}))
+    assert choosing.choose_devices(Hardware(device="cuda")).device == "cuda"
+    assert ("unknown" in caplog.text) == (query in ("MemoryInfo", "Name"))
+    assert "1,500 MiB ours" in memory.share_of(gpus.survey().gpus[0], reserved_mb=1500)
+
+
+def test_a_partitioned_card_offers_its_slices(machine):
+    whole = card(slices=[1, 2], errors={"MemoryInfo": pynvml.NVML_ERROR_NO_PERMISSION})
+    machine(whole, card(used=9000, is_slice=True), card(used=10, is_slice=True))
+    assert choosing.choose_devices(Hardware()).uuids == ()  # CUDA may report the whole card's
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "MIG-22aa-bb"
+
+
+STAND_IN_TORCH = """
+from types import SimpleNamespace as Object
+cuda = Object(device_count=lambda: 2, get_device_properties=lambda n: Object(name="Orin", uuid=n))
+"""
+
+
+@pytest.mark.parametrize("kind", ["no NVML", "NVML lists none", "ROCm", "ROCm with its own mask"])
+def test_torch_lists_the_gpus_that_nvml_cannot(machine, monkeypatch, caplog, kind):
+    Path("torch.py").write_text(STAND_IN_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    monkeypatch.setattr(gpus, "has_driver", lambda: True)
+    monkeypatch.setattr(gpus, "_START_CUDA", "")
+    gpus.ask_torch.cache_clear()
+    if kind == "NVML lists none":
+        machine()
+    if "ROCm" in kind:
+        monkeypatch.setattr(choosing, "torch_build", lambda: claims.TorchBuild(None, [], True))
+    monkeypatch.setenv(name := f"{'HIP' if 'own' in kind else 'CUDA'}_VISIBLE_DEVICES", "5,3")
+    where = choosing.choose_devices(Hardware(device="cuda:1"))
+    assert (where.device, where.gpus, os.environ[name]) == ("cuda", ("Orin",), "3")
+    assert "free memory and other users unknown" in caplog.text
+    gpus.ask_torch.cache_clear()
+
+
+def test_a_reserved_card_is_kept_though_another_has_since_got_more_room(machine):
+    machine(first := card(used=5000), card(used=1000))
+    assert claims.reserve(Hardware(), BUILD) and os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-11aa-bb"
+    first.used = 0
+    assert choosing.choose_devices(Hardware(device="cuda")).uuids == ("GPU-11aa-bb",)
+
+
+def test_a_task_may_still_set_the_mask_or_prefer_the_cpu(machine):
+    machine(card(used=5000), card())
+    claims.reserve(Hardware(), BUILD)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    assert choosing.choose_devices(Hardware()).uuids == ("GPU-00aa-bb",)
+    assert choosing.choose_devices(Hardware(device="cpu")).device == "cpu"
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    claims.release()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_a_run_ends_if_cuda_gives_it_another_card_than_it_took(machine, monkeypatch):
+    machine(card(**FULL), card())
+    where, seen = choosing.choose_devices(Hardware()), SimpleNamespace(uuid="11aa-bb")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: seen)
+    choosing._require_claimed(where, [0])
+    seen.uuid = "00aa-bb"
+    with pytest.raises(InputError, match="took GPU-11aa-bb, but CUDA gives it GPU-00aa-bb"):
+        choosing._require_claimed(where, [0])
+
+
+@pytest.mark.parametrize("task", ["starter", "tabular"])
+def test_the_wait_for_a_card_comes_after_the_checks_and_only_if_one_is_needed(
+    machine, caplog, task
+):
+    machine(card(**FULL), second := card(**FULL))
+    patient = ["hardware.wait_seconds=60"]
+    layers = read_layers(TEMPLATE / "configs" / f"{task}.yaml", patient)[0]
+    if task == "tabular":  # whose auto is the CPU
+        assert loading.load_when_free(layers).hardware.device == "cpu"
+        assert "Waiting" not in caplog.text
+        return
+    with pytest.raises(InputError, match="model.hiden"):
+        loading.load_when_free([*layers, Layer("model.hiden=3")])
+    claims.release()
+
+    def make_room():
+        until(lambda: "Waiting" in caplog.text)
+        second.used = 0
+
+    threading.Thread(target=make_room).start()
+    loading.load_when_free(layers)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-11aa-bb"
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.errors import InputError, RunError, exit_status
+from engine.hardware import gpus, threads
 from engine.process import request, stop, streams
 from engine.storage import scratch
 from engine.storage.logs import log_to_stderr
 
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
+    os.environ.update(threads.without_spinning())  # before any library loads
     log_to_stderr()
     streams.protect()
     scratch.remove_abandoned()
@@ -30,7 +32,7 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
 @contextlib.contextmanager
 def _own_environment() -> Iterator[None]:
     """Restore the variables that a run sets, for a notebook that goes on after `%run train.py`."""
-    before = {name: os.environ.get(name) for name in (request.RUN_VARIABLE, "CUDA_VISIBLE_DEVICES")}
+    before = {name: os.environ.get(name) for name in (request.RUN_VARIABLE, gpus.mask_variable())}
     try:
         yield
     finally:

@@ -1,11 +1,12 @@
 """Show who holds the GPUs, what this machine leaves us, and what dead runs left behind."""
 
 import shutil
+import time
 
 from engine.cli import command
 from engine.config.layers import read_layers
 from engine.config.load import check_engine_keys
-from engine.hardware import budget, gpus
+from engine.hardware import budget, load
 from engine.process import orphans
 
 
@@ -22,7 +23,7 @@ def main(argv: list[str]) -> None:
     disk = check_engine_keys(layers).output_dir if layers else command.path(".").absolute()
     disk = next(folder for folder in (disk, *disk.parents) if folder.exists())
 
-    print(f"CPU       {budget.cpu_cores()} cores for us")
+    _show_cores()
     print(f"RAM       {budget.free_memory_mb():,} MiB free for us")
     print(f"/dev/shm  {budget.free_shm_mb():,} MiB free")
     print(f"Disk      {shutil.disk_usage(disk).free // budget.MB:,} MiB free in {disk}")
@@ -34,6 +35,14 @@ def main(argv: list[str]) -> None:
         print(f"\n{args.config}", flush=True)
         for name, finding in try_step(layers).items():
             print(f"  {name}: {finding}")
+
+
+def _show_cores() -> None:
+    meter, cores = load.Meter(), budget.cpu_cores()
+    time.sleep(0.5)
+    held = meter.held_by_others()
+    verdict = ", so runs will be slower" if held >= load.CROWDED * cores else ""
+    print(f"CPU       {cores} cores for us; other programs hold {held:.1f}{verdict}")
 
 
 def _show_orphans(kill: bool) -> None:
@@ -52,8 +61,9 @@ def _show_gpus() -> None:
     from engine.training.devices import claims
     from engine.training.devices.choosing import torch_build
 
-    found, build = gpus.survey(), torch_build()
-    print(f"torch     {torch.__version__}, " + (f"CUDA {build.cuda}" if build.cuda else "no CUDA"))
+    found = claims.survey_for(build := torch_build())
+    kind = f"CUDA {build.cuda}" if build.cuda else "ROCm" if build.is_rocm else "no CUDA"
+    print(f"torch     {torch.__version__}, {kind}")
     mps = "; Apple's MPS is available" if torch.mps.is_available() else ""
     print(f"GPUs      {len(found.gpus) or f'none: {found.absence}'}{mps}")
     for gpu in found.gpus:

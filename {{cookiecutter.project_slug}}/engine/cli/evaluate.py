@@ -5,6 +5,7 @@ import sys
 
 from engine.cli import command
 from engine.config import layers, load
+from engine.process.request import is_other_rank
 from engine.storage.files import to_json
 from engine.sweep.records.results import winning_run
 
@@ -19,9 +20,8 @@ def main(argv: list[str]) -> None:
     load.check_engine_keys(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
 
     from engine.runner import saved_run
-    from engine.training.devices import ranks
 
     with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
         metrics = saved_run.evaluate_run(folder, args.split, args.overrides)
-    if not ranks.is_other_rank():
+    if not is_other_rank():
         print(to_json(dict(metrics)))

@@ -27,7 +27,9 @@ def main(argv: list[str]) -> None:
     load.check_engine_keys(folder.saved_layers())
 
     from engine.export.start import export_run
+    from engine.runner.loading import reserve_gpus
 
+    reserve_gpus(folder.saved_layers())
     with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
         description = export_run(folder, args.output, args.inputs)
     print(to_json({key: value for key, value in description.items() if key != "info"}))

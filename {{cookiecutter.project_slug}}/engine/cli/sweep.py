@@ -5,6 +5,7 @@ from pathlib import Path
 from engine.cli import command
 from engine.config import project
 from engine.config.layers import read_layers
+from engine.hardware import load
 from engine.process.request import RunRequest
 from engine.script import sweeping
 from engine.storage.files import to_json
@@ -50,4 +51,5 @@ def main(argv: list[str]) -> None:
         if args.dry_run:
             print(*start.planned_trials(plan, request, folder), sep="\n")
         else:
+            load.watcher.start()
             print(to_json(start.sweep(plan, request, folder, args.retry_failed, args.finish)))

@@ -1,6 +1,7 @@
 """Train one model from a YAML config, or continue a run."""
 
 import contextlib
+import logging
 import re
 import sys
 import textwrap
@@ -11,7 +12,8 @@ from engine.config import project
 from engine.config.layers import Layer, read_layers
 from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
 from engine.errors import InputError, RunError
-from engine.process.request import RunRequest
+from engine.hardware import load
+from engine.process.request import RunRequest, is_other_rank, under_torchrun
 from engine.runner.decide import decide
 from engine.script import sweeping
 from engine.slurm import queue
@@ -19,8 +21,10 @@ from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import todays
-from engine.task.discovery import load_config, new_task
+from engine.task.discovery import importing_quickly, load_config, new_task
 from engine.tracking.sending import require_clients
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
@@ -42,42 +46,52 @@ def main(argv: list[str]) -> None:
     else:
         layers, originals = read_layers(args.config, args.overrides)
     name = check_engine_keys(layers).task
-    if run_dir and not args.dry_run:
+    if args.dry_run:
+        return _dry_run(name, layers, run_dir)
+    if run_dir:
         RunFolder(run_dir).refuse_foreign()
         if not args.submit:
             RunFolder(run_dir).refuse_live()
             _refuse_queued(name, run_dir)
 
     # Read before the task is imported, so that a later edit is not taken for what has run.
-    sources, origin = ({}, {}) if args.dry_run else (todays(), provenance())
-    with project.importing_from(sources):
-        config = load_config(layers)  # imports the task and torch, so the quick checks are above
-    scripts = sweeping.configs_of(name, [layers])
-    if args.dry_run:
-        config = decide(RunFolder(run_dir) if run_dir else None, config).config
-        require_clients(config.tracking.send_to)
-        if config.optim.args:
-            from engine.runner.checks import check_optim
+    sources, origin = todays(), provenance()
+    sources |= sweeping.sources(sweeping.configs_of(name, [layers]))
+    if not under_torchrun():  # whose ranks would count each other
+        load.watcher.start()
+    if not is_other_rank():
+        log.info(f"Loading torch and the {name} task.")
+    with importing_quickly():  # the quick checks are above
+        from engine.runner import submit, train
 
-            check_optim(new_task(config))
-        warn_of_surprises(config)
-        sys.stdout.buffer.write(to_yaml(config).encode())
-        for script in scripts:
-            new_task(script).prepare()
-            line = sweeping.command_line(script, (run_dir or script.output_dir / "RUN").absolute())
-            print(textwrap.indent(line, "# "))
-        return
-
-    from engine.runner import submit, train
-    from engine.training.devices import ranks
-
-    sources |= sweeping.sources(scripts)
     request = RunRequest(layers, originals, origin, requirements(), sources, run_dir)
     if args.submit:
-        return print(to_json(submit.submit_run(request)))
+        with project.importing_from(sources):
+            return print(to_json(submit.submit_run(request)))
     folder = train.train(request)
-    if not ranks.is_other_rank():
+    if not is_other_rank():
         print(to_json({"run": str(folder.path), "metrics": folder.record()["metrics"]}))
+
+
+def _dry_run(name: str, layers: list[Layer], run_dir: Path | None) -> None:
+    if project.is_script(name):  # which needs no torch
+        config = load_config(layers)
+    else:
+        with importing_quickly():
+            from engine.runner.loading import load_at_once
+        config = load_at_once(layers)
+    config = decide(RunFolder(run_dir) if run_dir else None, config).config
+    require_clients(config.tracking.send_to)
+    if config.optim.args:
+        from engine.runner.checks import check_optim
+
+        check_optim(new_task(config))
+    warn_of_surprises(config)
+    sys.stdout.buffer.write(to_yaml(config).encode())
+    for script in sweeping.configs_of(name, [layers]):
+        new_task(script).prepare()
+        line = sweeping.command_line(script, (run_dir or script.output_dir / "RUN").absolute())
+        print(textwrap.indent(line, "# "))
 
 
 def _refuse_queued(task: str, run_dir: Path) -> None:

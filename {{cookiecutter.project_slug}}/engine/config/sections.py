@@ -238,6 +238,8 @@ class Hardware(Section):
     """A GPU with less free memory counts as full."""
     wait_seconds: NonNegativeFloat = 0.0
     """How long to wait for a GPU when all are full."""
+    rank_timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = 1800.0
+    """How long a rank waits for the others, as during a slow validation, before the run fails."""
 
     @field_validator("device")
     @classmethod

@@ -11,9 +11,7 @@ from pathlib import Path
 import psutil
 
 MB = 2**20
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_in_force = {name: os.environ.get(name) for name in THREAD_VARIABLES}
 
 
 def cpu_cores(root: Path = Path("/")) -> int:
@@ -25,7 +23,7 @@ def cpu_cores(root: Path = Path("/")) -> int:
         )
         if len(quota) == 2:
             limits.append(quota[0] // quota[1])
-    if slurm := _variable("SLURM_CPUS_PER_TASK") or _variable("SLURM_CPUS_ON_NODE"):
+    if slurm := number_in("SLURM_CPUS_PER_TASK") or number_in("SLURM_CPUS_ON_NODE"):
         limits.append(slurm)
     return max(1, min(limits))
 
@@ -40,8 +38,8 @@ def free_memory_mb(root: Path = Path("/")) -> int:
             # File cache is left out: the kernel gives it back when we need the room.
             kinds = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")
             limits.append(limit[0] - sum(used.get(kind, 0) for kind in kinds))
-    per_cpu = _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE")
-    if slurm := _variable("SLURM_MEM_PER_NODE") or per_cpu:
+    per_cpu = number_in("SLURM_MEM_PER_CPU") * number_in("SLURM_CPUS_ON_NODE")
+    if slurm := number_in("SLURM_MEM_PER_NODE") or per_cpu:
         limits.append(slurm * MB)
     return max(0, int(min(limits)) // MB)
 
@@ -62,24 +60,6 @@ def peak_memory_mb() -> float:
     return round(float(getattr(memory, "peak_wset", memory.rss)) / MB, 1)
 
 
-def default_threads(cores: int) -> int:
-    """Return the thread count that a library would take by itself, but at most `cores`."""
-    return min(cores, _variable("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or cores)
-
-
-def set_threads(count: int) -> None:
-    """Set the thread count of the libraries that are loaded, and of those that load later."""
-    wanted = dict.fromkeys(THREAD_VARIABLES, str(count))
-    os.environ.update(wanted)
-    if wanted != _in_force:  # searching the loaded libraries is a tenth of a short trial
-        from threadpoolctl import threadpool_limits
-
-        threadpool_limits(count)
-        _in_force.update(wanted)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)
-
-
 def reuse_freed_memory() -> None:
     """Have glibc keep a step's freed tensors. The kernel would zero them anew for the next step."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
@@ -88,6 +68,12 @@ def reuse_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_TRIM_THRESHOLD, 256 * MB)
             mallopt(_M_MMAP_THRESHOLD, 32 * MB)  # the most that it allows
+
+
+def number_in(name: str) -> int:
+    """Return the whole number in an environment variable, or 0."""
+    value = os.environ.get(name, "")
+    return int(value) if value.isdigit() else 0
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -110,8 +96,3 @@ def _numbers(path: Path) -> list[int]:
     """Return the file's numbers, or none if it says "max" or -1, which both mean no limit."""
     words = _read(path).split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
-
-
-def _variable(name: str) -> int:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdigit() else 0

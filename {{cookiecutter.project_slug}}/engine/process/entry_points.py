@@ -22,3 +22,8 @@ RANK_IMPORTS = (*TORCH, "engine.runner.train")
 TRIAL_IMPORTS = [*RANK_IMPORTS, "engine.runner.checks", "threadpoolctl"]
 TRIAL_IMPORTS += ["torch.utils.serialization"]
 TRIAL_IMPORTS += ["tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"]
+
+# A process that has started a GPU's driver can neither choose a card nor fork. Imports can start it
+# unseen, as torch_geometric's does. So where there is a driver, a warm process takes only these.
+LEAVE_THE_DRIVER_ALONE = {"engine", "tensorboard", "threadpoolctl", "timm", "torch", "torchvision"}
+LEAVE_THE_DRIVER_ALONE |= {"PIL", "lightgbm", "numpy", "pandas", "scipy", "sklearn"}

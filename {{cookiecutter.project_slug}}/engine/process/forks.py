@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from engine.hardware import budget
+from engine.hardware import threads
 from engine.process import trees
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def _answer(function: Callable[[], Any], writer: Any, parent_pid: int) -> None:
         trees.die_with(parent_pid)
         sys.breakpointhook = lambda *_, **__: os._exit(1)  # the caller has the terminal for it
         unshare_files(close_sockets=True)
-        budget.set_threads(1)  # the parent's OpenMP threads do not exist here
+        threads.set_count(1)  # the parent's OpenMP threads do not exist here
         writer.send_bytes(pickle.dumps(function()))
 
 

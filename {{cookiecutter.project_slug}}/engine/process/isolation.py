@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine.config.project import current_code
-from engine.hardware import budget
+from engine.hardware import budget, threads
 from engine.process import log_relay
 from engine.process.calls import Call
 from engine.process.entry_points import TORCH
@@ -67,5 +67,5 @@ def _in_child(
     fn: Callable[..., T], args: tuple[Any, ...], records: Path, levels: dict[str, int]
 ) -> T:
     log_relay.send(records, levels)
-    budget.set_threads(budget.default_threads(budget.cpu_cores()))  # the warm process has one
+    threads.set_count(threads.default_count(budget.cpu_cores()))  # the warm process has one
     return fn(*args)

@@ -17,10 +17,10 @@ from typing import Any, Self
 
 from engine.config import project
 from engine.errors import RunError
-from engine.hardware.budget import THREAD_VARIABLES
+from engine.hardware import gpus, threads
 from engine.process import trees
 from engine.process.child import Request
-from engine.process.entry_points import SUPERVISOR
+from engine.process.entry_points import LEAVE_THE_DRIVER_ALONE, SUPERVISOR
 from engine.storage import locks
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class Launcher:
     def __init__(self, preload: Sequence[str] = (), code: Path | None = None) -> None:
         self.code = code or project.current_code()
         self.preload = tuple(preload) if sys.platform == "linux" else ()
+        if self.preload and gpus.has_driver():  # each child imports the rest, once it has its card
+            self.preload = tuple(n for n in preload if n.split(".")[0] in LEAVE_THE_DRIVER_ALONE)
         self._children: dict[int, Child] = {}
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._pipe: Any = None
@@ -72,7 +74,7 @@ class Launcher:
     ) -> Child:
         """Call the function "module:function" in a new process."""
         files = output and (str(output[0]), str(output[1]))
-        variables = {**os.environ, **(environment or {}), **project.environment_for(self.code)}
+        variables = self._environment(environment or {})
         request = Request(
             target, pickle.dumps(arguments), files, variables, os.getcwd(), sys.path, locks.pins
         )
@@ -142,7 +144,7 @@ class Launcher:
                 [sys.executable, "-m", SUPERVISOR, *arguments],
                 stdin=subprocess.DEVNULL,
                 cwd=self.code,
-                env=os.environ | _STAY_FIT_TO_FORK | project.environment_for(self.code),
+                env=self._environment(_STAY_FIT_TO_FORK),
                 start_new_session=True,
                 **inherit,
             )
@@ -154,6 +156,10 @@ class Launcher:
             log.warning(f"Starting fresh interpreters, which is slower, because {message[1]}.")
             self.preload = ()
             self.warm_up()
+
+    def _environment(self, own: Mapping[str, str]) -> dict[str, str]:
+        inherited = {**os.environ, **threads.without_spinning()}
+        return {**inherited, **own, **project.environment_for(self.code)}
 
     def _send(self, *message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):  # `_receive` notices a dead supervisor
@@ -172,6 +178,6 @@ class Launcher:
 
 
 # No thread pools at import, and `torch.cuda.is_available()` asks NVML rather than starting CUDA.
-_STAY_FIT_TO_FORK = dict.fromkeys([*THREAD_VARIABLES, "PYTORCH_NVML_BASED_CUDA_CHECK"], "1")
+_STAY_FIT_TO_FORK = dict.fromkeys([*threads.COUNT_VARIABLES, "PYTORCH_NVML_BASED_CUDA_CHECK"], "1")
 # pandas imports pyarrow if it is installed, whose allocator would start a thread.
 _STAY_FIT_TO_FORK["JE_ARROW_MALLOC_CONF"] = "background_thread:false"

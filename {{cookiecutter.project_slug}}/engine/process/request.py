@@ -1,5 +1,6 @@
 """What passes between the runner and those who start it, who must not import it and its torch."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,17 @@ from engine.config.sections import Select
 
 RUN_VARIABLE = "ENGINE_RUN_DIR"  # in the environment of whatever a run starts; doctor.py reads it
 STORE_VARIABLE = "ENGINE_RANKS_FILE"  # where the tasks of a Slurm job meet as ranks
+
+
+def under_torchrun() -> bool:
+    """Tell whether torchrun, or a Slurm job of several nodes, started this process as a rank."""
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")
+    return STORE_VARIABLE in os.environ or all(name in os.environ for name in needed)
+
+
+def is_other_rank() -> bool:
+    """Tell whether to stay quiet, since torchrun has started the same command on rank 0."""
+    return under_torchrun() and os.environ["RANK"] != "0"
 
 
 @dataclass(frozen=True)

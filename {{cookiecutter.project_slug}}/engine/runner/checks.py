@@ -12,16 +12,17 @@ from engine.config import changes, load, variants
 from engine.config.layers import Layer, merge
 from engine.config.sections import Config, Hardware
 from engine.errors import InputError, refuse_all
-from engine.hardware import budget, gpus
+from engine.hardware import budget
 from engine.process.request import SweepCheck
 from engine.runner import shared_data
+from engine.runner.loading import load_at_once, load_when_free, reserve_gpus
 from engine.runner.prepare import data_key, prepare, preparing
 from engine.script import sweeping
 from engine.script.config import ScriptConfig
 from engine.storage.logs import log_to_stderr
 from engine.storage.scratch import temporary_folder
 from engine.task.base import Task, defines
-from engine.task.discovery import config_type, find_task, load_config, new_task
+from engine.task.discovery import config_type, find_task, new_task
 from engine.task.supervised import SupervisedHooks
 from engine.training import assembly, optimizers
 from engine.training.data import datasets, fingerprint
@@ -37,14 +38,19 @@ MAX_MISTAKES = 20
 def find_values(layers: list[Layer], key: str) -> tuple[str, list[str]]:
     """Ask the task for the values of a `sweep.for_each` key, and for the key that picks one."""
     log_to_stderr()
-    with preparing(task := new_task(load_config(layers))):
+    with preparing(task := new_task(load_at_once(layers))):
         picking, values = task.values_of(key)
     return picking, list(dict.fromkeys(map(str, values)))
 
 
-def find_shape(task: str, choices: variants.Choices, keys: list[str]) -> dict[str, Any]:
+def find_shape(layers: list[Layer], choices: variants.Choices, keys: list[str]) -> dict[str, Any]:
     """Ask the task's config class which keys are conditional, and which swept values are equal."""
-    return variants.shape(config_type(find_task(task)), choices, keys)
+    return variants.shape(config_type(_task_type(layers)), choices, keys)
+
+
+def _task_type(layers: list[Layer]) -> type[Task]:
+    reserve_gpus(layers)
+    return find_task(load.check_engine_keys(layers).task)
 
 
 def check_sweep(
@@ -58,7 +64,7 @@ def check_sweep(
     Each point comes with its group. `earlier` is the record of a sweep that has begun.
     """
     log_to_stderr()
-    task_type = find_task(load.check_engine_keys([*layers, *points[0][1]]).task)
+    task_type = _task_type([*layers, *points[0][1]])
     declared, tree = config_type(task_type), merge(layers, [])
     configs, mistakes = [], []
     for _, point in points:
@@ -132,7 +138,7 @@ def try_data(
     for the trials' data.
     """
     log_to_stderr(logging.WARNING)
-    task = new_task(load_config(layers))
+    task = new_task(load_at_once(layers))
     activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
     if isinstance(task, SupervisedHooks):
         with temporary_folder() as folder:
@@ -157,7 +163,7 @@ def try_data(
 @memory.explained()
 def try_step(layers: list[Layer]) -> dict[str, Any]:
     """Load the data and take one real optimizer step, on one device and without writing."""
-    prepare(task := new_task(config := load_config(layers)))
+    prepare(task := new_task(config := load_when_free(layers)))
     if not isinstance(task, SupervisedHooks):
         return {"data": "prepared", "step": "not tried: the task trains in its own way"}
     placement = choose_devices(config.hardware)
@@ -184,8 +190,6 @@ def _count_gpus(config: Config) -> int:
         return config.slurm.gpus
     if hardware.device in ("cpu", "mps"):
         return int(hardware.device == "mps")
-    usable = claims.usable(hardware, gpus.survey(), torch_build())
-    if not usable:
+    if not (count := claims.count_with_room(hardware, torch_build())):
         claims.claim(hardware, torch_build())  # says why; raises if a GPU was asked for
-        return int(torch.mps.is_available())
-    return max(1, sum(gpu.free_mb >= hardware.min_free_mb for gpu in usable))
+    return count or int(torch.mps.is_available())

@@ -18,6 +18,7 @@ from engine.config import changes, load
 from engine.config.sections import Config
 from engine.errors import InputError, Interrupted, RunError, listed
 from engine.hardware import budget
+from engine.hardware.load import watcher
 from engine.process import stop
 from engine.process.request import RunRequest
 from engine.runner.claim import checkpoint_time, has_results
@@ -58,6 +59,7 @@ class RunRecord:
     def __enter__(self) -> Self:
         folder = self.folder
         log.info(f"Training in {folder.path} on {self.placement}.")
+        watcher.look()
         now: dict[str, Any] = {"host": platform.node(), "pid": os.getpid(), "data": self.checksum}
         now |= {"resolved": self.resolved, "code": os.path.relpath(self.copy, folder.path)}
         with stop.deferred():
@@ -119,6 +121,7 @@ class RunRecord:
         if (began := time.monotonic()) >= self.next_tick:
             self.folder.update(**self._usage())
             self.next_tick = began + (time.monotonic() - began) * 100
+        watcher.look()
 
     def _usage(self) -> dict[str, float]:
         usage = {

@@ -11,9 +11,12 @@ from torch import nn
 
 from engine.config import changes
 from engine.config.layers import Layer
+from engine.config.load import check_engine_keys
 from engine.config.project import is_script
 from engine.config.sections import Hardware
 from engine.errors import InputError, RunError, listed
+from engine.process.request import is_other_rank, under_torchrun
+from engine.runner.loading import load_when_free
 from engine.runner.prepare import prepare
 from engine.runner.spawn import on_each_rank
 from engine.storage import code
@@ -80,19 +83,19 @@ def evaluate_run(folder: RunFolder, split: str, overrides: Sequence[str]) -> Map
     """Score a run's best model on a split, for evaluate.py."""
     task = _task_for_here(folder, overrides, "data.path")
     config = task.config
-    if not ranks.is_other_rank():
+    if not is_other_rank():
         _warn_of_edits([folder], config.task)
     placement = choosing.choose_devices(config.hardware)
     prepare(task, folder.record().get("data"))
-    if ranks.under_torchrun() and placement.ranks > 1:
-        ranks.join(placement.device)
+    if under_torchrun() and placement.ranks > 1:
+        ranks.join(placement.device, config.hardware.rank_timeout_seconds)
 
     def evaluate() -> Mapping[str, float]:
         with memory.explained():
             task = new_task(config)
             return task.evaluate(_placed_model(task, folder, placement), split)
 
-    return on_each_rank(placement, config.task, evaluate)
+    return on_each_rank(placement, config, evaluate)
 
 
 def predict_rows(
@@ -114,13 +117,12 @@ def predict_rows(
 def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) -> Task:
     """Return the run's task, on one device of this machine unless the overrides say otherwise."""
     layers = folder.saved_layers()
-    saved = load_config(layers)
-    device = "cpu" if saved.hardware.device == "cpu" else "auto"
+    device = "cpu" if check_engine_keys(layers).hardware.device == "cpu" else "auto"
     here = f"device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0"
-    task = new_task(load_config([*layers, *map(Layer, [f"hardware={{{here}}}", *overrides])]))
+    task = new_task(load_when_free([*layers, *map(Layer, [f"hardware={{{here}}}", *overrides])]))
     free = ["loader.*", "hardware.*", data_keys]
     advice = f"This command can change {', '.join(free)} only, and never data.name."
-    changed = changes.diff(saved, task.config)
+    changed = changes.diff(load_config(layers), task.config)
     changes.refuse_changes(changed, [] if "data.name" in changed else free, folder.path, advice)
     return task
 

@@ -9,7 +9,9 @@ from functools import partial
 from typing import TypeVar
 
 from engine.config.project import task_module
+from engine.config.sections import Config
 from engine.errors import Interrupted, RunError
+from engine.hardware import load
 from engine.process import entry_points, stop
 from engine.process.calls import Call
 from engine.process.launcher import Launcher
@@ -22,18 +24,19 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0  # for the other ranks to end by themselves, once one has failed
 
 
-def on_each_rank(placement: Placement, task: str, function: Callable[[], T]) -> T:
+def on_each_rank(placement: Placement, config: Config, function: Callable[[], T]) -> T:
     """Call `function` on every rank. Returns rank 0's result, or raises the first failure."""
     if not placement.starts_ranks:
         return function()
-    preload = [*entry_points.RANK_IMPORTS, task_module(task)]
+    preload = [*entry_points.RANK_IMPORTS, task_module(config.task)]
+    timeout = config.hardware.rank_timeout_seconds
     with contextlib.ExitStack() as stack:
         (launcher := stack.enter_context(Launcher(preload))).warm_up()
         calls, meeting = [], stack.enter_context(temporary_folder())
         stack.callback(launcher.close)  # before their folder goes
         # They meet through a file, as torch's TCP store would listen on every interface. Their
         # own connections then take free ports on loopback.
-        joined = partial(_as_rank, placement, str(meeting / "store"), function)
+        joined = partial(_as_rank, placement, timeout, str(meeting / "store"), function)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
         shared["WORLD_SIZE"] = str(placement.ranks)
@@ -68,6 +71,7 @@ def _wait_for(launcher: Launcher, calls: list[Call]) -> list[Call]:
         if deadline is None and any(_has_failed(call) for call in ended):
             deadline = time.monotonic() + GRACE_SECONDS
         launcher.wait(0.05)
+        load.watcher.look()
     return ended
 
 
@@ -79,7 +83,7 @@ def _has_failed(call: Call) -> bool:
     return False
 
 
-def _as_rank(placement: Placement, store_file: str, function: Callable[[], T]) -> T:
-    ranks.join(placement.device, store_file)
+def _as_rank(placement: Placement, timeout: float, store: str, function: Callable[[], T]) -> T:
+    ranks.join(placement.device, timeout, store)
     log_to_stderr(logging.ERROR if ranks.rank() else logging.INFO)
     return function()

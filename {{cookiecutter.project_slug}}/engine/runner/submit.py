@@ -11,18 +11,19 @@ from engine.config.project import is_script
 from engine.config.sections import Config
 from engine.errors import InputError
 from engine.process import entry_points
-from engine.process.request import RunRequest
+from engine.process.request import RunRequest, is_other_rank
 from engine.runner.claim import save_code
 from engine.runner.decide import decide
+from engine.runner.loading import load_at_once
 from engine.runner.prepare import prepare
 from engine.runner.train import require_shared_loop, train
 from engine.slurm import queue, submit
 from engine.slurm.job import on_this_node
 from engine.storage import status
 from engine.storage.folders import RunFolder, new_folder
-from engine.task.discovery import load_config, new_task
+from engine.task.discovery import new_task
 from engine.tracking.sending import require_clients
-from engine.training.devices import ranks
+from engine.training.devices import claims
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 def submit_run(request: RunRequest) -> dict[str, Any]:
     """Submit the run unless it is queued or complete, and return the result for stdout at once."""
     folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
-    decision = decide(folder, load_config(request.layers))
+    decision = decide(folder, load_at_once(request.layers))
     config, task = decision.config, new_task(decision.config)
     submit.require(config, folder.path if folder else config.output_dir)
     if config.slurm.nodes > 1 and is_script(config.task):
@@ -54,7 +55,10 @@ def submit_run(request: RunRequest) -> dict[str, Any]:
         copy = save_code(folder, request.sources)
         status.queued(folder)
     name = queue.job_name(config.task, folder.path)
-    call = (entry_points.SUBMITTED_RUN, replace(request, run_dir=folder.path, sources={}), config)
+    request = replace(request, run_dir=folder.path, sources={})
+    # The config itself stays here, since unpickling it would import the task before its time.
+    call = (entry_points.SUBMITTED_RUN, request, config.slurm.gpus, config.hardware.device)
+    claims.release()  # the job inherits our environment
     id = submit.submit(config, name, folder.path, copy, *call)
     follow = shlex.join(["tail", "-F", str(submit.output_of(folder.path, id))])
     log.info(f"Submitted Slurm job {id}. Follow it with: {follow}")
@@ -71,13 +75,13 @@ def _live_job(config: Config, folder: RunFolder) -> str | None:
     return job.id if job and job.is_live() else None
 
 
-def train_in_job(request: RunRequest, config: Config) -> None:
+def train_in_job(request: RunRequest, gpus: int, device: str) -> None:
     """Train inside the job. Nobody sees its terminal, so even an early mistake is recorded."""
     assert request.run_dir
     try:
-        train(on_this_node(request, config))
+        train(on_this_node(request, gpus, device))
     except Exception as error:
         folder = RunFolder(request.run_dir)
-        if not ranks.is_other_rank() and folder.record().get("error") == status.QUEUED:
+        if not is_other_rank() and folder.record().get("error") == status.QUEUED:
             status.raised(folder, error)
         raise

@@ -12,10 +12,11 @@ from engine.config.load import check_saves, warn_of_surprises
 from engine.config.sections import Config, Sweep
 from engine.errors import InputError, RunError
 from engine.process import stop
-from engine.process.request import RUN_VARIABLE, RunRequest
+from engine.process.request import RUN_VARIABLE, RunRequest, is_other_rank, under_torchrun
 from engine.runner import prepare, record, shared_data, spawn
 from engine.runner.claim import amend_after_ranks, claimed
 from engine.runner.decide import Decision, decide
+from engine.runner.loading import load_when_free
 from engine.script import sweeping
 from engine.script.task import ScriptTask
 from engine.storage import code, locks
@@ -23,7 +24,7 @@ from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
 from engine.task.base import Task, defines
-from engine.task.discovery import load_config, new_task
+from engine.task.discovery import new_task
 from engine.tracking.sending import Sending, require_clients
 from engine.training.devices import memory, ranks
 from engine.training.devices.choosing import Placement, activate_device, choose_devices
@@ -41,13 +42,13 @@ def train(request: RunRequest) -> RunFolder:
 
 
 def _train(request: RunRequest) -> RunFolder:
-    log_to_stderr(logging.ERROR if ranks.is_other_rank() else logging.INFO)
-    config = load_config(request.layers)
+    log_to_stderr(logging.ERROR if is_other_rank() else logging.INFO)
+    config = load_when_free(request.layers, request.run_dir)
     config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
     folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
     decision = decide(folder, config)
     # A sweep sends its trials itself, and rank 0 sends for all ranks.
-    is_tracking = not request.sweep_dir and not ranks.is_other_rank()
+    is_tracking = not request.sweep_dir and not is_other_rank()
     require_clients(() if request.sweep_dir else config.tracking.send_to)
     if folder and decision.action == "complete":
         log.info(f"{folder.path} is already complete.")
@@ -77,8 +78,8 @@ def _train(request: RunRequest) -> RunFolder:
             _track_completed(folder, decision)
         return folder
 
-    if placement.ranks > 1 and ranks.under_torchrun():
-        ranks.join(placement.device)
+    if placement.ranks > 1 and under_torchrun():
+        ranks.join(placement.device, config.hardware.rank_timeout_seconds)
     if folder is None:
         path = None if ranks.rank() else new_folder(config.output_dir, config.task)
         folder = RunFolder(Path(str(ranks.gather(path)[0])))
@@ -93,7 +94,7 @@ def _train(request: RunRequest) -> RunFolder:
         if placement.starts_ranks:
             stack.enter_context(amend_after_ranks(folder))
         fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement, copy)
-        spawn.on_each_rank(placement, config.task, fit)
+        spawn.on_each_rank(placement, config, fit)
     return folder
 
 
@@ -131,7 +132,7 @@ def _fit(
         ranks.barrier()  # the folder is ours
         advice = "Resume with a smaller hardware.micro_batch." if ranks.world_size() > 1 else ""
         try:
-            with memory.explained(advice):
+            with memory.explained(advice), ranks.timeouts_explained():
                 run, task = _new_run(config, folder, placement), new_task(config)
                 if is_writer:
                     run.curves.on_write = run_record.tick

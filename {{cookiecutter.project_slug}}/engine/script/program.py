@@ -102,6 +102,14 @@ def libraries(script: Script) -> list[str]:
     return Imports.of(path_of(script, words[place])).early if place else []
 
 
+def libraries_of(module: str, root: Path) -> list[str]:
+    """Return the libraries that a module under `root` imports at its top."""
+    found, path = Imports(root), root.joinpath(*module.split("."))
+    for file in (path / "__init__.py", path.with_suffix(".py")):
+        found.follow(file, is_certain=True)
+    return found.early
+
+
 def sources(script: Script) -> Sources:
     """Read the code that the command names, the modules that it imports, and its config file."""
     names = [name for name in map(named_file, script.words()) if name.endswith(CODE)]

@@ -22,6 +22,7 @@ import psutil
 from engine.config import project
 from engine.errors import InputError
 from engine.hardware import budget
+from engine.hardware.threads import set_count, variables
 from engine.process import child, stop, trees
 from engine.script import program
 
@@ -72,7 +73,7 @@ class Process:
 
 
 def _environment(threads: int) -> dict[str, str]:
-    environment = os.environ | dict.fromkeys(budget.THREAD_VARIABLES, str(threads))
+    environment = os.environ | variables(threads)
     if path := environment.pop("PYTHONPATH", ""):  # a Slurm job has the saved copy there
         saved = str(project.CODE) if project.CODE != project.PROJECT else None
         if kept := [each for each in path.split(os.pathsep) if each != saved]:
@@ -108,7 +109,7 @@ def _become(
         os.chdir(cwd)
         os.environ.clear()
         os.environ.update(environment)
-        budget.set_threads(threads)
+        set_count(threads)
         budget.reuse_freed_memory()
         _redirect(pipes)
         sys.orig_argv, sys.argv = argv, argv[program.python_file(argv) :]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.config.layers import Layer
-from engine.config.sections import Config
 from engine.errors import RunError, exit_status
+from engine.hardware.gpus import mask_variable
 from engine.process import stop
 from engine.process.request import STORE_VARIABLE, RunRequest
 from engine.slurm.queue import ask
@@ -51,19 +51,19 @@ def _call(target: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _become_rank(store: Path) -> None:
-    """Set the variables that torchrun would. The ranks meet through a file, and need no port."""
+    """Set the variables that torchrun would. The file tells the ranks where to meet."""
     for ours, slurms in {"RANK": "PROCID", "LOCAL_RANK": "LOCALID", "WORLD_SIZE": "NTASKS"}.items():
         os.environ[ours] = os.environ[f"SLURM_{slurms}"]
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # Slurm has shared out the cores already
     os.environ[STORE_VARIABLE] = str(store)
 
 
-def on_this_node(request: RunRequest, config: Config) -> RunRequest:
+def on_this_node(request: RunRequest, gpus: int, device: str) -> RunRequest:
     """Return the request with this machine as its provenance, on the devices that it asked for."""
     layers = list(request.layers)
-    if not config.slurm.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # not every cluster hides other people's
-    elif config.hardware.device == "auto":
+    if not gpus:
+        os.environ[mask_variable()] = ""  # not every cluster hides other people's
+    elif device == "auto":
         layers.append(Layer("hardware.device=cuda"))  # rather than hold a GPU and use the CPU
     here = provenance() | {key: request.provenance[key] for key in ("command", "cwd", "git")}
     return replace(request, layers=layers, provenance=here, requirements=requirements())

@@ -17,6 +17,7 @@ from typing import Any
 from engine.config.direction import natural_mode
 from engine.config.project import task_module
 from engine.errors import InputError, Interrupted, RunError
+from engine.hardware import gpus
 from engine.process import entry_points, stop
 from engine.process.calls import call
 from engine.process.launcher import Launcher
@@ -58,12 +59,7 @@ def sweep(
         else:
             folder = stack.enter_context(_new_sweep(folder, plan))
         copy = code.save(folder.path, request.sources)
-        preload = [*entry_points.TRIAL_IMPORTS, task_module(plan.config.task)]
-        preload += [name for each in scripts_of(plan) for name in program.libraries(each.script)]
-        launcher = Launcher(
-            list(dict.fromkeys(preload)) if plan.settings.start == "fork" else (), copy
-        )
-        stack.enter_context(launcher)
+        launcher = stack.enter_context(Launcher(_preload(plan, copy), copy))
         plan, checked = _check(launcher, plan, earlier, dry=False)
         skipped = checked.skipped
         for group, reason in skipped.items():
@@ -111,6 +107,15 @@ def sweep(
         except Exception as error:  # the results stand without it
             log.warning(f"The report could not be written; `make report` tries again. {error}")
         return outcome.result(driver, resume)
+
+
+def _preload(plan: Plan, copy: Path) -> list[str]:
+    """Return what the warm process imports, so that no trial has to."""
+    names = [*entry_points.TRIAL_IMPORTS, task := task_module(plan.config.task)]
+    names += [name for each in scripts_of(plan) for name in program.libraries(each.script)]
+    if gpus.has_driver():  # the launcher then leaves out the task itself
+        names += program.libraries_of(task, copy)
+    return list(dict.fromkeys(names)) if plan.settings.start == "fork" else []
 
 
 def scripts_of(plan: Plan) -> list[ScriptConfig]:
@@ -163,9 +168,8 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
     """Find the groups and check the points in child processes, since that imports the task."""
     try:
         if plan.lacks_shape():
-            shape = call(
-                launcher, entry_points.FIND_SHAPE, plan.config.task, plan.choices, plan.keys
-            )
+            layers = [*plan.base, *plan.overrides(next(plan.corners()))]
+            shape = call(launcher, entry_points.FIND_SHAPE, layers, plan.choices, plan.keys)
             plan = Plan(plan.layers, plan.space, plan.found, shape)
         if plan.lacks_groups():
             layers = [*plan.base, *plan.overrides(next(plan.corners()))]

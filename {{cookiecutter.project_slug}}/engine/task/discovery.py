@@ -1,11 +1,12 @@
 """How `task:` in a config finds the task's class, and with it the class of its config."""
 
+import contextlib
 import gc
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_type_hints
 
 from engine.config.layers import Layer
@@ -18,22 +19,30 @@ from engine.task.base import Task
 RECIPE_PACKAGES = ("timm", "torch_geometric", "torchvision", "transformers")
 
 
+@contextlib.contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Pause the garbage collector, which finds nothing while torch is imported and slows it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def find_task(name: str) -> type[Task]:
     """Import `tasks/<name>`, and return the one task class that it defines or exports."""
     # A task's `torch.cuda.is_available()` must not start CUDA before a GPU has been chosen.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # which is read as the hub is imported
-    collecting = gc.isenabled()
-    gc.disable()  # collections find nothing while torch is imported, and slow it down
     try:
-        module = importlib.import_module(task_module(name))
+        with importing_quickly():
+            module = importlib.import_module(task_module(name))
     except ModuleNotFoundError as error:
         if error.name not in RECIPE_PACKAGES:
             raise
         raise InputError(f"The {name} task needs: pip install {error.name}") from None
-    finally:
-        if collecting:
-            gc.enable()
     found = {
         each
         for each in vars(module).values()

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,17 @@ from engine.config.sections import Hardware
 from engine.task.supervised import Loss
 from engine.training.devices import ranks
 from engine.training.model import device_of, has_batch_norm
+
+
+class DataParallel(nn.DataParallel[nn.Module]):
+    """Tells its threads autocast's dtype. torch's own leaves them at float16, even under bf16."""
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
+        """Call each replica in its thread, under the caller's autocast."""
+        kind = self.src_device_obj.type
+        state = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        wrapped = [torch.autocast(kind, *state)(replica) for replica in replicas]
+        return super().parallel_apply(wrapped, inputs, kwargs)
 
 
 class WrappedModel:
@@ -29,7 +40,7 @@ class WrappedModel:
         self.is_shared = False  # with other ranks, once training has started
         is_data_parallel = (strategy, self.device.type) == ("dp", "cuda")
         self.gpus = torch.cuda.device_count() if is_data_parallel else 0
-        self.outermost: Any = nn.DataParallel(model) if self.gpus else model
+        self.outermost: Any = DataParallel(model) if self.gpus else model
         self.ddp: DistributedDataParallel | None = None
         self.built = {name: p.requires_grad for name, p in model.named_parameters()}
         self.autocast: Any = contextlib.nullcontext

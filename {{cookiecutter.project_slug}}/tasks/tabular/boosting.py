@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from tasks.tabular.folds import Splits
 from tasks.tabular.rows import Rows
 
 lgb.register_logger(logging.getLogger(__name__))
+if sys.platform == "darwin":  # torch has loaded another OpenMP there, and a second thread crashes
+    lgb.basic._LIB.LGBM_SetMaxThreads(1)
 
 REPORT_EVERY_ROUNDS = 10
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.config.sections import Sweep
 from engine.errors import InputError, Interrupted
+from engine.hardware import load
 from engine.hardware.budget import MB
 from engine.process import entry_points, stop, trees
 from engine.process.launcher import Launcher
@@ -33,6 +34,7 @@ class LocalBackend:
 
     def supervise(self, running: Sequence[Any]) -> None:
         self.launcher.wait(0.05)
+        load.watcher.look()
         live: list[LocalTrial] = [each for each in running if not each.has_ended()]
         if signum := stop.requested():
             for each in live:

@@ -183,7 +183,7 @@ def run_trial(number: int, run: RunRequest, config: Config) -> None:
     """Run one request inside its job, held to its limits as by a local back end."""
     trial = read_trial(number, Path(run.run_dir or ""))
     assert trial
-    request = request_for(trial, on_this_node(run, config))
+    request = request_for(trial, on_this_node(run, config.slurm.gpus, config.hardware.device))
     grace = max(config.sweep.grace_seconds, config.slurm.seconds_to_save())
     with stop.deferred(), Launcher() as launcher:
         backend = LocalBackend(launcher, config.sweep.model_copy(update={"grace_seconds": grace}))

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,16 @@ import torch
 
 from engine.config.sections import Config, Hardware
 from engine.errors import InputError
-from engine.hardware import budget
-from engine.training.devices import claims, ranks
+from engine.hardware import budget, threads
+from engine.hardware.gpus import Gpu
+from engine.process.request import under_torchrun
+from engine.training.devices import claims
 
 log = logging.getLogger(__name__)
+
+_B: Any = torch.backends
+_SWITCHES = [_B.cuda.matmul, _B.cudnn.conv, _B.cudnn.rnn]  # for a GPU, and then for the CPU
+_SWITCHES += [_B.mkldnn.matmul, _B.mkldnn.conv, _B.mkldnn.rnn]
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Placement:
     cores: int = 1  # for each training process and its loader workers
     gpus: tuple[str, ...] = ()  # their names
     sweep_dir: Path | None = None  # whose trials share one measurement of the loader
+    uuids: tuple[str, ...] = ()  # of the claimed cards, where CUDA knows them by the same
 
     @property
     def ranks(self) -> int:
@@ -38,7 +45,7 @@ class Placement:
     @property
     def starts_ranks(self) -> bool:
         """Tell whether the engine has to start the ranks, which torchrun has not."""
-        return self.ranks > 1 and not ranks.under_torchrun()
+        return self.ranks > 1 and not under_torchrun()
 
     def __str__(self) -> str:
         where = ", ".join(self.gpus) or self.device.upper().replace("CPU", "the CPU")
@@ -50,7 +57,7 @@ def torch_build() -> claims.TorchBuild:
     """Return the CUDA version and the architectures that this torch was built for."""
     # torch.cuda.get_arch_list() would start CUDA, and is empty if the driver is too old.
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
-    return claims.TorchBuild(torch.version.cuda, flags.split())
+    return claims.TorchBuild(torch.version.cuda, flags.split(), bool(torch.version.hip))
 
 
 def choose_devices(
@@ -69,41 +76,38 @@ def choose_devices(
             placement = _claim_devices(hardware.model_copy(update=again))
     placement = placement or _claim_devices(hardware)
     if placement.device != "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # even a CPU optimizer's step asks a visible GPU
+        claims.hide_all()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
     cores = max(1, (cores or budget.cpu_cores()) // local_ranks)
-    threads = hardware.threads
-    if threads == "auto":
+    count = hardware.threads
+    if count == "auto":
         # Beside a GPU the cores are better spent on loader workers.
-        usual = budget.default_threads(cores if placement.device == "cpu" else min(cores, 4))
-        threads = earlier.get("threads", usual)
-    if threads > cores:
-        log.warning(f"{threads} threads on {cores} core(s) will be slow. See hardware.threads.")
-    return replace(placement, threads=threads, cores=cores, sweep_dir=sweep_dir)
+        usual = threads.default_count(cores if placement.device == "cpu" else min(cores, 4))
+        count = earlier.get("threads", usual)
+    if count > cores:
+        log.warning(f"{count} threads on {cores} core(s) will be slow. See hardware.threads.")
+    return replace(placement, threads=count, cores=cores, sweep_dir=sweep_dir)
 
 
 def _claim_devices(hardware: Hardware) -> Placement:
-    if ranks.under_torchrun():
+    if under_torchrun():
         return _as_torchrun_says(hardware)
     device, count = "cpu", 1 if hardware.devices == "all" else hardware.devices
-    gpus: tuple[str, ...] = ()
+    taken: list[Gpu] = []
     if hardware.device == "mps" or (hardware.device == "auto" and torch.mps.is_available()):
         if not torch.mps.is_available():
             raise InputError("hardware.device is mps, which this machine lacks. Try auto or cpu.")
         device, count = "mps", 1
     elif hardware.device != "cpu" and (taken := claims.claim(hardware, torch_build())):
-        if torch.cuda.is_initialized():
-            raise InputError(
-                "CUDA was started before a card had been chosen, probably while the task was "
-                "imported. Move that code into a method of the task."
-            )
         log.info(f"Took {', '.join(map(str, taken))}.")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in taken)
-        device, count, gpus = "cuda", len(taken), tuple(gpu.name for gpu in taken)
+        device, count = "cuda", len(taken)
     strategy: str = hardware.strategy
     if strategy != "dp":
         strategy = "ddp" if count > 1 else "single"
-    return Placement(device, count, strategy, gpus=gpus)
+    # A MIG slice, or a card that hides its memory as a partitioned one does, has two UUIDs.
+    is_whole = all(gpu.uuid.startswith("GPU-") and gpu.free_mb is not None for gpu in taken)
+    uuids = tuple(gpu.uuid for gpu in taken if is_whole)
+    return Placement(device, count, strategy, gpus=tuple(gpu.name for gpu in taken), uuids=uuids)
 
 
 def _as_torchrun_says(hardware: Hardware) -> Placement:
@@ -119,7 +123,7 @@ def _as_torchrun_says(hardware: Hardware) -> Placement:
 
 def activate_device(placement: Placement, config: Config) -> torch.device:
     """Set this process up for its share of the placement, and return its device."""
-    budget.set_threads(placement.threads)
+    threads.set_count(placement.threads)
     budget.reuse_freed_memory()
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -127,22 +131,41 @@ def activate_device(placement: Placement, config: Config) -> torch.device:
     if placement.device != "cuda":
         return torch.device(placement.device)
     index = int(os.environ["LOCAL_RANK"]) if placement.ranks > 1 else 0
-    torch.cuda.set_device(index)
     torch.cuda.init()
+    is_parallel = placement.strategy == "dp"
+    _require_claimed(placement, range(torch.cuda.device_count()) if is_parallel else [index])
+    torch.cuda.set_device(index)
     torch.backends.cudnn.benchmark = not config.train.deterministic
     return torch.device("cuda", index)
 
 
+def _require_claimed(placement: Placement, indices: Iterable[int]) -> None:
+    """Check that CUDA's devices are the claimed cards, since a mask that came late is ignored."""
+    for index in indices if placement.uuids else ():
+        if (uuid := f"GPU-{torch.cuda.get_device_properties(index).uuid}") not in placement.uuids:
+            raise InputError(
+                f"This run took {', '.join(placement.uuids)}, but CUDA gives it {uuid}. The driver "
+                "had been started with other cards: by an earlier run in this process, or as the "
+                "task was imported. Put the task's hardware defaults in the YAML file, and set "
+                "CUDA_VISIBLE_DEVICES in the shell, not in code."
+            )
+
+
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 for the length of the block."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    try:
-        before = matmul.allow_tf32, cudnn.allow_tf32
-    except RuntimeError:  # torch refuses to tell once someone has turned TF32 on by its newer API
-        before = True, True
-    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    """Allow TF32 on a GPU, or forbid every shortcut in float32, for the length of the block."""
+    before = [switch.fp32_precision for switch in _SWITCHES]
+    _set_fp32_precisions(["tf32"] * 3 + before[3:] if allowed else ["ieee"] * 6)
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        _set_fp32_precisions(before)
+
+
+def _set_fp32_precisions(values: list[str]) -> None:
+    # torch raises where its older switches disagree with the newer, so both are set.
+    matmul = "medium" if values[3] == "bf16" else "high" if values[0] == "tf32" else "highest"
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = values[1] == "tf32"
+    for switch, value in zip(_SWITCHES, values, strict=True):
+        switch.fp32_precision = value

@@ -11,7 +11,14 @@ from engine.errors import OutOfMemory
 from engine.hardware import budget, gpus
 from engine.training.devices import ranks
 
-_SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+_CUDNN_GAVE_UP = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
+_SIGNS = (
+    *("out of memory", "OUT_OF_MEMORY", "can't allocate memory"),
+    *("_ALLOC_FAILED", "_ALLOCATION_FAILED", "AllocFailed"),  # cuBLAS, cuDNN, MIOpen and the like
+    *_CUDNN_GAVE_UP,  # when no algorithm's workspace fits
+    "Invalid buffer size",  # MPS
+    "NVML_SUCCESS == ",  # on a MIG slice, torch fails as it looks up who holds the memory
+)
 
 
 def is_oom(error: BaseException) -> bool:
@@ -35,6 +42,8 @@ def explained(advice: str = "") -> Iterator[None]:
 def explain(error: BaseException, when: str = "") -> OutOfMemory:
     """Return an error that says how much memory is ours, and how much is others'."""
     lines = [" ".join(filter(None, ["Out of memory", when])) + f": {error}".splitlines()[0]]
+    if any(sign in str(error) for sign in _CUDNN_GAVE_UP):
+        lines += ["If memory is free, cuDNN has no kernel for this layer, or is misinstalled."]
     if torch.cuda.is_initialized():
         lines += [
             share_of(gpu, torch.cuda.memory_reserved(index) // budget.MB)
@@ -51,6 +60,8 @@ def explain(error: BaseException, when: str = "") -> OutOfMemory:
 
 def share_of(gpu: gpus.Gpu, reserved_mb: int) -> str:
     """Describe who holds a GPU. In a container NVML's pids are the host's, so we ask torch."""
+    if gpu.total_mb is None or gpu.free_mb is None:
+        return f"{gpu}: {reserved_mb:,} MiB ours."
     others = [holder for holder in gpu.holders if holder.pid != os.getpid()]
     ours = sum(holder.memory_mb or 0 for holder in gpu.holders if holder not in others)
     ours = ours or reserved_mb

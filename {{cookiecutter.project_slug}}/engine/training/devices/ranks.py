@@ -1,16 +1,21 @@
 """What the ranks of one run say to each other. Alone, a process is rank 0 of 1."""
 
+import contextlib
 import itertools
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from engine.errors import RunError
 from engine.process.request import STORE_VARIABLE
+from engine.training.devices.rendezvous import store_across_nodes
 
 T = TypeVar("T")
 
@@ -27,27 +32,33 @@ def world_size() -> int:
     return _world_size
 
 
-def under_torchrun() -> bool:
-    """Tell whether torchrun, or a Slurm job of several nodes, started this process as a rank."""
-    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")
-    return STORE_VARIABLE in os.environ or all(name in os.environ for name in needed)
-
-
-def is_other_rank() -> bool:
-    """Tell whether to stay quiet, since torchrun has started the same command on rank 0."""
-    return under_torchrun() and os.environ["RANK"] != "0"
-
-
-def join(device: str, store_file: str | None = None) -> None:
-    """Meet the other ranks, through a file that all of them see or at torchrun's address."""
+def join(device: str, timeout_seconds: float, local_file: str | None = None) -> None:
+    """Meet the other ranks: in a file on this machine, at rank 0's port, or at torchrun's."""
     global _rank, _world_size
     own, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store_file = store_file or os.environ.get(STORE_VARIABLE)
-    store = dist.FileStore(store_file, size) if store_file else None  # type: ignore[attr-defined]
+    timeout, store = timedelta(seconds=timeout_seconds), None
+    if local_file:
+        store = dist.FileStore(local_file, size)  # type: ignore[attr-defined]
+    elif STORE_VARIABLE in os.environ:
+        store = store_across_nodes(Path(os.environ[STORE_VARIABLE]), own, size, timeout)
     # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=own, world_size=size)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=own, world_size=size)
     _rank, _world_size = own, size
+
+
+@contextlib.contextmanager
+def timeouts_explained() -> Iterator[None]:
+    """Name the key for waiting longer, when gloo gives up on another rank."""
+    try:
+        yield
+    except RuntimeError as error:
+        if world_size() == 1 or "Timed out waiting" not in str(error):
+            raise
+        raise RunError(
+            f"Rank {rank()} has waited for another rank for hardware.rank_timeout_seconds. If that "
+            "rank is only slow, as in a long validation, resume with a higher value."
+        ) from None
 
 
 def gather(value: T) -> list[T]:
