@@ -57,7 +57,7 @@ def steps() -> None:
 
 def learning() -> None:
     with in_project():
-        for key in ("seed=0", "seed=1", "seed=2", "dqn.lookahead=1"):
+        for key in (*(f"seed={seed}" for seed in range(5)), "dqn.lookahead=1"):
             seconds = timed("train.py", "-c", "configs/reversi.yaml", "--run-dir", key, key)
             found = harness.record(Path(key))["metrics"]
             print(

@@ -1,0 +1,76 @@
+"""The shipped configs beside one busy process, and what not spinning costs on a quiet machine.
+
+Each figure is the seconds that run.json records, which leave out the imports. The parts are image,
+tabular and large_table, which has 100,000 rows.
+"""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+from sklearn.datasets import make_friedman1
+
+from comparison import in_turn, spread
+from scratch import harness, in_project, parse_arguments, timed
+
+SPINNING = {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "26"}  # the libraries' defaults
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+        try:
+            yield
+        finally:
+            loop.kill()
+
+
+def compare(config: str, *keys: str, repeats: int = 5) -> None:
+    def seconds(_: int, project: str = ".", env: dict[str, str] = {}, busy: bool = False) -> float:
+        with contextlib.chdir(project), busy_process() if busy else contextlib.nullcontext():
+            shutil.rmtree("run", ignore_errors=True)
+            timed("train.py", "-c", f"configs/{config}.yaml", "--run-dir", "run", *keys, env=env)
+            return float(harness.record(Path("run"))["seconds"])
+
+    sides = {
+        "quiet": partial(seconds),
+        "beside a busy process": partial(seconds, busy=True),
+        "quiet, with threads that spin": partial(seconds, env=SPINNING),
+        "quiet, the first release": partial(seconds, project="c13cf92/project"),
+    }
+    found = in_turn(sides, repeats)
+    print(config, *keys)
+    for name, times in found.items():
+        ratio = statistics.median(times) / statistics.median(found["quiet"])
+        print(f"  {name}: {spread(times)} s, {ratio:.2f} times the first", flush=True)
+
+
+def image() -> None:
+    compare("image")
+
+
+def tabular() -> None:
+    compare("tabular")
+
+
+def large_table() -> None:
+    x, y = make_friedman1(100_000, 20, noise=1.0, random_state=0)
+    pd.DataFrame(x.round(4)).add_prefix("x").assign(y=y).to_csv("table.csv", index=False)
+    data = f"data={{name: csv, path: {os.path.abspath('table.csv')}, target: y}}"
+    compare("tabular", data, "model.rounds=100", repeats=3)
+
+
+parts = parse_arguments(__doc__, image, tabular, large_table).parts
+with in_project():
+    with tarfile.open(harness.ROOT / "tests/releases/c13cf92.tar.xz") as archive:
+        archive.extractall("c13cf92", filter="data")
+    for part in parts:
+        part()
