@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,9 @@ def busy_process() -> Iterator[None]:
 
 
 def compare(config: str, *keys: str, repeats: int = 5) -> None:
-    def seconds(_: int, project: str = ".", env: dict[str, str] = {}, busy: bool = False) -> float:
+    def seconds(
+        _: int, project: str = ".", env: Mapping[str, str] = {}, busy: bool = False
+    ) -> float:
         with contextlib.chdir(project), busy_process() if busy else contextlib.nullcontext():
             shutil.rmtree("run", ignore_errors=True)
             timed("train.py", "-c", f"configs/{config}.yaml", "--run-dir", "run", *keys, env=env)
