@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
@@ -94,20 +95,31 @@ def tensors(data: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves(data) if isinstance(leaf, Tensor))
 
 
-def to_device(data: Any, device: torch.device) -> Any:
-    """Return a copy on the device. Containers are always new, so a task may edit them."""
+def to_device(data: Any, device: torch.device, clone: bool = False) -> Any:
+    """Return a copy on the device. Containers are always new, so a task may edit them.
+
+    With `clone`, so are the tensors that are there already.
+    """
+    # A copy towards the CPU must block, or the result is read before it has arrived.
+    non_blocking = device.type == "cuda"
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            # A copy towards the CPU must block, or the result is read before it has arrived.
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return leaf.to(device, non_blocking=non_blocking, copy=clone)
         if not hasattr(leaf, "to"):
             return leaf
         twin = copy.copy(leaf)  # PyG's `to` changes the object, which a data set may still hold
-        moved = twin.to(device)
+        is_async = non_blocking and _takes_non_blocking(twin)
+        moved = twin.to(device, non_blocking=True) if is_async else twin.to(device)
         return twin if moved is None else moved
 
     return map_leaves(move, data, is_leaf=lambda each: hasattr(each, "to"))
+
+
+def _takes_non_blocking(leaf: Any) -> bool:
+    if isinstance(leaf, PackedSequence):
+        return True
+    return inspect.ismethod(leaf.to) and "non_blocking" in inspect.signature(leaf.to).parameters
 
 
 def row_count(leaf: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 For each training step, the engine calls these in order:
 
-    dataset[i], collate, augment      in the loader, on the CPU
+    dataset[i], collate, augment      in the loader, on the CPU (but see `augment_on_device`)
     train_step                        which by default makes one update, in training/step.py:
         loss_count                        on the CPU
         forward, loss                     on the device, and then backward and optimizer.step
@@ -69,6 +69,9 @@ class SupervisedHooks(Task):
 
     Running out of memory is then an error. Under DDP, each rank still has only its part of a batch.
     """
+
+    augment_on_device: bool = False
+    """Set this to True beside an `augment` that works on any device, to have it run on the GPU."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -9,6 +9,7 @@ from engine.errors import InputError
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
 from engine.training.data import feeds, fingerprint, stream_feed
+from engine.training.data.batch import Batch
 from engine.training.data.datasets import Datasets
 from engine.training.evaluation import Evaluator
 from engine.training.model import new_model
@@ -51,4 +52,7 @@ def assemble(task: SupervisedHooks, run: TrainingRun, saved: dict[str, Any]) -> 
     if stepper.schedule.has_plateau() and not datasets.has_validation:
         raise InputError('ReduceLROnPlateau goes by validation, and load_data() gave no "val" set.')
     evaluator = Evaluator(task, model, kept_in_eval, stepper.weighting)
+    stepper.splitter.make_room = evaluator.splitter.make_room = feed.resident.release
+    for table in feed.resident.tables.values():  # whose batches will be on the GPU, out of sight
+        stepper.weighting.warn_of_uncounted_padding(Batch.whole(*table.tensors))
     return Parts(feed, sums, model, stepper, evaluator)

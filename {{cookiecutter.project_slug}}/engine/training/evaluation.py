@@ -44,6 +44,7 @@ class Evaluator:
     def score(self, loader: Loader, split: str) -> dict[str, float]:
         """Return the metrics of "val" or "test", or none if there is no such split."""
         if defines(self.task, "score"):
+            loader.resident.drop()  # it may need the memory, and nothing would retry it
             return self._ask_task(split)
         if split not in loader.datasets.splits:
             return {}
@@ -108,7 +109,7 @@ class Evaluator:
 
     def _measure_piece(self, piece: Batch) -> tuple[LossSums, dict[str, Tensor]]:
         count = self.weighting.count(piece)
-        inputs, targets = nested.to_device(piece[:2], self.device)
+        inputs, targets = piece.on(self.device)
         outputs = self.task.forward(self.model, inputs)
         loss = self.task.loss(outputs, targets) if self.has_loss else torch.zeros(())
         means = self.weighting.means(loss, count)

@@ -138,6 +138,7 @@ class Trainer:
     def _after_validation(self) -> None:
         """Call the hook once best.pt has the weights that were scored, and save what it changes."""
         if self.at.pending_metrics is not None:
+            self.feed.resident.drop()  # the hook may change the data
             self._same_on_all_ranks("after_validation")
             with modes.inferring(self.model, self.evaluator.kept_in_eval):
                 self.task.after_validation(self.model, dict(self.at.pending_metrics))

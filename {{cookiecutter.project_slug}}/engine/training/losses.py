@@ -60,7 +60,7 @@ class Weighting:
                 f"{place} has a part {min(taken)}, which is a curve of ours. Rename it."
             )
         device = given["loss"].device
-        parts = {k: torch.as_tensor(v, device=device) for k, v in given.items() if v is not None}
+        parts = {k: _as_tensor(v, device) for k, v in given.items() if v is not None}
         return {name: self._mean(part, count) for name, part in parts.items()}
 
     def _mean(self, loss: Tensor, count: float) -> Tensor:
@@ -71,13 +71,14 @@ class Weighting:
         return loss.sum() / count if self.has_loss_count and count else loss.mean()
 
     def warn_of_uncounted_padding(self, batch: Batch) -> None:
-        """Look through the first batches for targets that the loss ignores."""
+        """Look through the first batches for targets that the loss ignores, on the CPU only."""
         if not self.searches_left:
             return
         self.searches_left -= 1
         labels: Any = batch.inputs.get("labels") if isinstance(batch.inputs, Mapping) else None
         for each in nested.tensors((batch.targets, labels)):
-            if each.dtype == torch.int64 and not each.is_sparse and (each == IGNORE_INDEX).any():
+            can_hold_it = each.is_cpu and each.dtype == torch.int64 and not each.is_sparse
+            if can_hold_it and (each == IGNORE_INDEX).any():
                 self.searches_left = 0
                 log.warning(
                     f"The targets hold {IGNORE_INDEX}, which a loss ignores, but losses are "
@@ -85,6 +86,12 @@ class Weighting:
                     f"loss_count(self, inputs, targets) as (targets != {IGNORE_INDEX}).sum()."
                 )
                 return
+
+
+def _as_tensor(part: Any, device: torch.device) -> Tensor:
+    if isinstance(part, int | float):  # uploading a number would wait for the device
+        return torch.full((), part, dtype=torch.as_tensor(part).dtype, device=device)
+    return torch.as_tensor(part, device=device)
 
 
 class LossMeter:

@@ -1,5 +1,6 @@
 """A model's outputs for new inputs: without gradients, in pieces if need be, and on the CPU."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,19 +12,30 @@ from engine.errors import InputError
 from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 from engine.training.data.batch import Batch
+from engine.training.devices.choosing import tf32
 from engine.training.evaluation import CPU
 from engine.training.model import device_of
 from engine.training.modes import inferring
 from engine.training.splitting import Splitter
 
 
-def infer(task: SupervisedHooks, model: nn.Module, inputs: Any, splitter: Splitter) -> Any:
+def infer(
+    task: SupervisedHooks,
+    model: nn.Module,
+    inputs: Any,
+    splitter: Splitter,
+    training_precision: bool,
+) -> Any:
     """Return the model's outputs for one batch of inputs."""
 
     def forward(pieces: list[Batch]) -> list[Any]:
         return [_forward(task, model, piece.inputs) for piece in pieces]
 
-    with inferring(model):
+    with inferring(model), contextlib.ExitStack() as precision:
+        if training_precision:
+            precision.enter_context(tf32((hardware := task.config.hardware).tf32))
+            if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
+                precision.enter_context(torch.autocast(device_of(model).type, dtype))
         return nested.concatenate(splitter.run(forward, [Batch.whole(inputs)]))
 
 

@@ -29,6 +29,7 @@ class Splitter:
         self.purpose = purpose
         self.limit = limit if isinstance(limit, int) else None
         self.smallest, self.splittable = smallest, splittable
+        self.make_room: Callable[[], bool] = lambda: False  # tells whether it has freed memory
 
     def pieces(self, batches: Sequence[Batch]) -> list[Batch]:
         """Cut the batches at the current limit."""
@@ -42,7 +43,10 @@ class Splitter:
         batches: Sequence[Batch],
         undo: Callable[[], None] = lambda: None,
     ) -> T:
-        """Call `work` with the pieces. If memory runs out, call `undo`, halve them and retry."""
+        """Call `work` with the pieces. If memory runs out, call `undo` and retry.
+
+        The pieces are halved only if no room can be made, since that may change the result.
+        """
         while True:
             pieces = self.pieces(batches)
             try:
@@ -50,15 +54,19 @@ class Splitter:
             except (RuntimeError, MemoryError) as error:
                 if not is_oom(error):
                     raise
-                largest = max(piece.size for piece in pieces)
-                self.limit = (min(largest, self.limit or largest) + 1) // 2
-                if max(piece.size for piece in self.pieces(batches)) == largest:
-                    raise self._no_smaller(error, largest) from None
+                if not self.make_room():
+                    self._halve(batches, error)
             # Only here, outside `except`, does the traceback let go of the failed tensors.
             gc.collect()
             undo()
             torch.cuda.empty_cache()
-            log.warning(f"Out of memory at {largest} samples, so now {self.limit} {self.purpose}.")
+
+    def _halve(self, batches: Sequence[Batch], error: BaseException) -> None:
+        largest = max(piece.size for piece in self.pieces(batches))
+        self.limit = (min(largest, self.limit or largest) + 1) // 2
+        if max(piece.size for piece in self.pieces(batches)) == largest:
+            raise self._no_smaller(error, largest) from None
+        log.warning(f"Out of memory at {largest} samples, so now {self.limit} {self.purpose}.")
 
     def _no_smaller(self, error: BaseException, size: int) -> OutOfMemory:
         message = str(explain(error, f"with {size} sample(s) at a time"))

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import InputError, RunError
-from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import LossFunction, Step, SupervisedHooks
 from engine.training import optimizers
@@ -95,7 +94,9 @@ class Stepper:
         if self.has_train_step:
             self._between_updates()
             if ranks.world_size() > 1:  # the task may decide by it, so all ranks get the same
-                loss = loss.new_tensor(ranks.all_reduce_sum(loss.item()))
+                total = loss.to(self.device, torch.float64, copy=True)
+                torch.distributed.all_reduce(total)  # on the device, so that nothing waits
+                loss = total.to(loss.dtype)
         return loss
 
     def _compute_gradients(
@@ -124,7 +125,7 @@ class Stepper:
 
     def _backward(self, loss_fn: LossFunction, piece: Batch, count: float, total: float) -> Losses:
         """Add one piece's gradients, and return its share of the update's mean losses."""
-        inputs, targets = nested.to_device((piece.inputs, piece.targets), self.device)
+        inputs, targets = piece.on(self.device)
         with self.wrapped.autocast():
             given = loss_fn(self.wrapped.module_for(piece.size), inputs, targets)
         losses = self.weighting.means(self.wrapped.mean_over_dp_gpus(given), count)

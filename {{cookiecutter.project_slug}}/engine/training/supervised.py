@@ -28,12 +28,13 @@ class SupervisedTask(SupervisedHooks):
         groups = vars(self).get("_groups") or Groups(model, optim)
         return optimizers.from_config(model, optim, groups)
 
-    def infer(self, model: nn.Module, inputs: Any) -> Any:
+    def infer(self, model: nn.Module, inputs: Any, *, training_precision: bool = False) -> Any:
         """Call `forward` in evaluation mode without gradients, and return outputs on the CPU.
 
         It is there to call, not to override. It takes the samples in pieces if memory runs out.
+        With `training_precision`, it follows `hardware.precision` and `tf32` as a step does.
         """
-        return prediction.infer(self, model, inputs, self._splitter)
+        return prediction.infer(self, model, inputs, self._splitter, training_precision)
 
     @cached_property
     def _splitter(self) -> Splitter:

@@ -56,7 +56,7 @@ class Adjacency(NamedTuple):
         if torch.is_grad_enabled():
             summed: Tensor = _NeighbourSum.apply(x, self.incoming, self.outgoing or self.incoming)
             return summed
-        # The edges stay on the CPU, mapped from their file, and visit x's device in chunks.
+        # Edges that are on the CPU, mapped from their file, visit x's device in chunks.
         chunks = self.incoming.chunks(CHUNK_EDGES, self.chunk_nodes)
         return torch.cat([chunk.sum(x) for _, chunk in chunks])
 

@@ -1,7 +1,7 @@
 """Random parts of a graph as the samples of a data set, and several of them as a batch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -60,6 +60,29 @@ class Parts(Dataset[Part]):
         labels = graph.labels[torch.from_numpy(nodes[rows])]
         expected = self.labels * len(parts) / len(self)
         return Inputs(x, adjacency, torch.from_numpy(rows)), Targets(labels, expected)
+
+
+class WholeGraph:
+    """Keeps the one batch of full-batch training on a GPU. Every step needs all of it there."""
+
+    def __init__(self, parts: Parts, device: torch.device) -> None:
+        self.on_cpu, self.device = parts.batch([parts[0]]), device
+        self._upload()
+
+    def _upload(self) -> None:
+        self.inputs, self.targets = _moved(self.on_cpu, self.device)
+        self.version = self.inputs.x._version  # torch's count of the writes to it
+
+    def batch(self) -> tuple[Inputs, Targets]:
+        if self.inputs.x._version != self.version:  # a layer has changed the features in place
+            self._upload()
+        return self.inputs, self.targets
+
+
+def _moved(data: Any, device: torch.device) -> Any:
+    if isinstance(data, tuple):
+        return getattr(data, "_make", tuple)(_moved(each, device) for each in data)
+    return data.to(device) if isinstance(data, Tensor) else data
 
 
 def subgraph(graph: Graph, parts: Sequence[Part]) -> tuple[Tensor, Adjacency]:

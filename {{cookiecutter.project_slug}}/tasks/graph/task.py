@@ -16,7 +16,7 @@ from tasks.graph import csv_files, ogb_files
 from tasks.graph.config import Csv, GraphConfig, Ogb, is_multi_label
 from tasks.graph.graph import SPLITS, Graph
 from tasks.graph.model import GraphNet
-from tasks.graph.parts import Inputs, Part, Parts, Targets, deal, subgraph
+from tasks.graph.parts import Inputs, Part, Parts, Targets, WholeGraph, deal, subgraph
 from tasks.graph.queries import nodes_named
 from tasks.graph.sources import load_graph
 
@@ -27,6 +27,7 @@ class GraphTask(SupervisedTask):
     """A sample is one of the graph's random parts, so `loader.batch_size` counts parts."""
 
     config: GraphConfig
+    whole: WholeGraph | None = None  # on the GPU, from the first step of full-batch training on
 
     def prepare(self) -> None:
         data, graph = self.config.data, load_graph(self.config.data)
@@ -64,7 +65,11 @@ class GraphTask(SupervisedTask):
         return GraphNet(config.model, info["features"], len(info["names"]), weighted)
 
     def collate(self, samples: list[Part]) -> tuple[Inputs, Targets]:
-        return self.parts.batch(samples)
+        return self.whole.batch() if self.whole else self.parts.batch(samples)
+
+    def after_step(self, model: nn.Module) -> None:
+        if self.config.data.parts == 1 and self.run.device != "cpu" and not self.whole:
+            self.whole = WholeGraph(self.parts, torch.device(self.run.device))
 
     def forward(self, model: nn.Module, inputs: Inputs) -> Any:
         return model(inputs.x, inputs.adjacency)[inputs.rows]
@@ -86,7 +91,10 @@ class GraphTask(SupervisedTask):
         order = np.random.default_rng(0).permutation(len(graph.x))
         outputs = torch.empty(len(graph.x), len(graph.names))
         for part in (deal(order, count, index) for index in range(min(count, len(order)))):
-            x, adjacency = subgraph(graph, [part])
+            if self.whole and graph is self.graph and count == 1:
+                x, adjacency, _ = self.whole.batch()[0]
+            else:
+                x, adjacency = subgraph(graph, [part])
             adjacency = adjacency._replace(chunk_nodes=self.config.loader.eval_batch_size)
             with torch.no_grad():
                 outputs[torch.from_numpy(part)] = model(x.to(device), adjacency).cpu()

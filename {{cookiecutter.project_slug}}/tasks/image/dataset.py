@@ -1,13 +1,14 @@
 """A folder's images as data sets, at the size and in the range that the model takes."""
 
 import statistics
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from tasks.image.config import Folder
 from tasks.image.files import opened, read_image
@@ -33,6 +34,17 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
         if (row := self.rows[name]) < len(self.cached):
             return torch.from_numpy(self.cached[row].copy()).permute(2, 0, 1), label
         return read_image(self.root / name, self.side, 3, **self.reading), label
+
+    def _as_tensor_dataset(self) -> Subset[Any] | None:
+        """Return the same samples for the engine to keep on the GPU, if all are cached."""
+        rows = [self.rows[name] for name, _ in self.files]
+        if max(rows) >= len(self.cached):
+            return None
+        with warnings.catch_warnings(action="ignore"):  # that the file is mapped read-only
+            images = torch.from_numpy(self.cached).permute(0, 3, 1, 2)
+        labels = torch.zeros(len(images), dtype=torch.int64)
+        labels[rows] = torch.tensor([label for _, label in self.files])
+        return Subset(TensorDataset(images, labels), rows)
 
 
 def usual_side(data: Folder, listing: Listing) -> int:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from engine import InputError, Run, SupervisedTask
 from tasks.image import metrics, models
-from tasks.image.augment import augment_images, mix_up
+from tasks.image.augment import augment_images, beside, mix_up
 from tasks.image.cache import ImageCache
 from tasks.image.config import Backbone, Cnn, Download, Folder, ImageConfig
 from tasks.image.dataset import ImageFiles, choose_bits, usual_side
@@ -28,6 +28,7 @@ class ImageTask(SupervisedTask):
     """Images stay uint8 until they are on the device, which makes batches a quarter the size."""
 
     config: ImageConfig
+    augment_on_device = True
     has_data = False  # load_data sets it: a trained run that is opened needs no pretrained weights
 
     def prepare(self) -> None:
@@ -128,7 +129,7 @@ class ImageTask(SupervisedTask):
         shares += loss.label_smoothing / classes
         if config.mixup:
             inputs, shares = mix_up(inputs, shares, config.mixup)
-        return inputs, shares * self.class_weights
+        return inputs, shares * beside(shares, self.class_weights)
 
     def forward(self, model: nn.Module, inputs: Tensor) -> Any:
         pixels, side = inputs / 255, self.info["input_side"]

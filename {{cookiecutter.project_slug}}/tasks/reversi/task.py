@@ -1,6 +1,7 @@
 """The Reversi task: what the engine's loop asks of it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class ReversiTask(SupervisedTask):
     config: ReversiConfig
 
     def load_data(self) -> dict[str, SelfPlay]:
-        return {"train": SelfPlay(self.config, self.values)}
+        return {"train": SelfPlay(self.config, partial(self.values, training_precision=True))}
 
     def build_model(self) -> nn.Module:
         return QNetwork(self.config.model)
@@ -34,9 +35,14 @@ class ReversiTask(SupervisedTask):
         actions, returns = targets
         return nn.functional.huber_loss(outputs.gather(1, actions[:, None])[:, 0].float(), returns)
 
-    def values(self, model: nn.Module, own: Boards, other: Boards) -> NDArray[np.float32]:
+    def values(
+        self, model: nn.Module, own: Boards, other: Boards, training_precision: bool = False
+    ) -> NDArray[np.float32]:
         """[games, 65], with -inf for illegal actions, so that no choice can fall on one."""
-        values = self.infer(model, torch.from_numpy(board.planes(own, other))).nan_to_num()
+        planes = torch.from_numpy(board.planes(own, other))
+        values = (
+            self.infer(model, planes, training_precision=training_precision).float().nan_to_num()
+        )
         return np.where(board.action_mask(board.legal_squares(own, other)), values.numpy(), -np.inf)
 
     def score(self, model: nn.Module, split: str) -> dict[str, float]:

@@ -36,12 +36,18 @@ class Batch(NamedTuple):
     size: int  # the samples here
     global_size: int = 0  # these two are as in `BatchIndices`
     filler: bool = False
+    is_on_device: bool = False  # it was gathered or augmented there
 
     @classmethod
     def whole(cls, inputs: Any, targets: Any = None) -> "Batch":
         """Build a Batch from bare inputs and targets."""
         size = nested.sample_count((inputs, targets))
         return cls(inputs, targets, size, size)
+
+    def on(self, device: torch.device) -> tuple[Any, Any]:
+        """Return the inputs and targets for one pass. On a GPU, that may change them in place."""
+        pair: tuple[Any, Any] = nested.to_device(self[:2], device, clone=self.is_on_device)
+        return pair
 
     def can_be_cut(self) -> bool:
         """Tell whether all of its parts have a row for each sample."""

@@ -1,12 +1,12 @@
 """Reading a batch from a task's data sets, with the same result in any process."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from engine.errors import InputError
 from engine.process import forks
@@ -20,6 +20,17 @@ from engine.training.data.seeding import reseed
 from engine.training.devices import ranks
 
 T = TypeVar("T")
+
+
+class Table(NamedTuple):
+    """Holds the inputs and the targets of a data set that is read by whole batches."""
+
+    tensors: tuple[Tensor, ...]
+    rows: Rows | None  # those of a subset
+
+    def rows_for(self, samples: Rows) -> Rows:
+        """Return the tensors' rows that hold these samples of the data set."""
+        return samples if self.rows is None else self.rows[samples]
 
 
 class Datasets:
@@ -39,7 +50,7 @@ class Datasets:
         self.in_memory = {
             split: found
             for split, dataset in self.splits.items()
-            if not defines(task, "collate") and (found := _as_tensors(dataset))
+            if not defines(task, "collate") and (found := as_table(dataset))
         }
         self.augments = defines(task, "augment")
         self.can_fork = True  # until reading the data in a fork has failed
@@ -92,27 +103,35 @@ class Datasets:
         return len(self.splits[split])
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
-        split, epoch, rows = indices[:3]
+        split, _, rows = indices[:3]
         if split in self.in_memory and not (self.augments and split == "train"):
             pair = self.read(indices)
         else:
             with streams.one_thread():
                 pair = self.read(indices)
                 if split == "train":
-                    pair = self._augmented(pair, epoch, int(rows[0]), *_repeat(indices, 0))
+                    pair = self.augmented(pair, indices)
         return Batch(*pair, len(rows), indices.global_size, indices.filler)
 
-    def _augmented(self, pair: tuple[Any, Any], *position: int) -> tuple[Any, Any]:
+    def augmented(
+        self, pair: tuple[Any, Any], indices: BatchIndices, device: str = "cpu"
+    ) -> tuple[Any, Any]:
+        """Call the task's `augment` on a training batch, under that batch's seed."""
+        position = indices.epoch, int(indices.rows[0]), *_repeat(indices, 0)
+        return self._augmented(pair, *position, device=device)
+
+    def _augmented(
+        self, pair: tuple[Any, Any], *position: int, device: str = "cpu"
+    ) -> tuple[Any, Any]:
         if not self.augments:
             return pair
-        reseed(self.task.config.seed, "augment", *position)
+        reseed(self.task.config.seed, "augment", *position, device=device)
         return nested.as_pair(self.task.augment(*pair), "augment()")
 
     def read(self, indices: BatchIndices) -> tuple[Any, Any]:
         """Read and collate the samples, each under its own seed, without `augment`."""
-        if indices.split in self.in_memory:
-            (inputs, targets), rows = self.in_memory[indices.split]
-            index = torch.from_numpy(indices.rows if rows is None else rows[indices.rows])
+        if table := self.in_memory.get(indices.split):
+            (inputs, targets), index = table.tensors, torch.from_numpy(table.rows_for(indices.rows))
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[indices.split], []
         streams.set_epoch(dataset, indices.epoch)
@@ -129,13 +148,13 @@ def _repeat(indices: BatchIndices, place: int) -> list[int]:
     return [] if indices.repeats is None or not (n := int(indices.repeats[place])) else [n]
 
 
-def _as_tensors(dataset: Dataset[Any]) -> tuple[tuple[Tensor, ...], Rows | None] | None:
+def as_table(dataset: object) -> Table | None:
     """Return the two tensors behind a TensorDataset or a subset of one, and the subset's rows."""
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
-        return dataset.tensors, None
-    if type(dataset) is Subset and (inner := _as_tensors(dataset.dataset)):
+        return Table(dataset.tensors, None)
+    if type(dataset) is Subset and (inner := as_table(dataset.dataset)):
         rows = torch.as_tensor(dataset.indices, dtype=torch.int64).numpy()
-        return inner[0], rows if inner[1] is None else inner[1][rows]
+        return Table(inner.tensors, inner.rows_for(rows))
     return None
 
 

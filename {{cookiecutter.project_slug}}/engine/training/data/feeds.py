@@ -16,15 +16,19 @@ from engine.errors import InputError
 from engine.task import nested
 from engine.task.base import defines
 from engine.training import checkpoint
+from engine.training.data import augmenting
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts, training_order
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
+from engine.training.data.resident import Resident, movable_tables
 from engine.training.data.seeding import reseed
 from engine.training.data.workers import StepTime, WorkerTuner
 from engine.training.devices import ranks
 from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
+
+STEPS_BEFORE_UPLOAD = 2  # they show how much memory a step leaves for the data
 
 
 class Feed(ABC):
@@ -39,7 +43,11 @@ class Feed(ABC):
         """`length` is the number of batches in the first pass, if that is known."""
         self.datasets, self.config, self.run = datasets, datasets.task.config, run
         self.device, self.length, train = torch.device(run.device), length, self.config.train
-        self.loader = Loader(datasets, 0, self.device)
+        self.augments_on_device = augmenting.augments_on(self.device, datasets)
+        loaded = augmenting.without_augment(datasets) if self.augments_on_device else datasets
+        self.loader = Loader(loaded, 0, self.device)
+        self.resident = Resident(movable_tables(loaded, self.device), self.device)
+        self.loader.resident, self.steps_taken = self.resident, 0  # by this process
         steps_per_pass = length and math.ceil(length / train.accumulate)
         self.steps_per_epoch = train.steps_per_epoch or steps_per_pass
         self.passes = self.taken = 0  # finished passes, and the batches taken from the next
@@ -64,17 +72,25 @@ class Feed(ABC):
         batches = self._batches(is_endless=bool(fixed))
         started, waited = time.perf_counter(), 0.0
         while left:
-            asked = time.perf_counter()
+            asked, tuner = time.perf_counter(), self.tuner
+            if self.steps_taken >= STEPS_BEFORE_UPLOAD and not (tuner and tuner.is_measuring):
+                self.resident.upload()
             if not (group := list(itertools.islice(batches, size))):
                 break
             loaded = time.perf_counter()
             waited, left = waited + loaded - asked, left - 1
             yield group, not left if fixed else self.taken == self.length
-            if self.tuner and self.tuner.is_measuring:
-                torch.zeros((), device=self.device).item()  # waits for the device
-                self.tuner.add(StepTime(loaded - asked, time.perf_counter() - loaded))
+            self.steps_taken += 1
+            if tuner and tuner.is_measuring:
+                self._wait_for_device()
+                tuner.add(StepTime(loaded - asked, time.perf_counter() - loaded))
+        self._wait_for_device()
         seconds = time.perf_counter() - started
         self.timings = {"time/epoch_seconds": seconds, "time/data_wait_share": waited / seconds}
+
+    def _wait_for_device(self) -> None:
+        """Wait before a clock is read, since a GPU works through its queue long after the call."""
+        torch.zeros((), device=self.device).item()
 
     def _batches(self, is_endless: bool) -> Iterator[Batch]:
         while True:
@@ -124,6 +140,7 @@ class IndexedFeed(Feed):
         batch_size = datasets.task.config.loader.batch_size
         super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
         self.indices: Sequence[BatchIndices] = ()  # of this pass's batches
+        self.augmenter = augmenting.DeviceAugmenter(datasets, self.resident)
         self.has_warned = (
             self.config.schedule.name == "constant" or self.config.train.steps_per_epoch
         )
@@ -139,10 +156,13 @@ class IndexedFeed(Feed):
         return self.indices
 
     def _rest_of_pass(self) -> Iterator[Batch]:
-        return self.loader.load(self._batch_indices()[self.taken :])
+        batches = self.loader.load(order := self._batch_indices()[self.taken :])
+        return map(self.augmenter.augment, order, batches) if self.augments_on_device else batches
 
     def _next_pass(self) -> None:
         super()._next_pass()
+        if self.order is not None:
+            self.resident.drop()  # `sample_order` may change the data
         self.order, self.indices = _ask_order(self.datasets, self.passes), ()
         if self.order is not None and len(self.order) != self.first_size and not self.has_warned:
             self.has_warned = True

@@ -1,4 +1,4 @@
-"""Reading batches, in this process or through a pool of workers that serves every split."""
+"""Reading batches: from the GPU's copy, in this process, or through a pool of workers."""
 
 import contextlib
 import multiprocessing
@@ -22,6 +22,7 @@ from engine.storage.scratch import temporary_folder
 from engine.task import nested
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
+from engine.training.data.resident import Resident
 from engine.training.data.streams import Reader
 
 PREFETCH = 2  # batches that each worker keeps ready
@@ -43,6 +44,7 @@ class Loader:
         self.datasets, self.workers = datasets, workers
         self.spare = 0  # a worker count whose pool stays alive while another is tried
         self.last_cost: ReadCost | None = None
+        self.resident = Resident({}, device)  # training gives it tables
         self._pinned = device.type == "cuda"
         self._pools: dict[int, _Pool] = {}
 
@@ -53,13 +55,14 @@ class Loader:
         """Yield the batches in order."""
         done = 0
         while done < len(order):
-            workers = self.workers
+            workers, split = self.workers, order[done].split
+            is_resident = split in self.resident.copies
             for unused in self._pools.keys() - {workers, self.spare, _STREAM}:
                 self._pools.pop(unused).close()
-            for batch in self._read(order[done:]):
+            for batch in (self.resident.read if is_resident else self._read)(order[done:]):
                 yield batch
                 done += 1
-                if self.workers != workers:
+                if self.workers != workers or (split in self.resident.copies) != is_resident:
                     break
 
     def _read(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
@@ -216,6 +219,8 @@ def _start_worker(parent_pid: int, sockets: Path, worker_id: int) -> None:
 
 
 def _pin(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
+        return leaf
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
 
 

@@ -49,6 +49,9 @@ class WorkerTuner:
         self.threads = placement.threads
         datasets, config = loader.datasets, loader.datasets.task.config
         self.accumulate, self.is_measuring = config.train.accumulate, False
+        if datasets.splits.keys() == {"train"} and datasets.size("train") == 1:
+            log.info("Loader: 0 workers, since one sample leaves nothing to read ahead.")
+            return  # a full-batch graph relies on this: a worker cannot read its copy on the GPU
         if (asked := config.loader.num_workers) != "auto":
             loader.workers = asked
             if (why := asked and why_no_workers(datasets, "train")) == UNPICKLABLE:
