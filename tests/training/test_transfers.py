@@ -78,6 +78,12 @@ def test_data_in_memory_is_uploaded_once_and_steps_neither_upload_nor_wait(both)
     assert events("upload", QUIET) == events("wait", QUIET) == []
 
 
+def test_a_long_pass_uploads_its_row_numbers_in_parts(both):
+    few = "import engine.training.data.resident as resident; resident.BATCHES_PER_UPLOAD = 3"
+    both(few + POINTS, "train={accumulate: 2, steps_per_epoch: 7}")
+    assert 3 * 8 * 8 in events("upload") and events("wait", [3, 4, 5]) == []
+
+
 def test_data_that_would_crowd_the_card_goes_batch_by_batch_without_waits(both):
     done = both(points(), CARD_FREE=2 * DATA_BYTES)
     assert "read from RAM" in done.err and DATA_BYTES not in events("upload")

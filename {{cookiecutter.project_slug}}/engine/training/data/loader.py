@@ -55,14 +55,14 @@ class Loader:
         """Yield the batches in order."""
         done = 0
         while done < len(order):
-            workers, split = self.workers, order[done].split
-            is_resident = split in self.resident.copies
+            workers, has_copies = self.workers, bool(self.resident.copies)
+            is_resident = has_copies and order[done].split in self.resident.copies
             for unused in self._pools.keys() - {workers, self.spare, _STREAM}:
                 self._pools.pop(unused).close()
             for batch in (self.resident.read if is_resident else self._read)(order[done:]):
                 yield batch
                 done += 1
-                if self.workers != workers or (split in self.resident.copies) != is_resident:
+                if self.workers != workers or bool(self.resident.copies) != has_copies:
                     break
 
     def _read(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
