@@ -193,6 +193,7 @@ def test_a_batch_that_is_too_large_to_augment_on_the_card_is_done_on_the_cpu(bot
     """
     done = both(points(large), CARD_LARGEST=2 * DATA_BYTES)
     assert done.err.count("Out of memory in augment()") == 1
+    assert record(RUN)["exact"] is False
 
 
 def test_an_update_that_changes_its_batch_in_place_does_not_change_the_next(cli, own):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
-from engine.training.devices.choosing import tf32
+from engine.training.devices.precision import tf32
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from engine.errors import InputError
 from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 from engine.training.data.batch import Batch
-from engine.training.devices.choosing import tf32
+from engine.training.devices.precision import autocast_for, tf32
 from engine.training.evaluation import CPU
 from engine.training.model import device_of
 from engine.training.modes import inferring
@@ -34,8 +34,7 @@ def infer(
     with inferring(model), contextlib.ExitStack() as precision:
         if training_precision:
             precision.enter_context(tf32((hardware := task.config.hardware).tf32))
-            if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
-                precision.enter_context(torch.autocast(device_of(model).type, dtype))
+            precision.enter_context(autocast_for(hardware.precision, device_of(model))())
         return nested.concatenate(splitter.run(forward, [Batch.whole(inputs)]))
 
 

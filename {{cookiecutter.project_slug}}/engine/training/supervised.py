@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from engine.task.base import Run
 from engine.task.supervised import SupervisedHooks
 from engine.training import checkpoint, evaluation, loop, optimizers, prediction
-from engine.training.devices.choosing import Placement, tf32
+from engine.training.devices.choosing import Placement
+from engine.training.devices.precision import tf32
 from engine.training.groups import Groups
 from engine.training.model import device_of, rebuild
 from engine.training.run import TrainingRun, attach, position_in, silent_run

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from engine.config.sections import Hardware
 from engine.task.supervised import Loss
 from engine.training.devices import ranks
+from engine.training.devices.precision import autocast_for
 from engine.training.model import device_of, has_batch_norm
 
 
@@ -43,9 +43,7 @@ class WrappedModel:
         self.outermost: Any = DataParallel(model) if self.gpus else model
         self.ddp: DistributedDataParallel | None = None
         self.built = {name: p.requires_grad for name, p in model.named_parameters()}
-        self.autocast: Any = contextlib.nullcontext
-        if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision):
-            self.autocast = partial(torch.autocast, self.device.type, dtype)
+        self.autocast = autocast_for(hardware.precision, self.device)
 
     def add_ddp_and_compile(self) -> None:
         """Add DDP and torch.compile. Until then, a pass needs no other rank."""

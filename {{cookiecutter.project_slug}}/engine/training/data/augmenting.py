@@ -13,8 +13,9 @@ from engine.task.base import defines
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
 from engine.training.data.resident import Resident
-from engine.training.devices.choosing import tf32
 from engine.training.devices.memory import is_oom
+from engine.training.devices.precision import tf32
+from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ def without_augment(datasets: Datasets) -> Datasets:
 class DeviceAugmenter:
     """Augments batches on the device, and makes room if memory runs out."""
 
-    def __init__(self, datasets: Datasets, resident: Resident) -> None:
-        self.datasets, self.resident, self.has_warned = datasets, resident, False
+    def __init__(self, datasets: Datasets, resident: Resident, run: TrainingRun) -> None:
+        self.datasets, self.resident, self.run, self.has_warned = datasets, resident, run, False
 
     def augment(self, indices: BatchIndices, batch: Batch) -> Batch:
         """Return the augmented batch. If the device has no room even so, the CPU does the work."""
@@ -61,7 +62,9 @@ class DeviceAugmenter:
             self.has_warned = True
             log.warning(
                 "Out of memory in augment(), so such batches are augmented on the CPU. That may "
-                "give other values, so a resume is not exact. Lower loader.batch_size, and raise "
-                "train.accumulate."
+                "give other values, so the run cannot be repeated exactly. Lower "
+                "loader.batch_size, and raise train.accumulate."
             )
+            if self.run.notes:
+                self.run.notes.update(exact=False)
         return self.datasets[indices]

@@ -140,7 +140,7 @@ class IndexedFeed(Feed):
         batch_size = datasets.task.config.loader.batch_size
         super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
         self.indices: Sequence[BatchIndices] = ()  # of this pass's batches
-        self.augmenter = augmenting.DeviceAugmenter(datasets, self.resident)
+        self.augmenter = augmenting.DeviceAugmenter(datasets, self.resident, run)
         self.has_warned = (
             self.config.schedule.name == "constant" or self.config.train.steps_per_epoch
         )

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,6 @@ from engine.process.request import under_torchrun
 from engine.training.devices import claims
 
 log = logging.getLogger(__name__)
-
-_B: Any = torch.backends
-_SWITCHES = [_B.cuda.matmul, _B.cudnn.conv, _B.cudnn.rnn]  # for a GPU, and then for the CPU
-_SWITCHES += [_B.mkldnn.matmul, _B.mkldnn.conv, _B.mkldnn.rnn]
 
 
 @dataclass(frozen=True)
@@ -149,23 +145,3 @@ def _require_claimed(placement: Placement, indices: Iterable[int]) -> None:
                 "task was imported. Put the task's hardware defaults in the YAML file, and set "
                 "CUDA_VISIBLE_DEVICES in the shell, not in code."
             )
-
-
-@contextlib.contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Allow TF32 on a GPU, or forbid every shortcut in float32, for the length of the block."""
-    before = [switch.fp32_precision for switch in _SWITCHES]
-    _set_fp32_precisions(["tf32"] * 3 + before[3:] if allowed else ["ieee"] * 6)
-    try:
-        yield
-    finally:
-        _set_fp32_precisions(before)
-
-
-def _set_fp32_precisions(values: list[str]) -> None:
-    # torch raises where its older switches disagree with the newer, so both are set.
-    matmul = "medium" if values[3] == "bf16" else "high" if values[0] == "tf32" else "highest"
-    torch.set_float32_matmul_precision(matmul)
-    torch.backends.cudnn.allow_tf32 = values[1] == "tf32"
-    for switch, value in zip(_SWITCHES, values, strict=True):
-        switch.fp32_precision = value
