@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engine.config.annotations import dotted_keys, names_of, tag_of
+from engine.config.hints import hint_for
 from engine.config.sections import Section
 from engine.config.syntax import COMMAND_LINE, Node
 from engine.config.variables import HYDRA_KEYS, hydra_hint
@@ -40,7 +41,8 @@ def explain(
             text = f"{dotted or 'config'}: {own[0]['ctx']['error']}"
             text = text if text.endswith((".", "?")) else f"{text}."
         elif first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
-            text = _unknown_key(child, dotted.removesuffix(name), name, variants, root)
+            yield from _unknown_keys(child, dotted.removesuffix(name), name, variants, root)
+            continue
         elif first["type"] == "model_type" and not name:
             example = f"{key}.{next(iter(variants[0].model_fields), 'key')}"
             hint = " A colon needs a space after it." if re.search(r":\S", node.text()) else ""
@@ -58,33 +60,42 @@ def explain(
         yield f"{child.place}: {text}"
 
 
-def _unknown_key(
+def _unknown_keys(
     node: Node, prefix: str, name: str, variants: list[type[Section]], root: type[Section]
-) -> str:
-    key, tag = prefix + name, tag_of(variants)
+) -> Iterator[str]:
+    """Report an unknown key, and those keys inside it for which there is a hint."""
+    key, tag, place = prefix + name, tag_of(variants), node.place
     if owners := [variant for variant in variants if name in variant.model_fields]:
         names = ", ".join(str(each) for owner in owners for each in names_of(owner, tag))
         hint = f" Otherwise, try optim.args.{name}." if prefix == "optim." else ""
-        return f"{key} applies only when {prefix}{tag} is {names or 'another name'}.{hint}"
+        yield f"{place}: {key} applies only when {prefix}{tag} is {names or 'another name'}.{hint}"
+        return
     known = list(dotted_keys(root))
     siblings = {field for variant in variants for field in variant.model_fields}
-    elsewhere = [each for each in known if each.rpartition(".")[2] == name]
-    if name in HYDRA_KEYS:
-        hint = f" {HYDRA_KEYS[name]}"
-    elif key in known:
+    if key in known:
         hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
-    elif elsewhere:
-        hint = f" Did you mean {elsewhere[0]}?"
-    else:
+    elif not (hint := hint_for(key, root)):
         hint = did_you_mean(name, siblings if prefix else {*siblings, "base"})
         hint = hint.replace("mean ", f"mean {prefix}") or did_you_mean(key, known)
         hint = hint or f" The keys here are {', '.join(sorted(siblings))}."
-    if node.place == COMMAND_LINE:  # name the whole key that was typed
-        while len(node.children) == 1:
-            ((inner, node),) = node.children.items()
-            key += f".{inner}"
-        hint = did_you_mean(key, known) if key != prefix + name else hint
-    return f"unknown key {key}.{hint}"
+    while place == COMMAND_LINE and len(node.children) == 1:  # name the whole key that was typed
+        ((inner, node),) = node.children.items()
+        key += f".{inner}"
+        hint = hint_for(key, root) or did_you_mean(key, known) or hint
+    yield f"{place}: unknown key {key}.{hint}"
+    for rest, child in () if name in HYDRA_KEYS else _keys_inside(node):
+        said = ("", hint, hint.replace("?", f"{rest}?"))  # as for the keys of a misspelt section
+        if (own_hint := hint_for(key + rest, root)) not in said:
+            yield f"{child.place}: unknown key {key}{rest}.{own_hint}"
+
+
+def _keys_inside(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Yield the keys at every depth, also in lists, as `.a.b`."""
+    for item in node.value if isinstance(node.value, list) else ():
+        yield from _keys_inside(item, path)
+    for name, child in node.children.items():
+        yield f"{path}.{name}", child
+        yield from _keys_inside(child, f"{path}.{name}")
 
 
 def value_hint(node: Node, wanted: str) -> str:
