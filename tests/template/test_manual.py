@@ -4,22 +4,31 @@ import json
 import os
 import re
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import reference
-from harness import ROOT, TEMPLATE, generate, record, results, weights
+from harness import ROOT, TEMPLATE, config_of, record, results, table, until, weights
+
+DOCS = TEMPLATE / "docs"
 
 
 def blocks(page, language="sh"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def shell(script, cwd):
+def lines(block):
+    return [shlex.split(line, comments=True) for line in block.splitlines()]
+
+
+def shell(script, **more):
     """With our environment active, no package index, and Enter for each question."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
     environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -27,63 +36,174 @@ def shell(script, cwd):
     environment |= {"PYTEST_ADDOPTS": "-k validates"}  # test_template.py runs the whole suite
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     options = {"input": "\n" * 9, "capture_output": True, "text": True}
-    done = subprocess.run(["bash", "-exc", script], cwd=cwd, env=environment, **options)
+    done = subprocess.run(["bash", "-exc", script], env=environment | more, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def test_the_commands_of_both_readmes():
-    Path("ml-template").symlink_to(ROOT)
-    project, script = Path("my_project"), blocks(ROOT / "README.md")[0]
-    assert " passed" in shell(script, ".")
-    (run,), (sweep,) = (project.glob(f"runs/*/{kind}.json") for kind in ("run", "sweep"))
+def type_in(cli, line):
+    """Run one line, and return its output. Forks of the warm process spare the import of torch."""
+    program, *words = shlex.split(line, comments=True)
+    if line.endswith("# Ctrl-C"):
+        sweep = cli.start(*words, fresh=True)
+        until(lambda: sweep.poll() is not None or list(Path(words[-1]).glob("trials/*/last.pt")))
+        os.killpg(sweep.pid, signal.SIGINT)  # as a terminal does
+        return sweep.wait(130).out
+    if program == "python":
+        return cli.run(*words).out
+    return "" if program == "source" else shell(line)
+
+
+def follow(cli, page, start=""):
+    """Save each file that a page shows and type each command, in order. Return the outputs."""
+    text, outputs = page.read_text(), []
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", text[text.index(start) :], re.DOTALL):
+        if language == "sh":
+            outputs += [type_in(cli, line) for line in block.splitlines()]
+        elif file := re.match(r"# (\S+)\n", block):
+            Path(file[1]).write_text(block[file.end() :])
+    return outputs
+
+
+@pytest.fixture
+def inside(cli, monkeypatch):
+    """Work in a project of the test's own."""
+    cli.project = Path(shutil.copytree(cli.project, "project")).absolute()
+    monkeypatch.chdir(cli.project)
+
+
+def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
+    Path("org").mkdir()
+    Path("org/ml-template").symlink_to(ROOT)
+    Path(".cookiecutterrc").write_text(f"abbreviations: {{gh: '{Path.cwd()}/{{0}}'}}")
+    script = blocks(ROOT / "README.md")[0]
+    *first, sweep, test = script.splitlines()
+    assert " passed" in shell("\n".join([*first, f"ARGS=train.epochs=1 {sweep}", test]))
+    cli.project = Path("my_project").absolute()
+    monkeypatch.chdir(cli.project)
+    (run,), (sweep,) = (Path().glob(f"runs/*/{kind}.json") for kind in ("run", "sweep"))
     assert record(run.parent)["metrics"]["test/accuracy"] > 0.95
-    assert {row["status"] for row in results(sweep.parent)} == {"completed"}
+    assert [row["status"] for row in results(sweep.parent)] == ["completed"] * 6
     assert (sweep.parent / "report.html").exists()
 
-    first, commands = blocks(project / "README.md")
-    assert all(target in script for target in re.findall(r"make \w+", first))  # they have run
-    Image.new("L", (8, 8)).save(project / "picture.png")
-    assert "\npicture.png," in shell(commands, project)
-    assert len(list(project.glob("runs/*/best.yaml"))) == 2
+    tutorial, (setup, commands) = Path("docs/tutorial.md"), blocks(Path("README.md"))
+    begun = "".join([setup, *blocks(tutorial)[:2]])
+    assert all(line in lines(script) for line in lines(begun))  # so they have run
+    *_, compared, _, predicted, _ = follow(cli, tutorial, "The Make targets are")
+    search = Path("runs/search")
+    assert [row["status"] for row in results(search)] == ["completed"] * 4
+    trials = [record(trial) for trial in search.glob("trials/*/")]
+    assert any(trial["resumes"] for trial in trials) and all(trial["exact"] for trial in trials)
+    assert "first" in compared and "search" in compared
+    assert "model.width" in Path("table.md").read_text()
+    assert predicted.startswith("input,text\nThe run ,")
+    exec(blocks(tutorial, "python")[0], names := {})
+    assert names["scores"].shape == (1, 3, len(set(Path("data/input.txt").read_text())))
+
+    shutil.rmtree("runs/first")
+    Image.new("L", (8, 8)).save("picture.png")
+    quick = [line for line in commands.splitlines() if "sweep.py" not in line]
+    assert "\npicture.png," in "".join(type_in(cli, line) for line in quick)
 
 
-@pytest.mark.parametrize("choice", ["starter", "graph", "reversi", "tabular"])
-def test_the_other_choices_readmes_name_real_keys(cli, choice):
-    generate(".", f"tasks={choice}").check_returncode()
-    commands = blocks(Path("my_project/README.md"))[1]
-    (sweep,) = re.findall(r"python sweep.py -c \S+ (.*)", commands)
-    keys = [word.partition(",")[0] for word in shlex.split(sweep)]
-    assert f"task: {choice}" in cli.train(choice, "run", *keys, "--dry-run").out
+@pytest.mark.parametrize("choice", ["starter", "image", "graph", "reversi", "tabular"])
+def test_each_readmes_sweep_names_real_keys(choice):
+    from jinja2 import Template
+
+    text = Template((TEMPLATE / "README.md").read_text()).render(cookiecutter={"tasks": choice})
+    (sweep,) = re.findall(rf"python sweep.py -c configs/{choice}.yaml (.*)", text)
+    assert config_of(choice, *(word.partition(",")[0] for word in sweep.split())).task == choice
 
 
-def test_the_page_on_adding_a_task():
-    generate(".", "tasks=starter").check_returncode()
-    project = Path("my_project")
-    page = project / "docs/tasks.md"
-    for block in blocks(page, "(?:python|yaml)"):
-        name, code = block.removeprefix("# ").split("\n", 1)
-        (project / name).write_text(code)
-    shell("".join(blocks(page)) + "ruff check . && ruff format --check .", project)
-    metrics = record(project / "runs/wave")["metrics"]
+SPY = """
+for name in {hooks}:
+    def spy(*args, name=name, hook=getattr(Own, name), **kwargs):
+        Path(f"called-{{name}}").touch()
+        return hook(*args, **kwargs)
+    setattr(Own, name, spy)
+"""
+
+
+def add_examples(task, text):
+    """Make tasks/own.py of a task and a text's short examples. Return the hooks that they show."""
+    found = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    classes = [block for block in found if block.startswith("class ")]
+    methods = "\n".join(block for block in found if re.match(r"def |\w+ = ", block))
+    hooks = re.findall(r"(?m)^def (\w+)", methods)
+    code = ["from pathlib import Path", "from engine import BatchSource, atomic_write"]
+    code += [Path(f"tasks/{task}.py").read_text(), *classes, f"class Own({task.title()}):"]
+    code += [textwrap.indent(methods, "    "), SPY.format(hooks=hooks)]
+    name = f"own{len(list(Path().glob('tasks/own*')))}"
+    Path(f"tasks/{name}.py").write_text("\n".join(code))
+    Path("own.yaml").write_text(f"task: {name}\ntrain: {{epochs: 2}}\nloader: {{num_workers: 0}}")
+    for mark in Path().glob("called-*"):
+        mark.unlink()
+    return set(hooks)
+
+
+def called():
+    return {mark.name.removeprefix("called-") for mark in Path().glob("called-*")}
+
+
+def test_the_pages_on_tasks_the_loop_and_optimizers(cli, inside):
+    import torch
+
+    follow(cli, DOCS / "tasks.md")
+    written = "tasks/wave.py tasks/masks.py tasks/mean.py"
+    shell(f"ruff check {written} && ruff format --check {written}")
+    metrics = record(Path("runs/wave"))["metrics"]
     assert metrics["test/rmse"] == pytest.approx(metrics["test/loss"] ** 0.5)
     assert metrics["test/rmse"] < 0.2
-    assert [row["status"] for row in results(project / "runs/waves")] == ["completed"] * 4
-    assert float(results(project, "wave.csv")[0]["output_0"]) == pytest.approx(1, abs=0.15)
-    assert "model" in json.loads((project / "configs/schemas/wave.json").read_text())["properties"]
-    assert_iou_is_scikit_learns(project / "runs/masks")
-    assert record(project / "runs/mean")["metrics"]["val/error"] == pytest.approx(0.5)
+    assert_iou_is_scikit_learns(Path("runs/masks"))
+    assert record(Path("runs/mean"))["metrics"]["val/error"] == pytest.approx(0.5)
+
+    pattern = r"## (?:Report metrics|Predict and export|Without a fixed data|Write your own)"
+    data, _, predicting, no_data, procedure = re.split(pattern, (DOCS / "tasks.md").read_text())
+    hooks = add_examples("wave", data + predicting + (DOCS / "optimizers.md").read_text())
+    cli.train("own", "hooks", "train.epochs=10")
+    assert float(table(cli.run("predict.py", "hooks", "1.57"))[0]["sine"]) > 0
+    assert "radians" in cli.run("export.py", "hooks", "-o", "wave.pth").out
+    assert called() == hooks
+
+    hooks = add_examples("wave", no_data)
+    assert cli.train("own", "source", "optim.lr=0.01").result["metrics"]["test/rmse"] < 0.7
+    assert called() == hooks
+
+    hooks = add_examples("wave", (DOCS / "loop.md").read_text())
+    cli.train("own", "loop")
+    assert "val/size" in cli.run("train.py", "--resume", "loop", "train.epochs=3").result["metrics"]
+    assert torch.load("loop/last.pt")["task"] == {"temperature": pytest.approx(0.9**3)}
+    assert called() == hooks
+
+    add_examples("mean", procedure)
+    assert cli.train("own", "procedure").result["metrics"]["test/error"] == 1
+    assert "0.5" in cli.run("evaluate.py", "procedure").out
+    assert table(cli.run("predict.py", "procedure", "x")) == [{"input": "x", "prediction": "2.0"}]
 
 
-def test_the_page_on_scripts():
-    generate(".", "tasks=starter").check_returncode()
-    page = Path("my_project/docs/script.md")
-    for block in blocks(page, "(?:python|yaml)"):
-        name, code = block.removeprefix("# ").split("\n", 1)
-        Path("my_project", name).write_text(code)
-    printed = shell("".join(blocks(page)), "my_project").splitlines()
-    assert "  python main.py --epochs 3 --lr 0.3" in printed
-    assert json.loads(printed[-1])["metrics"] == {"val/accuracy": 0.833}
+def test_every_hook_has_an_example():
+    from engine import BatchSource, Task
+    from engine.task.supervised import SupervisedHooks
+
+    shown = "".join((DOCS / f"{page}.md").read_text() for page in ("tasks", "loop", "optimizers"))
+    members = {**vars(Task), **vars(SupervisedHooks), **vars(BatchSource)}
+    hooks = {name for name, each in members.items() if callable(each) and name[0] != "_"}
+    assert "train_step" in hooks and not hooks - set(re.findall(r"def (\w+)", shown))
+
+
+def test_the_page_on_scripts(cli, inside):
+    planned, _, trained = follow(cli, DOCS / "script.md")
+    assert "  python main.py --epochs 3 --lr 0.3" in planned.splitlines()
+    assert json.loads(trained)["metrics"] == {"val/accuracy": 0.833}
+
+
+def test_the_tables_for_newcomers_name_real_keys():
+    from engine import Config
+    from engine.config.annotations import dotted_keys
+
+    sections = "|".join(Config.model_fields)
+    named = re.findall(rf"`((?:{sections})\.(?!py)\w+)", (DOCS / "coming-from.md").read_text())
+    assert named and not set(named) - set(dotted_keys(Config))
 
 
 def assert_iou_is_scikit_learns(run):
