@@ -28,15 +28,14 @@ def lines(block):
     return [shlex.split(line, comments=True) for line in block.splitlines()]
 
 
-def shell(script, **more):
+def shell(script):
     """With our environment active, no package index, and Enter for each question."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
     environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment |= {"PYTHON": sys.executable, "PIP_NO_INDEX": "1", "HOME": os.getcwd()}
-    environment |= {"PYTEST_ADDOPTS": "-k validates"}  # test_template.py runs the whole suite
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     options = {"input": "\n" * 9, "capture_output": True, "text": True}
-    done = subprocess.run(["bash", "-exc", script], env=environment | more, **options)
+    done = subprocess.run(["bash", "-exc", script], env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -78,13 +77,13 @@ def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
     Path(".cookiecutterrc").write_text(f"abbreviations: {{gh: '{Path.cwd()}/{{0}}'}}")
     script = blocks(ROOT / "README.md")[0]
     *first, sweep, test = script.splitlines()
-    assert " passed" in shell("\n".join([*first, f"ARGS=train.epochs=1 {sweep}", test]))
+    # The tutorial sweeps in earnest, and test_template.py runs `make test`.
+    printed = shell("\n".join([*first, f"ARGS=--dry-run {sweep}", f"MAKEFLAGS=-n {test}"]))
+    assert printed.count("model.layers=") == 6 and "-m pytest" in printed
     cli.project = Path("my_project").absolute()
     monkeypatch.chdir(cli.project)
-    (run,), (sweep,) = (Path().glob(f"runs/*/{kind}.json") for kind in ("run", "sweep"))
-    assert record(run.parent)["metrics"]["test/accuracy"] > 0.95
-    assert [row["status"] for row in results(sweep.parent)] == ["completed"] * 6
-    assert (sweep.parent / "report.html").exists()
+    (run,) = Path("runs").glob("*/")
+    assert record(run)["metrics"]["test/accuracy"] > 0.95
 
     tutorial, (setup, commands) = Path("docs/tutorial.md"), blocks(Path("README.md"))
     begun = "".join([setup, *blocks(tutorial)[:2]])
@@ -92,6 +91,7 @@ def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
     *_, compared, _, predicted, _ = follow(cli, tutorial, "The Make targets are")
     search = Path("runs/search")
     assert [row["status"] for row in results(search)] == ["completed"] * 4
+    assert (search / "report.html").exists() and (search / "best.yaml").exists()
     trials = [record(trial) for trial in search.glob("trials/*/")]
     assert any(trial["resumes"] for trial in trials) and all(trial["exact"] for trial in trials)
     assert "first" in compared and "search" in compared
@@ -102,7 +102,8 @@ def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
 
     shutil.rmtree("runs/first")
     Image.new("L", (8, 8)).save("picture.png")
-    quick = [line for line in commands.splitlines() if "sweep.py" not in line]
+    train, *others = commands.splitlines()
+    quick = [f"{train} train.epochs=1", *(line for line in others if "sweep.py" not in line)]
     assert "\npicture.png," in "".join(type_in(cli, line) for line in quick)
 
 
