@@ -1,11 +1,18 @@
 TEMPLATE := {{cookiecutter.project_slug}}
 DEVICE := cpu
 
+# These reach Python as they were typed: neither make nor a shell expands them.
+override HAVE := $(value HAVE)
+override PYTHON_VERSION := $(value PYTHON_VERSION)
+export HAVE PYTHON_VERSION
+
 ifdef PYTHON
 READY :=
+INSTALLER := $(PYTHON)
 else
 PYTHON := $(CURDIR)/.venv/bin/python
 READY := .venv/installed
+INSTALLER := python3
 endif
 
 # Running the template folder in place must leave nothing there to be copied into projects.
@@ -13,33 +20,40 @@ export RUFF_NO_CACHE := true
 
 LINT_IMPORTS = "$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache
 
-.PHONY: help setup demo test test-gpu lint generated bench soak
+.PHONY: help setup wheels demo test test-gpu lint generated bench soak
 
 help:
 	@echo "make demo       generate demo/, train in it and run a small sweep"
 	@echo "make test       run the tests"
-	@echo "make test-gpu   run the checks that need a GPU"
+	@echo "make test-gpu   run the checks and a short benchmark on a GPU; CHECK_DEVICE=cpu tries their code"
+	@echo "make wheels     gather what test-gpu needs and a machine with no network lacks: HAVE=, PYTHON_VERSION="
 	@echo "make lint       ruff, mypy and the direction of imports"
 	@echo "make generated  update the JSON Schemas and the config reference"
 	@echo "make bench      run the benchmarks; DEVICE=cuda compares with the peers on a GPU"
 	@echo "make soak       kill and resume training 1,000 times"
 	@echo "Each installs into .venv first. PYTHON= names the absolute path of another interpreter."
 
+# wheels/ holds only what test-gpu needs, so that it is small enough to take along.
 define REQUIREMENTS
-import tomllib
-own = tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"]
+import sys, tomllib
+own = tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"][sys.argv[1]]
 project = tomllib.load(open("$(TEMPLATE)/pyproject.toml", "rb"))["project"]
-print(*own, *project["dependencies"], *sum(project["optional-dependencies"].values(), []), sep="\n")
+extras = project["optional-dependencies"].values() if sys.argv[1] == "dev" else []
+print(*own, *project["dependencies"], *sum(extras, []), sep="\n")
 endef
 export REQUIREMENTS
 
+# Takes a dependency group, and the arguments of install.py.
+INSTALL = list=$$(mktemp) && trap 'rm -f "$$list"' EXIT && "$(INSTALLER)" -c "$$REQUIREMENTS" $(1) > "$$list" \
+	&& "$(INSTALLER)" "$(TEMPLATE)/engine/install.py" $(2) -r "$$list"
+
 .venv/installed: pyproject.toml $(TEMPLATE)/pyproject.toml
-	test -x "$(PYTHON)" || python3 -m venv .venv
-	"$(PYTHON)" -c "$$REQUIREMENTS" > .venv/requirements.txt
-	"$(PYTHON)" -m pip install -r .venv/requirements.txt
-	touch $@
+	@$(call INSTALL,$(if $(wildcard wheels),gpu,dev),setup --venv .venv)
 
 setup: $(READY)
+
+wheels:
+	@$(call INSTALL,gpu,wheels)
 
 demo: $(READY)
 	test -d demo || "$(PYTHON)" -m cookiecutter . --no-input project_name=Demo
@@ -50,8 +64,10 @@ demo: $(READY)
 test: $(READY)
 	"$(PYTHON)" -m pytest -n 2 --dist worksteal
 
+# Time on a card is scarce, so a failed check does not keep the benchmark from running.
 test-gpu: $(READY)
-	cd "$(TEMPLATE)" && "$(PYTHON)" -m pytest -p no:cacheprovider tests/test_gpu.py
+	@(cd "$(TEMPLATE)" && "$(PYTHON)" tests/gpu_table.py -p no:cacheprovider); checks=$$?; \
+		"$(PYTHON)" benchmarks/gpu_speed.py && exit $$checks
 
 lint: $(READY)
 	"$(PYTHON)" -m ruff check .

@@ -7,20 +7,26 @@ override RUN := $(value RUN)
 override ARGS := $(value ARGS)
 override NAME := $(value NAME)
 override FROM := $(value FROM)
-export CONFIG RUN ARGS NAME FROM
+override EXTRAS := $(value EXTRAS)
+override HAVE := $(value HAVE)
+override PYTHON_VERSION := $(value PYTHON_VERSION)
+export CONFIG RUN ARGS NAME FROM EXTRAS HAVE PYTHON_VERSION
 
 ifdef PYTHON
 READY :=
+INSTALL := "$(PYTHON)" engine/install.py
 else
 PYTHON := .venv/bin/python
 READY := .venv/installed
+INSTALL := python3 engine/install.py --venv .venv
 endif
 
 COMMANDS := train resume sweep evaluate predict compare export report tensorboard doctor schema task
-.PHONY: help setup test test-gpu lint clean $(COMMANDS)
+.PHONY: help setup wheels test test-gpu lint clean $(COMMANDS)
 
 help:
 	@echo "make setup        make .venv and install; every target does this when it is missing"
+	@echo "make wheels       gather what a machine with no network lacks; see docs/installing.md"
 	@echo "make train        train CONFIG=configs/$(TASK).yaml, in a new folder or in RUN="
 	@echo "make sweep        sweep CONFIG=configs/sweeps/$(TASK).yaml, or a space given in ARGS="
 	@echo "make resume       continue RUN=, a run or a sweep"
@@ -39,14 +45,13 @@ help:
 	@echo "For resume, evaluate, predict, export and report, RUN= defaults to the newest in runs/."
 	@echo "ARGS= passes on arguments: ARGS='optim.lr=0.01'."
 	@echo "PYTHON= uses an environment that you already have."
+	@echo "EXTRAS= adds to setup and wheels: EXTRAS=slurm,export."
 
 .venv/installed: pyproject.toml
-	test -x $(PYTHON) || python3 -m venv .venv
-	$(PYTHON) -m pip install -e ".[dev]"
-	touch $@
+	@$(INSTALL) setup
 
-setup: $(READY)
-	$(if $(READY),,"$(PYTHON)" -m pip install -e ".[dev]")
+setup wheels:
+	@$(INSTALL) $@
 
 $(COMMANDS): $(READY)
 	@exec "$(PYTHON)" -m engine.cli.make $@
@@ -55,7 +60,7 @@ test: $(READY)
 	"$(PYTHON)" -m pytest --ignore tests/test_gpu.py
 
 test-gpu: $(READY)
-	"$(PYTHON)" -m pytest tests/test_gpu.py
+	"$(PYTHON)" tests/gpu_table.py
 
 lint: $(READY)
 	"$(PYTHON)" -m ruff check .

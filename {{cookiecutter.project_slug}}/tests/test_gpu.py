@@ -1,67 +1,133 @@
-"""The checks that need a real card: `make test-gpu`. Most use the starter task."""
+"""The checks that need a real card: `make test-gpu`. Most use the starter task.
 
+With CHECK_DEVICE=cpu they run on the CPU, which tries their own code and says nothing of a GPU.
+"""
+
+import importlib.util
 import json
+import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
+import pynvml
 import pytest
 import torch
 
 from engine.config.project import task_names
 from engine.config.sections import Hardware
 from engine.hardware import gpus
+from engine.storage import sources
 from engine.task.nested import leaves
 from engine.training.devices import claims
 from engine.training.devices.choosing import torch_build
 
-CARDS = claims.usable(Hardware(), gpus.survey(), torch_build())
-pytestmark = pytest.mark.skipif(not CARDS, reason="there is no GPU that this torch can use")
+ON_CPU = os.environ.get("CHECK_DEVICE") == "cpu"
+DEVICE = "cpu" if ON_CPU else "cuda"
+CARDS = [] if ON_CPU else claims.usable(Hardware(), gpus.survey(), torch_build())
+pytestmark = pytest.mark.skipif(
+    not (CARDS or ON_CPU), reason="there is no GPU that this torch can use"
+)
 two_cards = pytest.mark.skipif(len(CARDS) < 2, reason="needs two GPUs")
+OWN_TASKS = sorted(Path(__file__).with_name("gpu_tasks").glob("*.py"))
+# The tasks with the shared loop, and the keys that keep each one short.
+SHORT = {
+    "starter": [],
+    "image": [],
+    "graph": ["data.parts=2"],
+    "reversi": [
+        "play.games=16",
+        "play.batches_per_epoch=4",
+        "matches={val_games: 8, test_games: 8}",
+    ],
+    "custom_step": ["train.ema=0.9"],
+}
 
 
-def train(folder, *arguments, script="train.py", task="starter"):
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A copy of the project that also has the tasks of gpu_tasks/."""
+    folder = tmp_path_factory.mktemp("project")
+    for name, source in sources.todays().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(source)
+    for path in OWN_TASKS:
+        shutil.copy(path, folder / "tasks")
+        config = f"base: starter.yaml\ntask: {path.stem}\n"
+        config = "task: capped\n" if path.stem == "capped" else config
+        (folder / "configs" / f"{path.stem}.yaml").write_text(config)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_project(project, monkeypatch, record_property):
+    monkeypatch.chdir(project)
+    if ON_CPU:
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")  # runs overlap
+    record_property("machine", "No GPU: the CPU stands in" if ON_CPU else cards_and_driver())
+
+
+def cards_and_driver():
+    pynvml.nvmlInit()
+    driver = pynvml.nvmlSystemGetDriverVersion()
+    pynvml.nvmlShutdown()
+    return f"{' and '.join(card.name for card in CARDS)}, driver {driver}"
+
+
+def train(folder, *arguments, script="train.py", task="starter", device=DEVICE):
     flag = "--run-dir" if script == "train.py" else "--sweep-dir"
-    command = [
-        sys.executable,
-        script,
-        "-c",
-        f"configs/{task}.yaml",
-        flag,
-        folder,
-        "hardware.device=cuda",
-    ]
-    done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+    command = [script, "-c", f"configs/{task}.yaml", flag, folder, f"hardware.device={device}"]
+    done = subprocess.run(
+        [sys.executable, *command, *arguments], capture_output=True, text=True, timeout=240
+    )
     assert done.returncode == 0, done.stderr
     return done.stderr
 
 
-def record(folder):
-    return json.loads((folder / "run.json").read_text())
+def together(*runs):
+    """Starting Python and CUDA takes most of a run's time, so independent runs overlap."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda run: run(), runs))
 
 
-def weights(folder):
-    return torch.load(folder / "last.pt")["model"]
+def record(folder, name="run.json"):
+    return json.loads((folder / name).read_text())
+
+
+def assert_same_weights(one, two, tolerance):
+    weights = [torch.load(folder / "last.pt")["model"] for folder in (one, two)]
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
 
 
 def test_checkpoints_hold_only_cpu_tensors(tmp_path):
-    train(tmp_path)
-    assert record(tmp_path)["resolved"]["device"] == "cuda"
+    train(tmp_path, "train.epochs=2")
+    assert record(tmp_path)["resolved"]["device"] == DEVICE
     for name in ("last.pt", "best.pt"):
         tensors = filter(torch.is_tensor, leaves(torch.load(tmp_path / name)))
         assert {tensor.device.type for tensor in tensors} == {"cpu"}
 
 
-@pytest.mark.parametrize("task", sorted({"starter", "graph", "reversi"} & set(task_names())))
+@pytest.mark.parametrize("task", sorted(SHORT.keys() & {*task_names(), "custom_step"}))
 def test_a_deterministic_run_resumes_exactly(tmp_path, task):
-    keys = ["train.deterministic=true", "schedule.name=constant"]
-    keys += ["data.parts=2"] if task == "graph" else []
-    for folder, epochs in (("parts", 1), ("parts", 3), ("whole", 3)):
-        train(tmp_path / folder, *keys, f"train.epochs={epochs}", task=task)
-    torch.testing.assert_close(
-        weights(tmp_path / "parts"), weights(tmp_path / "whole"), rtol=0, atol=0
-    )
+    def run(folder, epochs):
+        keys = ["train.deterministic=true", "schedule.name=constant", f"train.epochs={epochs}"]
+        return train(tmp_path / folder, *keys, *SHORT[task], task=task)
+
+    together(partial(run, "parts", 1), partial(run, "whole", 3))
+    assert "epoch 1/3" not in run("parts", 3)
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole", 0)
 
 
+@pytest.mark.skipif("tabular" not in task_names(), reason="needs the tabular task")
+def test_the_tabular_task_trains(tmp_path):
+    train(tmp_path, "data.name=wine", task="tabular")
+    assert record(tmp_path)["metrics"]["test/accuracy"] > 0.8
+
+
+@pytest.mark.skipif(ON_CPU, reason="fills a GPU")
 def test_a_real_oom_is_recovered_from(tmp_path):
     # One hidden layer's activations take twice the card's memory.
     samples = 2**18
@@ -76,13 +142,36 @@ def test_a_real_oom_is_recovered_from(tmp_path):
     assert record(tmp_path)["resolved"]["micro_batch"] <= samples // 4
 
 
+def test_an_oom_in_a_convolution_under_a_memory_cap_changes_no_weight(tmp_path):
+    samples = 16 if ON_CPU else 512
+    keys = [f"loader.batch_size={samples}", "train.epochs=2", "hardware.tf32=false"]
+    run = partial(train, task="capped")
+    keys += ["optim.name=sgd", "optim.lr=0.1"]  # Adam would hide a gradient of the wrong size
+    log, _ = together(
+        partial(run, tmp_path / "capped", *keys, f"cap_mb={samples * 3 // 4}"),
+        partial(run, tmp_path / "free", *keys),
+    )
+    assert "the effective batch is the same" in log
+    assert record(tmp_path / "capped")["resolved"]["micro_batch"] <= samples // 2
+    assert_same_weights(tmp_path / "capped", tmp_path / "free", 1e-4)
+
+
 def test_forked_trials_use_the_card_and_give_its_memory_back(tmp_path):
     before = {holder.pid for card in gpus.survey().gpus for holder in card.holders}
-    log = train(tmp_path, "seed=0,1,2,3", "sweep.parallel=1", script="sweep.py")
+    log = train(tmp_path, "seed=0,1,2,3", "sweep.parallel=1", "train.epochs=2", script="sweep.py")
     trials = [record(folder) for folder in tmp_path.glob("trials/*")]
     assert "fresh interpreters" not in log and len(trials) == 4
-    assert len({trial["peak_gpu_memory_mb"] for trial in trials}) == 1
+    assert ON_CPU or len({trial["peak_gpu_memory_mb"] for trial in trials}) == 1
     assert {holder.pid for card in gpus.survey().gpus for holder in card.holders} <= before
+
+
+def test_parallel_trials_share_one_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if ON_CPU else CARDS[0].uuid)
+    keys = ["seed=0,1,2,3", "sweep.parallel=2", "sweep.trials_per_gpu=2"]
+    assert "4 trials, 2 at a time" in train(tmp_path, *keys, script="sweep.py")
+    trials = [record(folder) for folder in tmp_path.glob("trials/*")]
+    assert [trial["resolved"]["device"] for trial in trials] == [DEVICE] * 4
+    assert all(trial["metrics"]["val/accuracy"] > 0.9 for trial in trials)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -91,14 +180,57 @@ def test_mixed_precision_learns(tmp_path, precision):
     assert record(tmp_path)["metrics"]["test/accuracy"] > 0.9
 
 
+def test_bf16_stays_bf16_in_the_threads_of_data_parallel(tmp_path):
+    keys = ["hardware.strategy=dp", f"hardware.devices={2 if CARDS[1:] else 1}", "train.epochs=1"]
+    train(tmp_path, *keys, "hardware.precision=bf16", task="in_threads")
+    seen = record(tmp_path, "seen.json")
+    assert {dtype for dtype, in_thread in seen if in_thread or ON_CPU} == {"torch.bfloat16"}
+
+
+def test_evaluation_is_without_tf32_though_the_task_turned_it_on(tmp_path):
+    train(tmp_path, "train.epochs=1", task="with_tf32")
+    errors = record(tmp_path, "seen.json")  # about 3e-4 with TF32, and 3e-7 without
+    assert max(errors["evaluation"]) < 3e-5
+    if CARDS and all(card.capability >= (8, 0) for card in CARDS):
+        assert max(errors["training"]) > 3e-5
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch_geometric"), reason="needs torch_geometric")
+def test_a_task_that_imports_pyg_trains_on_the_claimed_card(tmp_path):
+    wanted = [card.uuid for card in CARDS[-1:]]  # the first is where a run ends up by mistake
+    numbers = {gpu.uuid: number for number, gpu in enumerate(gpus.survey().gpus)}
+    device = "cpu" if ON_CPU else f"cuda:{numbers[wanted[0]]}"
+    train(tmp_path, "train.epochs=1", task="with_pyg", device=device)
+    assert record(tmp_path, "seen.json") == [uuid.partition("-")[2] for uuid in wanted]
+
+
+def test_one_rank_talks_over_nccl(tmp_path):
+    train(tmp_path, task="one_rank")
+    backend, gradient, vote = record(tmp_path, "seen.json")
+    assert ("gloo" if ON_CPU else "nccl") in backend and (gradient, vote) == ([[4, 6]], 7)
+
+
 @pytest.mark.parametrize(
     ("strategy", "devices"),
     [("dp", 1), pytest.param("dp", 2, marks=two_cards), pytest.param("ddp", 2, marks=two_cards)],
 )
 def test_several_cards_match_one(tmp_path, strategy, devices):
     same = ["train.epochs=1", "hardware.tf32=false"]
-    train(tmp_path / "one", *same)
-    train(tmp_path / "many", *same, f"hardware.strategy={strategy}", f"hardware.devices={devices}")
-    torch.testing.assert_close(
-        weights(tmp_path / "many"), weights(tmp_path / "one"), rtol=0, atol=1e-4
+    many = [f"hardware.strategy={strategy}", f"hardware.devices={devices}"]
+    together(
+        partial(train, tmp_path / "one", *same), partial(train, tmp_path / "many", *same, *many)
     )
+    assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-4)
+
+
+def test_a_compiled_model_matches_the_plain_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool takes longer to start
+    # 60 divides the training set, so that one shape is compiled.
+    same = ["train.epochs=1", "hardware.tf32=false", "loader.batch_size=60", "optim.name=sgd"]
+    together(
+        partial(train, tmp_path / "plain", *same),
+        partial(train, tmp_path / "compiled", *same, "hardware.compile=true"),
+    )
+    assert list(tmp_path.glob("kernels/*/*.py"))
+    assert_same_weights(tmp_path / "compiled", tmp_path / "plain", 1e-4)
