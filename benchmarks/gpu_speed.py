@@ -86,10 +86,12 @@ def take_card() -> str | None:
     """Give all sides the same card, and describe it."""
     if not (cards := claims.usable(Hardware(), gpus.survey(), torch_build())):
         return None
-    card = max(cards, key=lambda card: card.free_mb)
+    card = max(cards, key=lambda card: card.free_mb or 0)
     os.environ["CUDA_VISIBLE_DEVICES"] = card.uuid
-    pynvml.nvmlInit()
-    return f"{card.name}, driver {pynvml.nvmlSystemGetDriverVersion()}"
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return f"{card.name}, driver {pynvml.nvmlSystemGetDriverVersion()}"
+    return f"{card.name}, driver unknown"
 
 
 def main() -> None:

@@ -3,8 +3,6 @@
 Any arguments go to pytest.
 """
 
-import importlib.metadata
-import platform
 import sys
 from pathlib import Path
 
@@ -28,9 +26,9 @@ class Table:
     def __str__(self):
         if not self.machine:
             return "No GPU check has run."
-        torch, python = importlib.metadata.version("torch"), platform.python_version()
-        title = f"{self.machine}, torch {torch}, Python {python}"
-        return "\n".join([title, "", "| Check | Result | Seconds |", "|---|---|--:|", *self.rows])
+        return "\n".join(
+            [self.machine, "", "| Check | Result | Seconds |", "|---|---|--:|", *self.rows]
+        )
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 With CHECK_DEVICE=cpu they run on the CPU, which tries their own code and says nothing of a GPU.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -67,14 +69,19 @@ def in_project(project, monkeypatch, record_property):
     monkeypatch.chdir(project)
     if ON_CPU:
         monkeypatch.setenv("OMP_NUM_THREADS", "1")  # runs overlap
-    record_property("machine", "No GPU: the CPU stands in" if ON_CPU else cards_and_driver())
+    record_property("machine", machine())
 
 
-def cards_and_driver():
-    pynvml.nvmlInit()
-    driver = pynvml.nvmlSystemGetDriverVersion()
-    pynvml.nvmlShutdown()
-    return f"{' and '.join(card.name for card in CARDS)}, driver {driver}"
+def machine():
+    """Return the heading of gpu_table.py's table."""
+    driver = "unknown"
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        driver = pynvml.nvmlSystemGetDriverVersion()
+        pynvml.nvmlShutdown()
+    cards = f"{' and '.join(card.name for card in CARDS)}, driver {driver}"
+    cards = "No GPU: the CPU stands in" if ON_CPU else cards
+    return f"{cards}, torch {torch.__version__}, Python {platform.python_version()}"
 
 
 def train(folder, *arguments, script="train.py", task="starter", device=DEVICE):
@@ -127,11 +134,11 @@ def test_the_tabular_task_trains(tmp_path):
     assert record(tmp_path)["metrics"]["test/accuracy"] > 0.8
 
 
-@pytest.mark.skipif(ON_CPU, reason="fills a GPU")
+@pytest.mark.skipif(not any(card.total_mb for card in CARDS), reason="needs a GPU of known size")
 def test_a_real_oom_is_recovered_from(tmp_path):
     # One hidden layer's activations take twice the card's memory.
     samples = 2**18
-    hidden = 2 * max(card.total_mb for card in CARDS) * 2**20 // (4 * samples)
+    hidden = 2 * max(card.total_mb or 0 for card in CARDS) * 2**20 // (4 * samples)
     sizes = [
         f"data.samples={2 * samples}",
         f"loader.batch_size={samples}",
@@ -191,7 +198,7 @@ def test_evaluation_is_without_tf32_though_the_task_turned_it_on(tmp_path):
     train(tmp_path, "train.epochs=1", task="with_tf32")
     errors = record(tmp_path, "seen.json")  # about 3e-4 with TF32, and 3e-7 without
     assert max(errors["evaluation"]) < 3e-5
-    if CARDS and all(card.capability >= (8, 0) for card in CARDS):
+    if CARDS and all((card.capability or ()) >= (8, 0) for card in CARDS):
         assert max(errors["training"]) > 3e-5
 
 

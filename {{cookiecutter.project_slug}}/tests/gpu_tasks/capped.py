@@ -25,7 +25,8 @@ class Capped(SupervisedTask):
         return nn.Sequential(*convolutions, nn.AvgPool2d(16), nn.Flatten(), nn.Linear(128, 2))
 
     def forward(self, model, inputs):
-        if not inputs.is_cuda and len(inputs) > (self.config.cap_mb or len(inputs)):
+        cap = self.config.cap_mb
+        if cap and self.config.hardware.device == "cpu" and len(inputs) > cap:
             raise MemoryError  # the CPU has no such cap
         return model(inputs)
 
