@@ -44,7 +44,8 @@ def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this is whatever python3 the machine has
         sys.exit(f"{sys.executable} is Python {THIS_PYTHON}. Put 3.11 or newer first on the PATH.")
     if args.file:
-        wanted, needed, for_building = ["-r", args.file], ["-r", args.file], []
+        wanted = needed = ["-r", args.file]
+        for_building: list[str] = []
     else:
         extras = ["dev", *os.environ.get("EXTRAS", "").replace(",", " ").split()]
         wanted = ["-e", f".[{','.join(extras)}]"]
