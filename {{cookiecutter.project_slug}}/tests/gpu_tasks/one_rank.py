@@ -15,7 +15,7 @@ class OneRank(Starter):
         os.environ.update(
             RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
         )
-        ranks.join(torch.device(run.device).type, str(run.dir / "store"))
+        ranks.join(torch.device(run.device).type, 60, str(run.dir / "store"))
         layer = torch.nn.Linear(2, 1).to(run.device)
         wrapped = torch.nn.parallel.DistributedDataParallel(layer)
         wrapped(torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=run.device)).sum().backward()
