@@ -25,7 +25,7 @@ loaders = {
     split: DataLoader(data, work.batch_size, split == "train", pin_memory=device == "cuda")
     for split, data in work.data().items()
 }
-model = work.network().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+model = work.network().to(memory_format=torch.channels_last)
 
 
 def loss_of(batch: list[Tensor]) -> Tensor:
