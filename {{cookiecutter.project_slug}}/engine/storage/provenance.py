@@ -55,8 +55,10 @@ def _installed() -> dict[str, tuple[str, bool]]:
     """Return each package's version, and whether it came from a path or a URL."""
     found: dict[str, tuple[str, bool]] = {}
     for package in importlib.metadata.distributions():  # in the order of sys.path
-        if package.read_text("METADATA"):  # not this project's own egg-info
-            about, is_own = package.metadata, package.read_text("direct_url.json") is not None
+        if text := package.read_text("METADATA"):  # not this project's own egg-info
+            # `package.metadata` would parse every licence and README too, which delays each start.
+            fields = re.findall(r"^(Name|Version): *(\S+)", text.partition("\n\n")[0], re.MULTILINE)
+            about, is_own = dict(fields), package.read_text("direct_url.json") is not None
             name = re.sub(r"[-.]", "_", about["Name"].lower())
             found.setdefault(name, (about["Version"], is_own))
     return dict(sorted(found.items()))
