@@ -139,6 +139,8 @@ def test_cruft_updates_a_project_from_the_release(cli, repository):
     assert not list(cli.project.rglob("*.rej"))
     assert "epoch 2/2" in cli.run("train.py", "--resume", "run", "train.epochs=2").err
     assert cli.train("tabular", "trees", "model.rounds=5").result["metrics"]
+    if (ROOT / ".mypy_cache").exists():  # from `make lint`; it spares mypy the reading of torch
+        shutil.copytree(ROOT / ".mypy_cache", cli.project / ".mypy_cache")
     run("make", "lint", f"PYTHON={sys.executable}", cwd=cli.project)
 
 

@@ -54,7 +54,9 @@ def test_each_choice_holds_only_its_tasks_and_passes_its_own_suite(choice):
         for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if path.suffix == ".md" else []:
             assert (path.parent / link).exists(), f"{path} links to {link}"
     chosen = f"-k 'validates or {choice}'"  # so that no task is trained by two of these tests
-    assert " passed" in make(project, "test", PYTEST_ADDOPTS=chosen).stdout
+    # In the shared temporary folder, pytest would spend minutes deleting earlier suites' files.
+    done = make(project, "test", PYTEST_ADDOPTS=chosen, PYTEST_DEBUG_TEMPROOT=os.getcwd())
+    assert " passed" in done.stdout
 
 
 @pytest.mark.parametrize(

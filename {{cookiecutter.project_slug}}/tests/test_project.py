@@ -1,13 +1,12 @@
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from engine import SupervisedTask
+from engine import SupervisedTask, isolated
+from engine.cli import train
 from engine.config.layers import read_layers
 from engine.config.load import check_engine_keys
 from engine.config.project import PROJECT, task_names
@@ -17,12 +16,9 @@ from engine.task.discovery import load_config, new_task
 CONFIGS = sorted(path.relative_to(PROJECT) for path in PROJECT.glob("configs/**/*.y*ml"))
 
 
-def command(script, *arguments):
-    done = subprocess.run(
-        [sys.executable, script, *map(str, arguments)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+def train_py(*arguments):
+    """Do what `python train.py` does, in a new process that need not import torch again."""
+    isolated(train.main, list(map(str, arguments)))
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=str)
@@ -48,10 +44,12 @@ def test_every_task_trains_and_resumes_exactly(name, tmp_path):
         pytest.skip(f"the data.path of {path} is no file of up to 1 MiB")
     first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu"]
     first += ["train.epochs=1"] if isinstance(task, SupervisedTask) else []
-    assert math.isfinite(command("train.py", *first)["metrics"][task.config.select.metric])
+    train_py(*first)
+    metrics = json.loads((tmp_path / "parts/run.json").read_text())["metrics"]
+    assert math.isfinite(metrics[task.config.select.metric])
     if isinstance(task, SupervisedTask):
-        command("train.py", "--resume", tmp_path / "parts", "train.epochs=2")
-        command("train.py", "-c", tmp_path / "parts/config.yaml", "--run-dir", tmp_path / "whole")
+        train_py("--resume", tmp_path / "parts", "train.epochs=2")
+        train_py("-c", tmp_path / "parts/config.yaml", "--run-dir", tmp_path / "whole")
         parts, whole = (torch.load(tmp_path / run / "last.pt") for run in ("parts", "whole"))
         assert parts["epoch"] == 2
         torch.testing.assert_close(parts["model"], whole["model"], rtol=0, atol=0)
