@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from conformance import plain_loop
-from conformance.zoo import CASES
+from conformance.zoo import CASES, Plain
 from harness import ROOT, history, on_two_ranks, record, weights
 
 RUN = Path("run")
@@ -31,6 +31,13 @@ hardware: {{device: cpu, threads: 1}}
 
 def cases(having=lambda case: True):
     return pytest.mark.parametrize("name", [name for name in CASES if having(CASES[name])])
+
+
+def reaches_the_loader(case):
+    """Workers run a case's data set and collation, and could shift its model's random draws."""
+    draws = ("DropoutAndBatchNorm", "RandomExpert", "CounterOfEveryCall", "NoiseInEvaluation")
+    has_own_data = case.samples is not Plain.samples or hasattr(case, "collate")
+    return has_own_data or case.__name__ in ("Plain", *draws)
 
 
 @pytest.fixture
@@ -57,7 +64,7 @@ def test_in_one_process(start, name):
     assert_plain(name)
 
 
-@cases(lambda case: case.with_workers)
+@cases(lambda case: case.with_workers and reaches_the_loader(case))
 def test_with_workers(start, name):
     start("loader.num_workers=2").wait()
     assert_plain(name)
