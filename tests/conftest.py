@@ -38,7 +38,8 @@ def released(tmp_path_factory):
 @pytest.fixture(scope="session")
 def warm(project):
     libraries = ["torchvision", "tensorboard.compat.proto.event_pb2", "lightgbm", "sklearn.metrics"]
-    libraries += ["torch_geometric", "threadpoolctl", "torch.utils.serialization", "warm_engine"]
+    libraries += ["torch_geometric", "threadpoolctl", "torch.utils.serialization"]
+    libraries += ["tensorboard.summary.writer.record_writer", "optuna", "sqlite3", "warm_engine"]
     with Launcher([*TORCH, *libraries]) as launcher:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT / "tests"))
@@ -108,11 +109,12 @@ class Cli:
         )
 
     def start_sweep(self, name, sweep_dir, *arguments, **options):
+        """Fresh by default, since a test that watches a sweep often kills it."""
         arguments = ["-c", self.config(name), "--sweep-dir", sweep_dir, *arguments]
-        return self.start("sweep.py", *arguments, fresh=True, **options)
+        return self.start("sweep.py", *arguments, **{"fresh": True} | options)
 
     def sweep(self, *arguments, status=0, **options):
-        return self.start_sweep(*arguments, **options).wait(status)
+        return self.start_sweep(*arguments, **{"fresh": False} | options).wait(status)
 
     def close(self):
         self.warm.kill_all()

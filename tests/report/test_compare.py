@@ -237,7 +237,7 @@ def test_a_killed_run_and_a_killed_sweep_show_as_interrupted(cli, rows):
     for each in (run, sweep):
         os.kill(each.pid, signal.SIGKILL)
     until(lambda: statuses() == {"run": "interrupted", "sweep": "interrupted"})
-    cli.run("sweep.py", "--resume", "runs/sweep", "--finish", fresh=True)
+    cli.run("sweep.py", "--resume", "runs/sweep", "--finish")
     assert statuses()["sweep"] == "completed"
 
 

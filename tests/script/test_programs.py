@@ -29,7 +29,7 @@ def program(cli):
         Path("c.yaml").write_text(
             f"task: script\nhardware: {{device: cpu}}\n{textwrap.dedent(config)}"
         )
-        return lambda *keys: cli.start("sweep.py", "-c", "c.yaml", "--sweep-dir", SWEEP, *keys)
+        return partial(cli.start, "sweep.py", "-c", "c.yaml", "--sweep-dir", SWEEP)
 
     return write
 
@@ -78,7 +78,7 @@ FACTS = """
 def test_a_warm_program_cannot_tell_itself_from_a_plain_one(program):
     files = {"main_py": FACTS, "engine_py": "X = 1", "tasks__thing_py": "X = 2"}
     sweep = program(f"script: {{command: python -u app/main.py, {LOSS}}}", **files)
-    sweep("args.how=ok,three,text,raise,segfault", "hardware.threads=1").wait()
+    sweep("args.how=ok,three,text,raise,segfault", "hardware.threads=1", fresh=True).wait()
     Path("plain").mkdir()
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     plain = [sys.executable, "app/main.py", "--how", "ok"]

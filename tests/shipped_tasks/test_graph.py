@@ -259,7 +259,7 @@ def test_a_killed_run_on_parts_resumes_exactly_with_other_workers(cli, ogb):
 def test_parts_spread_over_ranks_give_the_weights_of_one_rank(cli, ogb):
     keys = [*PROTEINS, "data.parts=5", "loader.batch_size=2", "optim.name=sgd", "optim.lr=0.1"]
     one = cli.train("graph_proteins", "one", *keys)
-    two = cli.train("graph_proteins", "two", *keys, "hardware.devices=2", fresh=True)
+    two = cli.train("graph_proteins", "two", *keys, "hardware.devices=2")
     assert record(Path("two"))["resolved"]["strategy"] == "ddp" and "get work" not in two.err
     torch.testing.assert_close(weights(Path("one")), weights(Path("two")))
     assert two.result["metrics"] == pytest.approx(one.result["metrics"], abs=1e-4)

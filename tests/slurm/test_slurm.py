@@ -68,7 +68,7 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
     job_of(trials[3])
     os.kill(second.pid, signal.SIGKILL)
     assert f"trial 1 is still Slurm job {ids[1]}" in second.wait(-9).err
-    third = cli.start_sweep("probe", "my sweep", *keys)
+    third = cli.start_sweep("probe", "my sweep", *keys, fresh=False)
     until(lambda: "trial 2 is still" in third.err and (trials[2] / "deaf").exists())
     slurm("scancel", ids[1])
     psutil.Process(record(trials[2])["pid"]).parent().parent().kill()  # the job's own process
@@ -109,6 +109,7 @@ def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, 
             *keys,
             f"slurm.partition={partition}",
             TOY_SECONDS_PER_TRAINING_PASS=0.4,
+            fresh=False,
         )
         for partition in ("main", "fragile")  # one requeues what it preempts, and one cancels it
     ]
@@ -197,7 +198,9 @@ def test_queued_and_requeued_jobs_run_the_saved_code(cli, cluster, gated, monkey
     monkeypatch.chdir(cli.project)  # where today's code would be the first that Python finds
     held = ["slurm.options.hold=true"]
     job = cli.train("gated", "run", "--submit", *held).result["job"]
-    sweep = cli.start_sweep("gated", "sweep", "gate=1", "sweep.seeds=[0]", *ON_SLURM, *held)
+    sweep = cli.start_sweep(
+        "gated", "sweep", "gate=1", "sweep.seeds=[0]", *ON_SLURM, *held, fresh=False
+    )
     jobs = [job, job_of("sweep/trials/0")]
     gated("tasks/gated.py", "ONES = 1", "ONES = 2")
     gated("engine/slurm/job.py", "log = ", "raise SystemExit(3); log =")
@@ -216,7 +219,7 @@ def test_a_job_that_finds_other_data_stops_the_sweep(cli, cluster, gated):
     Path("rows").mkdir()
     Path("rows/a.csv").write_text("1")
     sweep = cli.start_sweep(
-        "gated", "s", "gate=0,1,2", "data.path=rows", *ON_SLURM, "sweep.parallel=1"
+        "gated", "s", "gate=0,1,2", "data.path=rows", *ON_SLURM, "sweep.parallel=1", fresh=False
     )
     until(Path("waiting-0").exists)
     Path("rows/b.csv").write_text("2")

@@ -23,7 +23,7 @@ def test_each_value_in_the_space_gets_its_own_search_and_more_trials_only_add(cl
     assert "for each shop" in cli.run("predict.py", "sweep", "1", status=2).err
     assert "best.csv" in cli.run("evaluate.py", "sweep", status=2).err
 
-    best = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=3", fresh=True).result["best"]
+    best = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=3").result["best"]
     assert (after := points("sweep"))[:12] == before and len(after) == 18
     for shop in "aA":
         tried = {float(x) for _, own, x in after if own == shop}
@@ -33,23 +33,23 @@ def test_each_value_in_the_space_gets_its_own_search_and_more_trials_only_add(cl
 
 def test_a_dry_run_lists_the_values_that_the_task_finds(cli):
     keys = ["-c", cli.config("shops"), "--dry-run", "x=1,2"]
-    listed = cli.run("sweep.py", *keys, "sweep.for_each=shop", fresh=True).out.splitlines()
+    listed = cli.run("sweep.py", *keys, "sweep.for_each=shop").out.splitlines()
     assert listed[1:3] == ['trial 1: shop="a, \\"b\\"" x=1', 'trial 2: shop="007" x=2']
-    assert "seed=a,b" in cli.run("sweep.py", *keys, "sweep.for_each=seed", status=2, fresh=True).err
+    assert "seed=a,b" in cli.run("sweep.py", *keys, "sweep.for_each=seed", status=2).err
 
 
 def test_a_finish_that_fails_or_is_stopped_loses_no_trial_and_a_resume_makes_up_for_it(cli):
     Path("finish").write_text("hang")
-    sweep, winner = cli.start_sweep("shops", "sweep", "x=2,1"), Path("sweep/trials/1")
+    sweep, winner = cli.start_sweep("shops", "sweep", "x=2,1", fresh=False), Path("sweep/trials/1")
     until(lambda: "final model" in sweep.err)
     os.kill(sweep.pid, signal.SIGTERM)
     sweep.wait(143)
     Path("finish").write_text("fail")
-    failed = cli.run("sweep.py", "--resume", "sweep", fresh=True)
+    failed = cli.run("sweep.py", "--resume", "sweep")
     assert "trial 1 has no final model: ZeroDivisionError" in failed.err
     assert [row["status"] for row in results(Path("sweep"))] == ["completed"] * 2
     Path("finish").unlink()
-    cli.run("sweep.py", "--resume", "sweep", fresh=True)
+    cli.run("sweep.py", "--resume", "sweep")
     assert [row["test/loss"] for row in results(Path("sweep"))] == ["", "2.0"]
     assert record(winner)["resumes"] == [] and (winner / "metrics.jsonl").read_text()
     assert cli.run("predict.py", "sweep", "a").out == "run\n1\n"

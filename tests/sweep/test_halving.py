@@ -101,7 +101,7 @@ def test_a_task_that_cannot_resume_is_stopped_at_the_rungs(cli):
 
 def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, reference):
     keys = ["optim.lr=0.0001,0.02,0.0003,0.001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
-    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05)
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05, fresh=False)
     until(lambda: "trial 1 paused" in sweep.err)
     os.kill(sweep.pid, signal.SIGINT)
     assert f"--resume {SWEEP.absolute()} --finish" in sweep.wait(130).err
@@ -114,7 +114,7 @@ def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, r
 
 def test_finish_goes_on_with_a_leader_that_was_stopped_between_two_rungs(cli, reference):
     keys = ["optim.lr=0.02,0.0001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
-    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.1)
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.1, fresh=False)
     until(lambda: "trial 1 paused" in sweep.err and len(losses(0)) > 1)
     os.kill(sweep.pid, signal.SIGINT)
     sweep.wait(130)

@@ -43,9 +43,9 @@ def test_a_resume_keeps_the_saved_code_until_told_otherwise(cli, gated):
     cli.sweep("gated", SWEEP, "gate=0,1,2", "sweep.trials=1")
     gated("tasks/gated.py", "ONES = 1", "ONES = 2")
     second = commit(cli.project)
-    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2", fresh=True)
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2")
     assert "Today's code differs in tasks/gated.py" in done.err and column("code") == [None] * 2
-    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=3", "--new-code", fresh=True)
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=3", "--new-code")
     assert column("val/loss") == ["111.0", "111.0", "112.0"]
     assert column("code") == ["code", "code", "code-2"] and "[code-2]" in done.err
     assert "code-2" in (SWEEP / "report.html").read_text()
@@ -58,7 +58,7 @@ def test_a_resume_needs_no_task_of_today_and_takes_todays_engine(cli, gated):
     cli.sweep("gated", SWEEP, "gate=0,1", "sweep.trials=1")
     (cli.project / "tasks/gated.py").unlink()
     gated("engine/errors.py", "import sys", "import sys  # updated")
-    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2", fresh=True)
+    done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2")
     assert "The engine has changed in engine/errors.py" in done.err
     assert column("val/loss") == ["111.0"] * 2 and column("code") == ["code", "code-2"]
 
@@ -71,7 +71,7 @@ def test_a_renamed_sweep_stops_and_goes_on_at_its_new_place(cli, gated):
     open_gates(0, 1)
     assert "has been moved" in sweep.wait(1).err and "Traceback" not in sweep.err
     assert not Path("first").exists() and not any(map(alive, family))
-    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    cli.run("sweep.py", "--resume", SWEEP)
     assert column("status") == ["completed"] * 2
 
 
@@ -98,17 +98,19 @@ def add_images(numbers):
 def test_added_images_stop_a_sweep_until_they_are_gone(cli):
     add_images(range(80))
     keys = ["data={name: folder, path: images, size: 8}", "train.epochs=8", ONE_BY_ONE]
-    sweep = cli.start_sweep("image", SWEEP, *keys, "seed=0,1,2", "loader.num_workers=0")
+    sweep = cli.start_sweep(
+        "image", SWEEP, *keys, "seed=0,1,2", "loader.num_workers=0", fresh=False
+    )
     until((SWEEP / "trials/0/last.pt").exists)
     os.kill(sweep.pid, signal.SIGSTOP)
     add_images(range(80, 160))
     os.kill(sweep.pid, signal.SIGCONT)
     assert "The sweep's data has changed. It differs in" in sweep.wait(2).err
     assert column("status") == ["completed", "interrupted"] and (SWEEP / "report.html").exists()
-    assert "other data" in cli.run("sweep.py", "--resume", SWEEP, fresh=True, status=2).err
+    assert "other data" in cli.run("sweep.py", "--resume", SWEEP, status=2).err
     shutil.rmtree("images")
     add_images(range(80))
-    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    cli.run("sweep.py", "--resume", SWEEP)
     assert column("status") == ["completed"] * 3
 
 
@@ -129,7 +131,7 @@ def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
     open_gates(0, 2, 3)
     keys = ["gate=0,2,1,3", "data.path=rows", ONE_BY_ONE, "sweep.seeds=[0,1]"]
     cli.sweep("gated", SWEEP, *keys, "sweep.trials=1")
-    sweep = cli.start_sweep("gated", SWEEP, *keys, "sweep.trials=4")
+    sweep = cli.start_sweep("gated", SWEEP, *keys, "sweep.trials=4", fresh=False)
     until(Path("waiting-1").exists)
     Path("rows/a.csv").write_text("1,3")
     open_gates(1)
@@ -140,7 +142,7 @@ def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
 def test_a_billion_trials_start(cli):
     keys = ["probe.x=interval(0,1)", "sweep.sampler=random", "sweep.trials=1000000000"]
     assert cli.sweep("probe", SWEEP, *keys, "--dry-run").out.endswith("and 999,990,000 more\n")
-    sweep = cli.start_sweep("probe", SWEEP, *keys)
+    sweep = cli.start_sweep("probe", SWEEP, *keys, fresh=False)
     until(lambda: "[3/1000000000 done" in sweep.err)
     os.kill(sweep.pid, signal.SIGTERM)
     sweep.wait(143)
@@ -153,7 +155,7 @@ def test_a_winner_that_is_finished_with_other_code_says_so(cli, gated):
     cli.sweep("gated", SWEEP, "gate=0,1")
     gated("tasks/gated.py", "ONES = 1", "ONES = 2")
     assert "changed in tasks/gated.py" in cli.run("train.py", "--resume", SWEEP / "trials/1").err
-    cli.run("sweep.py", "--resume", SWEEP, fresh=True)
+    cli.run("sweep.py", "--resume", SWEEP)
     assert column("code") == ["code", "code + trials/1/code"]
     assert column("test/ones") == ["1.0", "2.0"] and not record(SWEEP / "trials/1")["exact"]
 

@@ -65,7 +65,7 @@ def test_the_image_grid_runs_six_trials_in_six_processes(cli):
 
 
 def test_a_forked_trial_with_two_threads_equals_a_run_alone(cli):
-    cli.sweep("image", SWEEP, "seed=choice(1)", "hardware.threads=2", "train.epochs=1")
+    cli.sweep("image", SWEEP, "seed=choice(1)", "hardware.threads=2", "train.epochs=1", fresh=True)
     cli.run("train.py", "-c", trial(0) / "config.yaml", "--run-dir", "alone", fresh=True)
     assert_same_run(Path("alone"), trial(0))
 
@@ -265,7 +265,7 @@ def test_trials_that_fall_behind_are_pruned(cli):
 
 
 def test_an_import_that_makes_forking_unsafe_leads_to_fresh_interpreters(cli):
-    done = cli.sweep("probe", SWEEP, "probe.x=choice(1)", PROBE_IMPORT="threads")
+    done = cli.sweep("probe", SWEEP, "probe.x=choice(1)", PROBE_IMPORT="threads", fresh=True)
     assert "fresh interpreters" in done.err and "importing tasks.probe starts threads" in done.err
     assert statuses() == ["completed"]
 
