@@ -19,8 +19,6 @@ import numpy as np
 import psutil
 from PIL import Image
 
-import forked_supervisor
-
 ROOT = Path(__file__).resolve().parents[1]
 TEMPLATE = ROOT / "{{cookiecutter.project_slug}}"
 
@@ -65,7 +63,6 @@ def run_script(argv):
     """In a fork of the warm process."""
     switch_to(os.path.dirname(argv[0]))
     sys.argv[:] = argv
-    forked_supervisor.install()
     runpy.run_path(argv[0], run_name="__main__")
 
 

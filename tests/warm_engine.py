@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
+import forked_supervisor
 import harness
 
 project = Path(os.environ["WARM_PROJECT"])
@@ -35,3 +36,4 @@ SourceFileLoader.source_to_code = source_to_code
 harness.switch_to(str(project))
 for name in ("cli.train", "cli.sweep", "runner.train", "runner.submit"):
     importlib.import_module(f"engine.{name}")
+forked_supervisor.install()
