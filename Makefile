@@ -62,7 +62,7 @@ demo: $(READY)
 	@echo "The run and the sweep are in $(CURDIR)/demo/runs. Open report.html in the sweep's folder."
 
 test: $(READY)
-	"$(PYTHON)" -m pytest -n 2 --dist worksteal
+	"$(PYTHON)" -m pytest -n 3 --dist worksteal
 
 # Time on a card is scarce, so a failed check does not keep the benchmark from running.
 test-gpu: $(READY)
@@ -84,6 +84,7 @@ generated: $(READY)
 bench: $(READY)
 	"$(PYTHON)" benchmarks/training_speed.py --device $(DEVICE)
 	"$(PYTHON)" benchmarks/accuracy.py
+	"$(PYTHON)" benchmarks/busy_machine.py
 	"$(PYTHON)" benchmarks/sweep_cost.py
 	"$(PYTHON)" benchmarks/sweep_leak.py
 	"$(PYTHON)" benchmarks/halving.py replay live live_on_files

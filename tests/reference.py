@@ -29,7 +29,7 @@ def rows(section, prefix=""):
                 found.setdefault(key, (value, text, []))[2].append(variant)
         for key, (value, text, owners) in found.items():
             names = ", ".join(f"`{each}`" for owner in owners for each in names_of(owner))
-            if key == f"{prefix}{name}.name":
+            if key == f"{prefix}{name}.name" and names:
                 text = f"One of {names}."
             elif len(owners) < len(variants):
                 text = f"With {names}. {text}"

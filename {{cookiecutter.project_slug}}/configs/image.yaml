@@ -17,11 +17,11 @@ loss:
 loader:
   batch_size: 64 # over all devices together
 optim:
-  name: adam # adam, adamw, radam or sgd
+  name: adam # or any class of torch.optim, such as adamw or sgd
   lr: 3e-3
   l2: 0 # the explicit penalty l2 * sum(w^2); see docs/l2.md
 schedule:
-  name: cosine # constant, cosine, step or plateau
+  name: cosine # constant, cosine, linear, step or plateau
   warmup_epochs: 1
 train:
   epochs: 10
