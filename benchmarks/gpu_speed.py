@@ -26,7 +26,6 @@ sys.path.insert(0, str(harness.TEMPLATE))
 sys.path.insert(0, str(PEERS))
 
 from engine.config.sections import Hardware
-from engine.hardware import gpus
 from engine.training.devices import claims
 from engine.training.devices.choosing import torch_build
 from gpu_work import WORKS, Work
@@ -84,10 +83,10 @@ def row(work: Work) -> str:
 
 def take_card() -> str | None:
     """Give all sides the same card, and describe it."""
-    if not (cards := claims.usable(Hardware(), gpus.survey(), torch_build())):
+    if not (cards := claims.usable(Hardware(), claims.survey_for(torch_build()), torch_build())):
         return None
     card = max(cards, key=lambda card: card.free_mb or 0)
-    os.environ["CUDA_VISIBLE_DEVICES"] = card.uuid
+    os.environ["CUDA_VISIBLE_DEVICES"] = card.selector or card.uuid
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return f"{card.name}, driver {pynvml.nvmlSystemGetDriverVersion()}"

@@ -114,3 +114,12 @@ def test_every_hint_names_keys_and_pages_that_exist():
     for advice in ADVICE:
         for name in re.findall(r"[\w/-]+\.\w+", advice) if " " in advice else [advice]:
             assert name in {*known, "best.pt", "last.pt"} or (TEMPLATE / name).is_file(), advice
+
+
+def test_a_groups_rate_leads_to_its_factor():
+    assert "lr_factor" in mistakes("optim: {groups: {head: {match: a, lr: 0.1}}}")[0]
+
+
+def test_a_flag_leads_to_its_key(cli):
+    done = cli.run("train.py", "-c", cli.config("starter"), "--max_epochs", 3, status=2)
+    assert "Set keys as KEY=VALUE. Did you mean train.epochs?" in done.err

@@ -13,6 +13,7 @@ import torch
 
 import fake_nvml
 from engine import InputError
+from engine.cli import command
 from engine.config.layers import Layer, read_layers
 from engine.config.sections import Hardware
 from engine.errors import RunError
@@ -136,6 +137,24 @@ def test_a_partitioned_card_offers_its_slices(machine):
     machine(whole, card(used=9000, is_slice=True), card(used=10, is_slice=True))
     assert choosing.choose_devices(Hardware()).uuids == ()  # CUDA may report the whole card's
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "MIG-22aa-bb"
+    assert len(chosen(devices="all")) == 1 and claims.count_with_room(Hardware(), BUILD) == 2
+    with pytest.raises(InputError, match="1 can be used"):
+        chosen(devices=2)
+
+
+def test_a_jetsons_uuid_is_no_mask(machine, monkeypatch):
+    machine(card("Orin (nvgpu)", (8, 7)))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", lambda _: "54d0709b-aa-bb")
+    assert chosen() == [0] and os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_a_second_run_in_a_notebook_keeps_the_card_that_cuda_has(machine):
+    machine(first := card(), card(used=10))
+    with command._own_environment():
+        assert choosing.choose_devices(Hardware()).uuids == ("GPU-00aa-bb",)
+    first.used = 500  # by the first run's context
+    claims.reserve(Hardware(), BUILD)
+    assert choosing.choose_devices(Hardware()).uuids == ("GPU-00aa-bb",)
 
 
 STAND_IN_TORCH = """

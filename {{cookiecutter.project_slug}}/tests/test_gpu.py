@@ -29,17 +29,20 @@ from engine.training.devices.choosing import torch_build
 
 ON_CPU = os.environ.get("CHECK_DEVICE") == "cpu"
 DEVICE = "cpu" if ON_CPU else "cuda"
-CARDS = [] if ON_CPU else claims.usable(Hardware(), gpus.survey(), torch_build())
+FOUND = gpus.Survey() if ON_CPU else claims.survey_for(torch_build())
+CARDS = claims.usable(Hardware(), FOUND, torch_build())
+WHOLE_CARDS = [card for card in CARDS if not card.uuid.startswith("MIG-")]
 pytestmark = pytest.mark.skipif(
     not (CARDS or ON_CPU), reason="there is no GPU that this torch can use"
 )
-two_cards = pytest.mark.skipif(len(CARDS) < 2, reason="needs two GPUs")
+two_cards = pytest.mark.skipif(len(WHOLE_CARDS) < 2, reason="needs two GPUs")
 OWN_TASKS = sorted(Path(__file__).with_name("gpu_tasks").glob("*.py"))
 # The tasks with the shared loop, and the keys that keep each one short.
 SHORT = {
     "starter": [],
-    "image": [],
+    "image": ["data.augment={flip: true, rotate: 10, contrast: 0.2, mixup: 0.2}"],
     "graph": ["data.parts=2"],
+    "graph in one batch": ["data.parts=1"],
     "reversi": [
         "play.games=16",
         "play.batches_per_epoch=4",
@@ -117,20 +120,25 @@ def test_checkpoints_hold_only_cpu_tensors(tmp_path):
         assert {tensor.device.type for tensor in tensors} == {"cpu"}
 
 
-@pytest.mark.parametrize("task", sorted(SHORT.keys() & {*task_names(), "custom_step"}))
-def test_a_deterministic_run_resumes_exactly(tmp_path, task):
+@pytest.mark.parametrize(
+    "case", [c for c in SHORT if c.split()[0] in [*task_names(), "custom_step"]]
+)
+def test_a_deterministic_run_resumes_exactly(tmp_path, case):
+    """Each start reads its first batches from RAM, and later ones from the card's copy."""
+
     def run(folder, epochs):
         keys = ["train.deterministic=true", "schedule.name=constant", f"train.epochs={epochs}"]
-        return train(tmp_path / folder, *keys, *SHORT[task], task=task)
+        return train(tmp_path / folder, *keys, *SHORT[case], task=case.split()[0])
 
-    together(partial(run, "parts", 1), partial(run, "whole", 3))
+    _, log = together(partial(run, "parts", 1), partial(run, "whole", 3))
+    assert ("is kept on the GPU" in log) or ON_CPU or case not in ("starter", "image")
     assert "epoch 1/3" not in run("parts", 3)
     assert_same_weights(tmp_path / "parts", tmp_path / "whole", 0)
 
 
 @pytest.mark.skipif("tabular" not in task_names(), reason="needs the tabular task")
 def test_the_tabular_task_trains(tmp_path):
-    train(tmp_path, "data.name=wine", task="tabular")
+    train(tmp_path, "data.name=wine", task="tabular", device="auto")  # which is the CPU
     assert record(tmp_path)["metrics"]["test/accuracy"] > 0.8
 
 
@@ -173,7 +181,7 @@ def test_forked_trials_use_the_card_and_give_its_memory_back(tmp_path):
 
 
 def test_parallel_trials_share_one_card(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if ON_CPU else CARDS[0].uuid)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if ON_CPU else CARDS[0].selector or CARDS[0].uuid)
     keys = ["seed=0,1,2,3", "sweep.parallel=2", "sweep.trials_per_gpu=2"]
     assert "4 trials, 2 at a time" in train(tmp_path, *keys, script="sweep.py")
     trials = [record(folder) for folder in tmp_path.glob("trials/*")]
@@ -188,7 +196,11 @@ def test_mixed_precision_learns(tmp_path, precision):
 
 
 def test_bf16_stays_bf16_in_the_threads_of_data_parallel(tmp_path):
-    keys = ["hardware.strategy=dp", f"hardware.devices={2 if CARDS[1:] else 1}", "train.epochs=1"]
+    keys = [
+        "hardware.strategy=dp",
+        f"hardware.devices={2 if WHOLE_CARDS[1:] else 1}",
+        "train.epochs=1",
+    ]
     train(tmp_path, *keys, "hardware.precision=bf16", task="in_threads")
     seen = record(tmp_path, "seen.json")
     assert {dtype for dtype, in_thread in seen if in_thread or ON_CPU} == {"torch.bfloat16"}
@@ -205,7 +217,7 @@ def test_evaluation_is_without_tf32_though_the_task_turned_it_on(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("torch_geometric"), reason="needs torch_geometric")
 def test_a_task_that_imports_pyg_trains_on_the_claimed_card(tmp_path):
     wanted = [card.uuid for card in CARDS[-1:]]  # the first is where a run ends up by mistake
-    numbers = {gpu.uuid: number for number, gpu in enumerate(gpus.survey().gpus)}
+    numbers = {gpu.uuid: number for number, gpu in enumerate(FOUND.gpus)}
     device = "cpu" if ON_CPU else f"cuda:{numbers[wanted[0]]}"
     train(tmp_path, "train.epochs=1", task="with_pyg", device=device)
     assert record(tmp_path, "seen.json") == [uuid.partition("-")[2] for uuid in wanted]

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from engine.config.hints import hint_for
+from engine.config.sections import Config
 from engine.errors import InputError, RunError, exit_status
 from engine.hardware import gpus, threads
 from engine.process import request, stop, streams
@@ -77,7 +79,10 @@ def parse_with_source(parser: argparse.ArgumentParser, kind: str, argv: list[str
     again = f"use this folder; the same command again continues the {kind}"
     parser.add_argument(f"--{kind}-dir", dest="dir", type=path, metavar="DIR", help=again)
     parser.add_argument("--dry-run", action="store_true", help="validate, print, and write nothing")
-    args = parser.parse_intermixed_args(argv)
+    args, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        hint = hint_for(unknown[0].lstrip("-").partition("=")[0], Config)
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. Set keys as KEY=VALUE.{hint}")
     if args.resume and args.dir:
         parser.error(f"--resume names the folder already; leave out --{kind}-dir")
     return args

@@ -101,6 +101,8 @@ def hint_for(key: str, root: type[Section]) -> str:
     """Return a sentence to append to the error about an unknown dotted key, or nothing."""
     if of_hydra := [part for part in key.lower().lstrip("+").split(".") if part in HYDRA_KEYS]:
         return f" {HYDRA_KEYS[of_hydra[0]]}"
+    if re.fullmatch(r"optim\.groups\.[^.]+\.(lr|learning_rate)", key):
+        return " A group has lr_factor, which multiplies optim.lr."
     if not (advice := _advice(_plain(key), list(dotted_keys(root)))):
         return ""
     is_script = {"script", "args"} <= root.model_fields.keys()

@@ -72,11 +72,12 @@ def _unknown_keys(
         return
     known = list(dotted_keys(root))
     siblings = {field for variant in variants for field in variant.model_fields}
+    elsewhere = [each for each in known if not key.startswith(f"{each}.")]  # than its own section
     if key in known:
         hint = f" In a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
     elif not (hint := hint_for(key, root)):
         hint = did_you_mean(name, siblings if prefix else {*siblings, "base"})
-        hint = hint.replace("mean ", f"mean {prefix}") or did_you_mean(key, known)
+        hint = hint.replace("mean ", f"mean {prefix}") or did_you_mean(key, elsewhere)
         hint = hint or f" The keys here are {', '.join(sorted(siblings))}."
     while place == COMMAND_LINE and len(node.children) == 1:  # name the whole key that was typed
         ((inner, node),) = node.children.items()

@@ -136,7 +136,8 @@ def _gpu(index: int, mig_uuid: str = "") -> Gpu:
             fault = "its compute mode is prohibited"
         if mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and holders:
             total, free = total or 0, 0  # it admits one process only
-        uuid = mig_uuid or _answer(pynvml.nvmlDeviceGetUUID, handle) or str(index)
+        uuid = mig_uuid or _answer(pynvml.nvmlDeviceGetUUID, handle) or ""
+        uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else str(index)  # no mask takes a Jetson's
         name = _answer(pynvml.nvmlDeviceGetName, handle) or "name unknown"
         capability = _answer(pynvml.nvmlDeviceGetCudaComputeCapability, board)
         return Gpu(index, uuid, name, capability and tuple(capability), total, free, holders, fault)

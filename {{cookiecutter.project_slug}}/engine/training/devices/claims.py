@@ -152,7 +152,10 @@ def release() -> None:
 
 def _current() -> _Claim | None:
     """Return our claim, unless other code has set the mask since. Then we choose within that."""
-    if _held and os.environ.get(mask_variable()) != _held.own_mask():
+    mask = os.environ.get(name := mask_variable())
+    if _held and _held.slots and mask == _held.mask:  # as after `%run`; CUDA has kept the cards
+        os.environ[name] = _held.own_mask()
+    elif _held and mask != _held.own_mask():
         release()
     return _held
 
@@ -184,6 +187,8 @@ def _candidates(
 ) -> tuple[list[Gpu], list[Gpu], int]:
     """Return the usable GPUs, those of them that have room, and how many are wanted."""
     gpus = sorted(usable(hardware, found, build), key=lambda gpu: -(gpu.free_mb or 0))
+    if hardware.devices != 1:  # NCCL cannot join MIG slices
+        gpus = [gpu for gpu in gpus if not gpu.uuid.startswith("MIG-")] or gpus[:1]
     roomy = [gpu for gpu in gpus if gpu.has_free(hardware.min_free_mb)]
     return gpus, roomy, max(1, len(roomy)) if hardware.devices == "all" else hardware.devices
 

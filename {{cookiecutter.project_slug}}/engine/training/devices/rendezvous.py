@@ -24,7 +24,7 @@ def store_across_nodes(address_file: Path, rank: int, size: int, timeout: timede
     if rank == 0:
         listener = socket.create_server((_own_address(), 0), backlog=size)
         host, port = listener.getsockname()
-        files.write_text(address_file, f"{host} {port}")
+        files.write_text(address_file, f"{host} {port} {socket.gethostname()}")
         return store(host, port, size, True, timeout, master_listen_fd=listener.detach())
     deadline = time.monotonic() + timeout.total_seconds()
     while address_file.name not in os.listdir(address_file.parent):  # NFS would cache an exists()
@@ -35,7 +35,12 @@ def store_across_nodes(address_file: Path, rank: int, size: int, timeout: timede
                 "Every node must see that folder."
             )
         time.sleep(0.05)
-    host, number = address_file.read_text().split()
+    host, number, node = address_file.read_text().split()
+    if host.startswith("127.") and node != socket.gethostname():
+        raise RunError(
+            f"Rank 0 listens on {host}, which only {node} itself can reach. Set GLOO_SOCKET_IFNAME "
+            "and NCCL_SOCKET_IFNAME to the interface that joins the nodes."
+        )
     return store(host, int(number), size, False, timeout)
 
 
