@@ -62,7 +62,8 @@ if os.path.exists("sweep/sweep.json"):
         time.sleep(0.01)
 """
     edit_starter(cli, FIRST_LINE, AS_PYG_DOES + both)
-    done = cli.sweep("starter", "sweep", "seed=0,1", "sweep.parallel=2", status=1, **driver)
+    keys = ["seed=0,1", "sweep.parallel=2"]
+    done = cli.sweep("starter", "sweep", *keys, status=1, fresh=True, **driver)
     logs = "".join(path.read_text() for path in Path("sweep").glob("trials/*/train.log"))
     assert "Took GPU 1 " in logs and "Took GPU 2 " in logs and "fresh interp" not in done.err
     assert masks() == {"GPU-card1", "GPU-card2"}

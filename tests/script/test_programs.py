@@ -117,9 +117,8 @@ def test_a_leaking_hydra_program_is_swept_unchanged_with_flat_memory(program):
     files |= {f"conf__model__{k}_yaml": f"base: {v}\ndepth: 1" for k, v in [("a", 10), ("b", 20)]}
     config = f"script: {{command: python app/train.py, style: hydra, {LOSS}}}\n"
     sweep = program(config + "args: {seed: {seed}, hydra.run.dir: {trial_dir}}", **files)
-    done = sweep(
-        "args.model=a,b", "args.model.depth=2,3", "args.lr=0.5", "sweep.seeds=[0,1]"
-    ).wait()
+    space = ["args.model=a,b", "args.model.depth=2,3", "args.lr=0.5", "sweep.seeds=[0,1]"]
+    done = sweep(*space, fresh=True).wait()
     assert list(map(float, column("val/loss"))) == [11, 12, 11.5, 12.5, 21, 22, 21.5, 22.5]
     assert done.result["best"]["point"] == {"args.model": "a", "args.model.depth": "2"}
     peaks = list(map(float, column("peak_memory_mb")))
