@@ -1,9 +1,9 @@
 """The shipped configs beside one busy process, and what not spinning costs on a quiet machine.
 
-Each figure is the seconds that run.json records, which leave out the imports. The parts are image,
-tabular and large_table, which has 100,000 rows.
+The parts are image, tabular and large_table, which has 100,000 rows. Each takes about 2 minutes.
 """
 
+import compileall
 import contextlib
 import os
 import shutil
@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +20,6 @@ from sklearn.datasets import make_friedman1
 
 from comparison import in_turn, spread
 from scratch import harness, in_project, parse_arguments, timed
-
-SPINNING = {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "26"}  # the libraries' defaults
 
 
 @contextlib.contextmanager
@@ -34,25 +32,24 @@ def busy_process() -> Iterator[None]:
 
 
 def compare(config: str, *keys: str, repeats: int = 5) -> None:
-    def seconds(
-        _: int, project: str = ".", env: Mapping[str, str] = {}, busy: bool = False
-    ) -> float:
+    def seconds(_: int, project: str = ".", busy: bool = False) -> tuple[float, float]:
         with contextlib.chdir(project), busy_process() if busy else contextlib.nullcontext():
             shutil.rmtree("run", ignore_errors=True)
-            timed("train.py", "-c", f"configs/{config}.yaml", "--run-dir", "run", *keys, env=env)
-            return float(harness.record(Path("run"))["seconds"])
+            whole = timed("train.py", "-c", f"configs/{config}.yaml", "--run-dir", "run", *keys)
+            return whole, harness.record(Path("run"))["seconds"]
 
     sides = {
         "quiet": partial(seconds),
         "beside a busy process": partial(seconds, busy=True),
-        "quiet, with threads that spin": partial(seconds, env=SPINNING),
         "quiet, the first release": partial(seconds, project="c13cf92/project"),
     }
     found = in_turn(sides, repeats)
-    print(config, *keys)
-    for name, times in found.items():
-        ratio = statistics.median(times) / statistics.median(found["quiet"])
-        print(f"  {name}: {spread(times)} s, {ratio:.2f} times the first", flush=True)
+    for place, title in enumerate(["the whole command", "without the imports"]):
+        print(config, *keys, title)
+        times = {name: [each[place] for each in found[name]] for name in found}
+        for name, each in times.items():
+            ratio = statistics.median(each) / statistics.median(times["quiet"])
+            print(f"  {name}: {spread(each)} s, {ratio:.2f} times the first", flush=True)
 
 
 def image() -> None:
@@ -74,5 +71,6 @@ parts = parse_arguments(__doc__, image, tabular, large_table).parts
 with in_project():
     with tarfile.open(harness.ROOT / "tests/releases/c13cf92.tar.xz") as archive:
         archive.extractall("c13cf92", filter="data")
+    compileall.compile_dir("c13cf92", quiet=1)  # as ours is
     for part in parts:
         part()

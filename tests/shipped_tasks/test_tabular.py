@@ -220,6 +220,19 @@ def test_keys_that_only_networks_read_are_named():
     assert config.idle_keys() == ["train.epochs", "hardware.precision"]
 
 
+@pytest.mark.parametrize("rows, threads", [(400, 1), (4000, 2), (9000, 3)])
+def test_a_small_table_gets_fewer_threads_and_the_same_trees(rows, threads):
+    x, y = datasets.make_friedman1(rows, 10, noise=1.0, random_state=0)
+    pd.DataFrame(x).add_prefix("x").assign(units=y).to_csv("sales.csv", index=False)
+    task = TabularTask(config := config_of("tabular", *CSV))
+    params = task.params(load_rows(config.data), 3, gpu=False)
+    assert params["num_threads"] == threads
+    ours, other = (
+        lgb.train(params | {"num_threads": n}, lgb.Dataset(x, y), 5) for n in (threads, 4)
+    )
+    assert np.array_equal(ours.predict(x), other.predict(x))
+
+
 # Whole runs
 
 

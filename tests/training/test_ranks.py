@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from harness import alive, assert_same_run, history, record, until, weights
+from harness import alive, assert_same_run, history, like, record, until, weights
 
 ODD = "task=odd"  # tests/fixture_tasks/odd.py
 RUN = Path("run")
@@ -166,3 +166,10 @@ def test_the_other_ranks_wait_for_a_slow_save(cli):
     }
     assert "--resume" in cli.train("toy", RUN, ODD, "hardware.devices=2", **options).err
     assert torch.load(RUN / "last.pt")["step"] == 2
+
+
+def test_a_forward_that_reaches_through_the_wrapper_is_told_why_it_cannot(own):
+    hook = "def forward(self, model, inputs): return model(inputs) / model.scale"
+    built = "def build_model(self): m = super().build_model(); m.scale = 2; return m\n"
+    done = own(like("Plain", built + hook))(TWO, status=2)
+    assert "wrapper, which has no `scale`" in done.err and "Traceback" not in done.err

@@ -33,11 +33,12 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
 
 @contextlib.contextmanager
 def _own_environment() -> Iterator[None]:
-    """Restore the variables that a run sets, for a notebook that goes on after `%run train.py`."""
+    """Undo what a run sets, for a notebook that goes on after `%run train.py`."""
     before = {name: os.environ.get(name) for name in (request.RUN_VARIABLE, gpus.mask_variable())}
     try:
         yield
     finally:
+        gc.unfreeze()
         for name, value in before.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})

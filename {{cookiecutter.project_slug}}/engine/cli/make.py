@@ -52,12 +52,13 @@ def main(argv: list[str]) -> None:
 
             print(write_report(command.path(run or _newest())))
         case "schema":
-            _write_schemas(project.task_names())
+            for name in project.task_names():
+                print(_write_schema(name))
         case "task":
             name = os.environ.get("NAME", "")
             new_task.copy_task(name, os.environ.get("FROM") or "starter")
             try:
-                _write_schemas([name])
+                _write_schema(name)
             except InputError as error:  # a package is missing
                 print(f"{error}\nThen run: make schema", file=sys.stderr)
 
@@ -84,14 +85,13 @@ def _newest() -> str:
     return str(max(records, key=os.path.getmtime).parent)
 
 
-def _write_schemas(names: list[str]) -> None:
+def _write_schema(name: str) -> Path:
     from engine.task.discovery import config_type, find_task
 
     (folder := project.PROJECT / "configs" / "schemas").mkdir(exist_ok=True)
-    for name in names:
-        schema = annotations.json_schema(config_type(find_task(name)))
-        files.write_text(folder / f"{name}.json", json.dumps(schema, indent=1) + "\n")
-        print(folder / f"{name}.json")
+    schema = annotations.json_schema(config_type(find_task(name)))
+    files.write_text(folder / f"{name}.json", json.dumps(schema, indent=1) + "\n")
+    return folder / f"{name}.json"
 
 
 if __name__ == "__main__":

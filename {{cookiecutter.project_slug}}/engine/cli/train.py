@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
         load.watcher.start()
     if not is_other_rank():
         log.info(f"Loading torch and the {name} task.")
-    with importing_quickly():  # the quick checks are above
+    with importing_quickly(freeze=True):  # the quick checks are above
         from engine.runner import submit, train
 
     request = RunRequest(layers, originals, origin, requirements(), sources, run_dir)

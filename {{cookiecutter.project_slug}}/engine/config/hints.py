@@ -51,7 +51,7 @@ ADVICE = {
     "select.mode": "greater_is_better direction",
     "hardware.device": "accelerator gpu gpu_id cuda use_cuda no_cuda use_gpu use_cpu",
     "hardware.devices": """multi_gpu use_multi_gpu gpus num_gpus n_gpu n_gpus gpu_ids device_ids
-        world_size nproc_per_node distributed ddp""",
+        world_size nproc_per_node num_processes ranks distributed ddp""",
     "hardware.strategy": "data_parallel distributed_backend",
     "hardware.threads": "num_threads n_threads",
     "hardware.compile": "torch_compile",

@@ -11,7 +11,7 @@ from engine.process.launcher import Launcher
 from engine.process.request import under_torchrun
 from engine.runner.decide import decide
 from engine.storage.folders import RunFolder
-from engine.task.discovery import load_config
+from engine.task.discovery import importing_quickly, load_config
 from engine.training.devices import claims
 from engine.training.devices.choosing import torch_build
 
@@ -36,7 +36,8 @@ def load_when_free(layers: Sequence[Layer], run_dir: Path | None = None) -> Conf
             needed = call(launcher, f"{__name__}:{hardware_needed.__name__}", layers, run_dir)
         if needed and needed.device not in ("cpu", "mps"):
             claims.claim(needed, torch_build())
-    return load_config(layers)
+    with importing_quickly(freeze=True):
+        return load_config(layers)
 
 
 def hardware_needed(layers: Sequence[Layer], run_dir: Path | None) -> Hardware | None:

@@ -20,13 +20,19 @@ RECIPE_PACKAGES = ("timm", "torch_geometric", "torchvision", "transformers")
 
 
 @contextlib.contextmanager
-def importing_quickly() -> Iterator[None]:
-    """Pause the garbage collector, which finds nothing while torch is imported and slows it."""
+def importing_quickly(freeze: bool = False) -> Iterator[None]:
+    """Pause the garbage collector, which finds nothing while torch is imported and slows it.
+
+    With `freeze`, later collections skip all that exists by then. That is for the start of a
+    command: in a caller's process, it would keep the caller's garbage alive.
+    """
     collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        if freeze:
+            gc.freeze()
         if collecting:
             gc.enable()
 

@@ -126,8 +126,12 @@ class Stepper:
     def _backward(self, loss_fn: LossFunction, piece: Batch, count: float, total: float) -> Losses:
         """Add one piece's gradients, and return its share of the update's mean losses."""
         inputs, targets = piece.on(self.device)
-        with self.wrapped.autocast():
-            given = loss_fn(self.wrapped.module_for(piece.size), inputs, targets)
+        try:
+            with self.wrapped.autocast():
+                given = loss_fn(self.wrapped.module_for(piece.size), inputs, targets)
+        except AttributeError as error:
+            self.wrapped.explain(error)
+            raise
         losses = self.weighting.means(self.wrapped.mean_over_dp_gpus(given), count)
         loss = losses["loss"]
         if self.frozen and not loss.requires_grad:  # all that it depends on is frozen for now

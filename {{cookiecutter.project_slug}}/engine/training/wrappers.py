@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from engine.config.sections import Hardware
+from engine.errors import InputError
 from engine.task.supervised import Loss
 from engine.training.devices import ranks
 from engine.training.devices.precision import autocast_for
@@ -68,6 +69,15 @@ class WrappedModel:
         each = math.ceil(size / max(1, self.gpus))
         is_lone = self.gpus > 1 and (each == 1 or size % each == 1)
         return self.model if is_lone and has_batch_norm(self.model) else self.outermost
+
+    def explain(self, error: AttributeError) -> None:
+        """Name the cause if a task has looked for a part of its model on a wrapper."""
+        is_wrapper = isinstance(error.obj, DistributedDataParallel | DataParallel)
+        if is_wrapper and hasattr(self.model, error.name or ""):
+            raise InputError(
+                f"On several devices, a task's forward() gets the model in a wrapper, which has no "
+                f"`{error.name}`. Move what uses it into the model's own forward()."
+            ) from None
 
     def mean_over_dp_gpus(self, loss: Loss) -> Loss:
         """Average the losses of a model that computes its own on each of DataParallel's GPUs."""

@@ -26,6 +26,7 @@ from tasks.tabular.scores import metric_names, score
 log = logging.getLogger(__name__)
 
 OBJECTIVE = "objective_loss"  # LightGBM's own measure of model.objective
+CELLS_PER_THREAD = 20_000  # with fewer, waking a thread takes longer than its share of the work
 OUT_OF_FOLD = "out_of_fold.npy"  # quick to write in each trial; `finish` makes the CSV file
 
 
@@ -58,6 +59,7 @@ class TabularTask(Task):
 
     def params(self, rows: Rows, threads: int, gpu: bool) -> dict[str, Any]:
         classes = len(rows.schema["classes"])
+        threads = max(1, min(threads, rows.x.size // CELLS_PER_THREAD))
         return lightgbm_params(self.config.model, classes, self.config.seed, threads, gpu)
 
     def fit(self, run: Run) -> dict[str, float]:
