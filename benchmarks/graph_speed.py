@@ -1,6 +1,6 @@
 """The graph task on a generated graph of ogbn-proteins' size, beside the usual PyG recipe.
 
-The parts are epoch (10 minutes), trial (25), grid (10) and cora (3).
+The parts are epoch (6 minutes), trial (3), grid (5) and cora (2).
 """
 
 import json
@@ -67,8 +67,9 @@ def epoch() -> None:
 
 
 def trial() -> None:
+    """The peer is here for its memory, which peaks in the evaluation. `epoch` has its speed."""
     describe("20 epochs and an evaluation, ours", ours("trial", 20))
-    describe("20 epochs and an evaluation, PyG", peer(20, WORKERS, "evaluate"))
+    describe("1 epoch and an evaluation, PyG", peer(1, WORKERS, "evaluate"))
 
 
 def grid() -> None:

@@ -1,6 +1,6 @@
 """Sweeps, steps and start-up beside Hydra, Lightning and plain PyTorch.
 
-The parts are grid (15 minutes), cnn (3), mlp (8), start (2) and l2 (1).
+The parts are grid (15 minutes), cnn (3), mlp (4), start (2) and l2 (1).
 """
 
 import itertools
@@ -224,7 +224,7 @@ def mlp() -> None:
         "Lightning": lightning,
     }
     targets = {"Lightning": 3, "hand-tuned loop": 1 / 1.15}
-    compare("Small MLP (µs a step)", sides, args.repeats or 7, style=",.0f", targets=targets)
+    compare("Small MLP (µs a step)", sides, args.repeats or 3, style=",.0f", targets=targets)
 
 
 def start() -> None:
