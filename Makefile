@@ -20,11 +20,12 @@ export RUFF_NO_CACHE := true
 
 LINT_IMPORTS = "$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache
 
-.PHONY: help setup wheels demo test test-gpu lint generated bench soak
+.PHONY: help setup wheels demo test test-slurm test-gpu lint generated bench soak
 
 help:
 	@echo "make demo       generate demo/, train in it and run a small sweep"
 	@echo "make test       run the tests"
+	@echo "make test-slurm run the tests of Slurm jobs, on a cluster that they start on loopback"
 	@echo "make test-gpu   run the checks and a short benchmark on a GPU; CHECK_DEVICE=cpu tries their code"
 	@echo "make wheels     gather what test-gpu needs and a machine with no network lacks: HAVE=, PYTHON_VERSION="
 	@echo "make lint       ruff, mypy and the direction of imports"
@@ -62,7 +63,10 @@ demo: $(READY)
 	@echo "The run and the sweep are in $(CURDIR)/demo/runs. Open report.html in the sweep's folder."
 
 test: $(READY)
-	"$(PYTHON)" -m pytest -n 3 --dist worksteal
+	"$(PYTHON)" -m pytest -n 3 --dist worksteal --ignore tests/slurm
+
+test-slurm: $(READY)
+	"$(PYTHON)" -m pytest -n 3 --dist worksteal tests/slurm
 
 # Time on a card is scarce, so a failed check does not keep the benchmark from running.
 test-gpu: $(READY)

@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -18,6 +19,10 @@ from harness import ROOT, Command, project_with_test_tasks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all the libraries that the tests import
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,15 @@
 
 They also find all of the project compiled. Python's own cache goes by a file's path, and so misses
 the saved code that each run and sweep imports. This one goes by the text.
+
+The suite forks this process thousands of times, so what else each fork would repeat is done here.
 """
 
+import ctypes
 import importlib
+import inspect
 import os
+import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -32,8 +37,28 @@ def source_to_code(loader, source, path, **options):
     return compile_source(loader, source, path, **options)
 
 
-SourceFileLoader.source_to_code = source_to_code
+def getmodule(thing, *more, plain=inspect.getmodule):
+    """pydantic asks for a frame's module, which inspect finds by searching all 6,000 of them."""
+    if inspect.isframe(thing) and (known := sys.modules.get(thing.f_globals.get("__name__"))):
+        return known
+    return plain(thing, *more)
+
+
+def use_huge_pages():
+    """A fork then has far smaller page tables to copy and to free. Older kernels refuse."""
+    size, collapse, madvise = 2 << 20, 25, ctypes.CDLL(None).madvise
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, mode, _, _, _, *name = line.split()
+        if mode == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(each, 16) for each in span.split("-"))
+            for page in range(start + -start % size, end - size + 1, size):
+                madvise(ctypes.c_void_p(page), ctypes.c_size_t(size), collapse)
+
+
+SourceFileLoader.source_to_code, inspect.getmodule = source_to_code, getmodule
 harness.switch_to(str(project))
 for name in ("cli.train", "cli.sweep", "runner.train", "runner.submit"):
     importlib.import_module(f"engine.{name}")
+importlib.import_module("engine.storage.provenance").requirements()  # which is cached
 forked_supervisor.install()
+use_huge_pages()

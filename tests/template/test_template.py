@@ -17,6 +17,7 @@ ONLY_FOR = {"torchvision": "image", "torch-geometric": "graph", "lightgbm": "tab
 def make(project, *arguments, status=0, **more):
     command = ["make", "-C", project, f"PYTHON={sys.executable}", *arguments]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(command, capture_output=True, text=True, env=environment | more)
     assert done.returncode == status, done.stdout + done.stderr
     return done

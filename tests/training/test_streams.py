@@ -60,7 +60,6 @@ def test_each_sample_goes_to_one_worker_of_one_rank(start, ranks, workers, data)
     )
 
 
-@pytest.mark.parametrize("step", [3, 7, 9])
 @pytest.mark.parametrize(
     ("ranks", "workers", "data"),
     [
@@ -69,14 +68,16 @@ def test_each_sample_goes_to_one_worker_of_one_rank(start, ranks, workers, data)
         (2, 2, "by_rank: true, by_worker: true, state: whole"),
     ],
 )
-def test_a_resume_is_exact(start, ranks, workers, data, step):
+def test_a_resume_is_exact(start, ranks, workers, data):
     keys = [f"loader.num_workers={workers}", f"data={{{data}}}"]
     run(start, ranks, *keys)
     RUN.rename("unbroken")
-    run(start, ranks, *keys, status=-9, STREAM_KILL_AFTER_STEP=step)
-    assert "as before" in run(start, ranks, *keys, "loader.num_workers=auto").err
-    assert_same_run(RUN, Path("unbroken"))
-    assert record(RUN)["exact"] is True
+    for step in (3, 7, 9):
+        run(start, ranks, *keys, status=-9, STREAM_KILL_AFTER_STEP=step)
+        assert "as before" in run(start, ranks, *keys, "loader.num_workers=auto").err
+        assert_same_run(RUN, Path("unbroken"))
+        assert record(RUN)["exact"] is True
+        RUN.rename(f"killed-after-{step}")
 
 
 @pytest.mark.parametrize(("state", "replays"), [("none", True), ("whole", False)])
