@@ -1,9 +1,8 @@
-"""The small CNN, and the classifiers of torchvision and timm."""
+"""The small CNN, and the classifiers of torchvision and timm, which are imported only if used."""
 
 from typing import Any, NamedTuple
 
 import torch
-import torchvision
 from torch import nn
 
 from engine import InputError
@@ -47,6 +46,8 @@ def design_of(config: Backbone) -> Design:
         least = side if is_fixed else (own.min_input_size or (3, 32, 32))[1]
         keys = ("crop_pct", "crop_mode", "interpolation", "mean")
         return Design(side, least, scale, {key: getattr(own, key) for key in keys})
+    import torchvision
+
     own = torchvision.models.get_model_weights(config.name).DEFAULT.transforms()
     side, scale = own.crop_size[0], (tuple(own.mean), tuple(own.std))
     if config.name in ("googlenet", "inception_v3"):  # what their transform_input amounts to
@@ -74,6 +75,8 @@ def timm_model(name: str, side: int, classes: int, pretrained: bool) -> nn.Modul
 
 
 def torchvision_model(name: str, side: int, classes: int, pretrained: bool) -> nn.Module:
+    import torchvision
+
     options: dict[str, Any] = {}
     if name in ("googlenet", "inception_v3"):  # their side outputs need a loss of their own
         options = {"aux_logits": False, "init_weights": True}
@@ -96,6 +99,8 @@ def _load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
 
 
 def _torchvision_weights(name: str) -> dict[str, Any]:
+    import torchvision
+
     weights = torchvision.models.get_model_weights(name).DEFAULT
     try:
         return dict(weights.get_state_dict(check_hash=True, map_location="cpu"))
