@@ -53,7 +53,7 @@ def compare(config: str, *keys: str, repeats: int = 5) -> None:
 
 
 def image() -> None:
-    compare("image")
+    compare("image", repeats=9)
 
 
 def tabular() -> None:

@@ -15,9 +15,10 @@ WRITE_REPORT = "engine.report.page:write_report"
 FOLLOW = "engine.tracking.follower:follow"
 SUPERVISOR = "engine.process.supervisor"  # a module that runs as a script
 
-# What a warm process imports, so that its forks need not. The first optimizer imports
-# torch._dynamo, which takes as long as torch itself.
-TORCH = ("torch", "torch._dynamo")
+OPTIMIZER_IMPORT = "torch._dynamo"  # torch.optim needs it, and it takes as long as torch itself
+
+# What a warm process imports, so that its forks need not.
+TORCH = ("torch", OPTIMIZER_IMPORT)
 RANK_IMPORTS = (*TORCH, "engine.runner.train")
 TRIAL_IMPORTS = [*RANK_IMPORTS, "engine.runner.checks", "threadpoolctl"]
 TRIAL_IMPORTS += ["torch.utils.serialization"]

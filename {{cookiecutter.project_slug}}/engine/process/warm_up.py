@@ -43,6 +43,10 @@ def _other_threads() -> list[str]:
     return names
 
 
+def _has_threads() -> bool:
+    return os.stat(_THREADS).st_nlink > 3  # 2, and 1 for each thread; far quicker than a listing
+
+
 @contextlib.contextmanager
 def _suspects() -> Iterator[list[str]]:
     """Collect the imports during which the first thread has started, the innermost first."""
@@ -50,11 +54,11 @@ def _suspects() -> Iterator[list[str]]:
     plain_import = builtins.__import__
 
     def watched(name: str, *arguments: Any, **options: Any) -> Any:
-        if not name or name in sys.modules or len(os.listdir(_THREADS)) > 1:
+        if not name or name in sys.modules or _has_threads():
             return plain_import(name, *arguments, **options)
         found.clear()
         module = plain_import(name, *arguments, **options)
-        if len(os.listdir(_THREADS)) > 1:
+        if _has_threads():
             found.append(module.__name__ if name not in sys.modules else name)
         return module
 

@@ -1,6 +1,7 @@
 """From a request to a finished run: the config, the hardware, the folder, then the task's `fit`."""
 
 import contextlib
+import importlib
 import logging
 import os
 from dataclasses import replace
@@ -11,7 +12,7 @@ from engine.config import project
 from engine.config.load import check_saves, warn_of_surprises
 from engine.config.sections import Config, Sweep
 from engine.errors import InputError, RunError
-from engine.process import stop
+from engine.process import entry_points, stop
 from engine.process.request import RUN_VARIABLE, RunRequest, is_other_rank, under_torchrun
 from engine.runner import prepare, record, shared_data, spawn
 from engine.runner.claim import amend_after_ranks, claimed
@@ -24,7 +25,7 @@ from engine.storage.curves import Curves, read_rows, scalars
 from engine.storage.folders import RunFolder, new_folder
 from engine.storage.logs import log_to_file, log_to_stderr
 from engine.task.base import Task, defines
-from engine.task.discovery import new_task
+from engine.task.discovery import importing_quickly, new_task
 from engine.tracking.sending import Sending, require_clients
 from engine.training.devices import memory, ranks
 from engine.training.devices.choosing import Placement, activate_device, choose_devices
@@ -78,6 +79,9 @@ def _train(request: RunRequest) -> RunFolder:
             _track_completed(folder, decision)
         return folder
 
+    if isinstance(task, SupervisedTask) and not placement.starts_ranks:
+        with importing_quickly(freeze=True):  # or else the first optimizer does it, more slowly
+            importlib.import_module(entry_points.OPTIMIZER_IMPORT)
     if placement.ranks > 1 and under_torchrun():
         ranks.join(placement.device, config.hardware.rank_timeout_seconds)
     if folder is None:
