@@ -3,14 +3,12 @@
 The parts are image, tabular and large_table, which has 100,000 rows. Each takes about 2 minutes.
 """
 
-import compileall
 import contextlib
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -69,8 +67,6 @@ def large_table() -> None:
 
 parts = parse_arguments(__doc__, image, tabular, large_table).parts
 with in_project():
-    with tarfile.open(harness.ROOT / "tests/releases/c13cf92.tar.xz") as archive:
-        archive.extractall("c13cf92", filter="data")
-    compileall.compile_dir("c13cf92", quiet=1)  # as ours is
+    harness.released_project("c13cf92")
     for part in parts:
         part()

@@ -10,7 +10,6 @@ import itertools
 import statistics
 import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -111,7 +110,6 @@ def start() -> None:
 
 parts = parse_arguments(__doc__, epoch, start).parts
 with in_project():
-    with tarfile.open(harness.ROOT / "tests/releases/c13cf92.tar.xz") as archive:
-        archive.extractall("c13cf92", filter="data")
+    harness.released_project("c13cf92")
     for part in parts:
         part()

@@ -20,6 +20,7 @@ from scratch import PEERS, harness, in_project, parse_arguments, timed
 
 DATA = Path(os.environ["REAL_DATA"]).absolute()
 DIGITS, PLAYS = DATA / "mnist_5k.csv.gz", DATA / "tinyshakespeare.txt"
+SEEDS = ["seed=0", "seed=1", "seed=2"]
 
 
 def train(recipe: str, data: Path | str, *keys: str) -> dict[str, float]:
@@ -51,8 +52,8 @@ def swept(recipe: str, data: Path, space: str, metric: str) -> None:
 
 
 def language_model() -> None:
-    for seed in range(3):
-        train("language_model", PLAYS, f"seed={seed}")
+    for seed in SEEDS:
+        train("language_model", PLAYS, seed)
 
 
 def language_step() -> None:
@@ -81,7 +82,8 @@ def finetune() -> None:
     for folder in sorted(Path("digits").iterdir())[:5]:
         for path in sorted(folder.iterdir())[100:]:
             path.unlink()
-    train("finetune", "digits", "data.size=64")
+    for seed in SEEDS:
+        train("finetune", "digits", "data.size=64", seed)
 
 
 def text_classifier() -> None:
@@ -98,24 +100,28 @@ def text_classifier() -> None:
     with open("speeches.csv", "w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *rows])
     print(f"{count} speeches of each")
-    train("text_classifier", "speeches.csv", "data.max_tokens=64")
+    for seed in SEEDS:
+        train("text_classifier", "speeches.csv", "data.max_tokens=64", seed)
 
 
 def vae() -> None:
-    train("vae", DIGITS)
+    for seed in SEEDS:
+        train("vae", DIGITS, seed)
 
 
 def gan() -> None:
     """A classifier of the real digits tells whether the generator has lost some of them."""
     from recipes.gan import Model, Networks
 
-    train("gan", DIGITS)
+    real = np.loadtxt(DIGITS, delimiter=",")
+    classifier = SVC().fit(real[:, :-1] / 255, real[:, -1].astype(int))
     model: Any = Networks(Model()).eval()
-    model.load_state_dict(torch.load("run/best.pt")["model"])
-    torch.manual_seed(0)
-    fake, real = model(torch.zeros(2000)).detach().flatten(1), np.loadtxt(DIGITS, delimiter=",")
-    digits = SVC().fit(real[:, :-1] / 255, real[:, -1].astype(int)).predict(fake.numpy())
-    print("  the share of each digit in 2,000 samples:", np.bincount(digits, minlength=10) / 2000)
+    for seed in SEEDS:
+        train("gan", DIGITS, seed)
+        model.load_state_dict(torch.load("run/best.pt")["model"])
+        torch.manual_seed(0)
+        digits = classifier.predict(model(torch.zeros(2000)).detach().flatten(1).numpy())
+        print("  each digit's share of 2,000 samples:", np.bincount(digits, minlength=10) / 2000)
 
 
 parts = [language_model, language_step, link_prediction, graph_classification]

@@ -1,4 +1,3 @@
-import compileall
 import contextlib
 import gc
 import itertools
@@ -6,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import textwrap
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from hypothesis import settings
 
 from engine.process.entry_points import TORCH
 from engine.process.launcher import Launcher
-from harness import ROOT, Command, project_with_test_tasks
+from harness import ROOT, Command, project_with_test_tasks, released_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,12 +30,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """The release's project, with its folders in runs/."""
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ROOT / "tests" / "releases" / "c13cf92.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    compileall.compile_dir(folder / "project", quiet=1)
-    return folder / "project"
+    return released_project(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="session")

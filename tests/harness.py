@@ -10,6 +10,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tarfile
 import textwrap
 import time
 from dataclasses import dataclass
@@ -49,6 +50,20 @@ def project_with_test_tasks(folder):
         (project / f"{name}.yaml").write_text(f"task: {name}\nhardware: {{device: cpu}}\n")
     compileall.compile_dir(project, quiet=1)  # once, even under PYTHONDONTWRITEBYTECODE
     return project
+
+
+def released_project(folder):
+    """The first release's project, with its folders in runs/."""
+    with tarfile.open(ROOT / "tests" / "releases" / "c13cf92.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    compileall.compile_dir(project := Path(folder) / "project", quiet=1)
+    return project
+
+
+def users_environment():
+    """Ours, without what make and pytest have put there."""
+    ours = ("MAKE", "PYTEST", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 def switch_to(project):

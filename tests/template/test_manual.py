@@ -15,7 +15,17 @@ import pytest
 from PIL import Image
 
 import reference
-from harness import ROOT, TEMPLATE, config_of, record, results, table, until, weights
+from harness import (
+    ROOT,
+    TEMPLATE,
+    config_of,
+    record,
+    results,
+    table,
+    until,
+    users_environment,
+    weights,
+)
 
 DOCS = TEMPLATE / "docs"
 
@@ -30,10 +40,9 @@ def lines(block):
 
 def shell(script):
     """With our environment active, no package index, and Enter for each question."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
+    environment = users_environment()
     environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment |= {"PYTHON": sys.executable, "PIP_NO_INDEX": "1", "HOME": os.getcwd()}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     options = {"input": "\n" * 9, "capture_output": True, "text": True}
     done = subprocess.run(["bash", "-exc", script], env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, generate, results
+from harness import ROOT, generate, results, users_environment
 
 TASKS = ["graph", "image", "reversi", "starter", "tabular"]
 CHOICES = {task: sorted({task, "starter"}) for task in TASKS} | {"all": TASKS}
@@ -16,9 +16,7 @@ ONLY_FOR = {"torchvision": "image", "torch-geometric": "graph", "lightgbm": "tab
 
 def make(project, *arguments, status=0, **more):
     command = ["make", "-C", project, f"PYTHON={sys.executable}", *arguments]
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST"))}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    done = subprocess.run(command, capture_output=True, text=True, env=environment | more)
+    done = subprocess.run(command, capture_output=True, text=True, env=users_environment() | more)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
