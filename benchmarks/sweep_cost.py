@@ -15,7 +15,7 @@ with in_project():
         command = ["sweep.py", "-c", "configs/starter.yaml", "--sweep-dir", folder]
         command += [f"seed=range({trials})", "train.epochs=1", "data.samples=320"]
         whole = timed(*command, "sweep.parallel=1", "hardware.threads=1")
-        began = (folder / "sweep.json").stat().st_mtime
+        began = min(path.stat().st_mtime for path in folder.glob("trials/0/*"))
         costs.append(((folder / "results.csv").stat().st_mtime - began) / trials)
         print(
             f"{trials} trials: {costs[-1]:.3f} s each; the whole command {whole:.1f} s", flush=True
