@@ -88,8 +88,8 @@ def cora() -> None:
     keys = [f"data.path={os.environ['REAL_DATA']}", f"sweep.seeds={list(range(10))}"]
     seconds = timed("sweep.py", "-c", "configs/graph_cora.yaml", "--sweep-dir", "cora", *keys)
     scores = [100 * float(row["test/accuracy"]) for row in harness.results(Path("cora"))]
-    mean, spread = statistics.fmean(scores), statistics.stdev(scores)
-    print(f"Cora, {len(scores)} seeds: {mean:.2f}% ± {spread:.2f} in {seconds:.0f} s")
+    spread = f"{min(scores):.1f}% to {max(scores):.1f}%, mean {statistics.fmean(scores):.1f}%"
+    print(f"Cora, {len(scores)} seeds: {spread}, in {seconds:.0f} s")
 
 
 if sys.argv[1:] == ["write"]:

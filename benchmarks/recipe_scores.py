@@ -47,8 +47,7 @@ def swept(recipe: str, data: Path, space: str, metric: str) -> None:
         space,
     )
     scores = [float(row[metric]) for row in harness.results(Path(recipe))]
-    mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
-    print(f"{recipe} {space}: {metric} {mean:.4f} ± {deviation:.4f}, from", sorted(scores))
+    print(f"{recipe} {space}: {metric} {statistics.fmean(scores):.4f}, from", sorted(scores))
 
 
 def language_model() -> None:

@@ -1,7 +1,7 @@
 """A DCGAN (Radford et al. 2016) on 28x28 images.
 
 Result: from 5,000 MNIST digits, in three minutes on two cores, it draws rough digits. A classifier
-finds each of the ten in 5.5% to 12.6% of them.
+finds each of the ten in 4.6% to 13.9% of them, for three seeds.
 
 It shows two optimizers, a `train_step` of its own, and training without a validation set.
 
