@@ -1,6 +1,7 @@
 """Predicting missing edges with a VGAE (Kipf and Welling 2016). It needs torch_geometric.
 
-Result: a test AUC of 0.907 ± 0.010 on Cora (Sen et al. 2008) over five seeds. The paper has 0.914.
+Result: a test AUC of 0.898 to 0.918 on Cora (Sen et al. 2008) over five seeds, and of 0.907 in the
+mean. The paper has a mean of 0.914.
 
 It shows a graph that is part of the model, negative samples from `augment`, and an AUC.
 

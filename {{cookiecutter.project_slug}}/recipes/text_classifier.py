@@ -1,7 +1,7 @@
 """Fine-tuning a Hugging Face encoder on a CSV file of texts and labels. It needs transformers.
 
-Result: a test accuracy of 73% in telling which of four of Shakespeare's characters has a speech,
-from 496 speeches to train on, with data.max_tokens=64. Chance is 25%.
+Result: a test accuracy of 69% to 74%, for three seeds, in telling which of four of Shakespeare's
+characters has a speech, from 496 speeches to train on, with data.max_tokens=64. Chance is 25%.
 
 It shows a tokenizer in `collate`, and a model that takes keyword arguments.
 

@@ -1,6 +1,7 @@
 """A variational autoencoder (Kingma and Welling 2014) on 28x28 images, with KL annealing.
 
-Result: a negative ELBO of 112 nats on the test tenth of 5,000 MNIST digits, 23 of them the KL term.
+Result: a negative ELBO of 111.7 to 112.3 nats, for three seeds, on the test tenth of 5,000 MNIST
+digits. The KL term is 23 of them.
 
 It shows a loss with named parts, a weight that follows the step, and images in TensorBoard.
 
