@@ -1,6 +1,6 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (5 minutes), live (10), live_on_files (30) and curves (15), which trains every
+The parts are replay (5 minutes), live (25), live_on_files (40) and curves (15), which trains every
 setting and rewrites halving_curves.json. All but the first need REAL_DATA.
 """
 

@@ -41,6 +41,6 @@ with in_project():
     example = Path("docs/tasks.md").read_text().partition("# tasks/masks.py")[2].partition("```")[0]
     Path("tasks/masks.py").write_text(example + LARGE_MASKS)
     Path("masks.yaml").write_text("task: masks\nloader: {batch_size: 8, num_workers: 0}\n")
-    for count in (40, 400):  # the seed doubles as the number of masks
+    for count in (40, 400, 1600):  # the seed doubles as the number of masks
         timed("train.py", "-c", "masks.yaml", "--run-dir", count, f"seed={count}", "train.epochs=1")
         print(f"IoU of {count} masks: evaluate {peak_mb('evaluate.py', count):.0f} MiB")
