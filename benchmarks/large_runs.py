@@ -61,7 +61,9 @@ def train_large(samples: int, width: int) -> None:
 def code() -> None:
     """A new process each time, so that the imports count."""
     imports = "import time; from pathlib import Path; import engine.storage.provenance; "
-    saving = "from engine.storage import code, sources; code.save(Path(F), sources.todays()); "
+    saving = (
+        "from engine.storage import code, sources; code.save(Path(F), sources.current_sources()); "
+    )
     figures = []
     for number in range(9):
         (folder := Path(f"runs/{number}")).mkdir(parents=True)

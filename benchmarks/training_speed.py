@@ -31,7 +31,7 @@ from engine.config.layers import read_layers
 from engine.hardware.budget import cpu_cores
 from engine.hardware.threads import COUNT_VARIABLES
 from engine.task.discovery import load_config, new_task
-from engine.training import optimizers
+from engine.training.optim import optimizers
 
 GRID = {"lr": "0.01,0.001", "model.hidden": "16,32,64", "model.layers": "1,2,3"}
 SAME_ACCURACY = 0.015  # the sides draw other weights and orders, so they differ as seeds do

@@ -6,7 +6,6 @@ each upload, and each operation at which the host would wait for it. Install it 
 
 import json
 import os
-import sys
 import time
 import weakref
 from dataclasses import replace
@@ -117,7 +116,6 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_overwrite_module_params_on_conversion(True)
-    sys.modules["engine.training.snapshot"].Tensor = OnCard  # it passes over subclasses
     card.__enter__()
 
 

@@ -158,9 +158,10 @@ def table(command):
 def config_of(name, *overrides):
     """A shipped config, for tests that call the task's code directly."""
     from engine.config.layers import read_layers
+    from engine.config.load import parse
     from engine.task.discovery import load_config
 
-    return load_config(read_layers(TEMPLATE / "configs" / f"{name}.yaml", overrides)[0])
+    return load_config(parse(read_layers(TEMPLATE / "configs" / f"{name}.yaml", overrides)[0]))
 
 
 def real_data(name):

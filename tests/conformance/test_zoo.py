@@ -4,6 +4,7 @@ With ZOO_ENGINE=released, the cases run on the release's engine instead of today
 """
 
 import functools
+import math
 import os
 import shutil
 from pathlib import Path
@@ -15,7 +16,7 @@ from conformance import plain_loop
 from conformance.zoo import CASES, Plain
 from harness import ROOT, history, on_two_ranks, record, weights
 
-RUN = Path("run")
+RUN, EVERY_STEP = Path("run"), "train.checkpoint_every_steps=1"
 CONFIG = f"""\
 task: zoo
 loader: {{batch_size: {plain_loop.BATCH}, num_workers: 0}}
@@ -78,23 +79,36 @@ def test_while_the_worker_count_is_measured(start, name):
 
 @cases(lambda case: case.resumes)
 def test_after_a_kill(start, name):
-    start("train.checkpoint_every_steps=1", ZOO_KILL_AFTER_STEP=8).wait(-9)
-    assert "Continuing after step 7" in start("train.checkpoint_every_steps=1").wait().err
+    start(EVERY_STEP, ZOO_KILL_AFTER_STEP=8).wait(-9)
+    assert "Continuing after step 7" in start(EVERY_STEP).wait().err
     assert_plain(name)
     assert record(RUN)["exact"] is True
 
 
-@cases(lambda case: case.same_in_pieces is not None)
-def test_after_running_out_of_memory(start, name):
-    assert "so now 4 at a time" in start(ZOO_OOM_IN_STEP=7).wait().err
+def run_out_of_memory(start, name, step):
+    """A batch with BatchNorm is cut only once the user has asked for it."""
+    if not CASES[name].learns_batch_statistics:
+        assert "so now 4 at a time" in start(EVERY_STEP, ZOO_OOM_IN_STEP=step).wait().err
+    elif name == "NormReleasedByTrain":  # Its batches are whole again once the norm layer learns.
+        start(EVERY_STEP, ZOO_OOM_IN_STEP=step).wait()
+    else:
+        assert "hardware.micro_batch=4" in start(EVERY_STEP, ZOO_OOM_IN_STEP=step).wait(1).err
+        start(EVERY_STEP, "hardware.micro_batch=4").wait()
+    last_cut = 10 if name == "NormReleasedByTrain" else math.inf
     is_same = CASES[name].same_in_pieces
-    assert_plain(name, 1e-5, cut=lambda step: 1 if is_same or step < 6 else 2)
+    assert_plain(
+        name, 1e-5, cut=lambda done: 2 if step <= done + 1 <= last_cut and not is_same else 1
+    )
+
+
+@cases(lambda case: case.same_in_pieces is not None and case.resumes)
+def test_after_running_out_of_memory(start, name):
+    run_out_of_memory(start, name, 7)
 
 
 @cases(lambda case: case.same_in_pieces is False)
 def test_after_running_out_of_memory_in_the_first_step(start, name):
-    start(ZOO_OOM_IN_STEP=1).wait()
-    assert_plain(name, 1e-5, cut=lambda step: 2)
+    run_out_of_memory(start, name, 1)
 
 
 @cases(lambda case: hasattr(case, "loss_count"))

@@ -45,9 +45,11 @@ class Layer(nn.Module):
 
 
 class Plain:
+    splittable = True
+    learns_batch_statistics = False
     same_in_pieces = True  # if False the plain loop has to cut its batches too; if None, it cannot
     same_on_ranks = True
-    resumes = True  # False where state lies outside every state dict
+    resumes = True  # False where no checkpoint can hold its state
     with_workers = True
 
     def load_data(self):
@@ -90,6 +92,8 @@ class PerBatch(Plain):
 
 
 class DropoutAndBatchNorm(PerBatch):
+    learns_batch_statistics = True
+
     def build_model(self):
         return mlp(nn.BatchNorm1d(6), nn.Dropout(0.3))
 
@@ -146,6 +150,8 @@ class NormFrozenByTrain(PerBatch):
 
 
 class NormReleasedByTrain(PerBatch):
+    learns_batch_statistics = True  # from the third epoch on
+
     def build_model(self):
         return mlp(LateNorm(80).train())
 
@@ -168,8 +174,6 @@ class AdapterInsideFrozenBackbone(Plain):
 
 
 class EpochsCountedByTrain(Plain):
-    resumes = False
-
     class Annealed(nn.Module):
         epochs = 0
 
@@ -288,7 +292,7 @@ class EmbeddingWithMaxNorm(PerBatch):
 
 
 class CounterOnModule(Plain):
-    same_in_pieces = resumes = False
+    same_in_pieces = False
 
     def build_model(self):
         def warm_up(module, x):
@@ -312,8 +316,6 @@ class CounterOnTask(CounterOnModule):
 
 
 class HistoryInContainers(PerBatch):
-    resumes = False
-
     def build_model(self):
         def centre(module, x):
             if module.training:
@@ -340,7 +342,7 @@ class CounterOfEveryCall(PerBatch):
 
 
 class LossWithState(PerBatch):
-    resumes = False
+    learns_batch_statistics = True
 
     def build_model(self):
         self.norm = nn.BatchNorm1d(3, affine=False)
@@ -361,6 +363,8 @@ class TiedWeights(Plain):
 
 
 class ScriptedSubmodule(PerBatch):
+    learns_batch_statistics = True
+
     def build_model(self):
         return mlp(torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))))
 
@@ -393,6 +397,8 @@ class LazyWeights(Plain):
 
 
 class LazyBuffers(PerBatch):
+    learns_batch_statistics = True
+
     def build_model(self):
         return mlp(nn.LazyBatchNorm1d(affine=False))
 

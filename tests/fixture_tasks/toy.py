@@ -71,6 +71,7 @@ class Points(torch.utils.data.Dataset):
 
 class Toy(SupervisedTask):
     config: ToyConfig
+    splittable = True
 
     def load_data(self):
         data = self.config.data

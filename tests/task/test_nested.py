@@ -80,14 +80,14 @@ def test_it_is_cut_between_samples(form):
     wrap, find = CONTAINERS[form]
     x = torch.rand(5, 2)
     batch = Batch.whole(wrap(x))
-    first, second = batch.pieces(3)
+    first, second = batch.split(3)
     assert torch.equal(find(first.inputs), x[:2]) and torch.equal(find(second.inputs), x[2:])
     assert torch.equal(find(batch.inputs), x)
 
 
 def test_unsorted_sequences_keep_their_order_in_pieces():
     sequences = [torch.rand(length, 1) for length in (1, 4, 2, 3)]
-    _, second = Batch.whole(pack_sequence(sequences, enforce_sorted=False)).pieces(2)
+    _, second = Batch.whole(pack_sequence(sequences, enforce_sorted=False)).split(2)
     torch.testing.assert_close(unpack_sequence(second.inputs), sequences[2:])
 
 
@@ -110,7 +110,7 @@ def graphs_with_a_later_attribute():
     ids=["edges", "scalar", "total", "other texts", "object", "graphs"],
 )
 def test_a_batch_with_a_part_that_has_no_rows_stays_whole(part):
-    assert len(Batch((torch.ones(4), part), None, 4).pieces(2)) == 1
+    assert len(Batch((torch.ones(4), part), None, 4).split(2)) == 1
 
 
 def fingerprint_of(wrap, shift):

@@ -74,8 +74,8 @@ def test_state_that_no_checkpoint_can_hold_is_named_before_training(own):
 def test_a_model_that_insists_on_its_version_loads_again():
     from torchvision.models import mnasnet0_5
 
-    from engine.training import checkpoint
-    from engine.training.init_from import init_from
+    from engine.training.checkpoints import checkpoint
+    from engine.training.checkpoints.init_from import init_from
 
     source, loaded, started = mnasnet0_5(), mnasnet0_5(), mnasnet0_5()
     checkpoint.save(Path("best.pt"), {"model": source.state_dict()})

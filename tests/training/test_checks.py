@@ -1,11 +1,9 @@
 from pathlib import Path
 
-import pytest
 import torch
 
 from harness import (
     assert_refused_before_training,
-    history,
     like,
     record,
 )
@@ -31,23 +29,6 @@ def test_the_summary_leaves_the_model_and_the_rng_alone():
     assert torch.equal(state, torch.get_rng_state())
     assert (model.training, model[1].training) == (True, False)
     assert "Total params: 12" in summarize_model(Task(), model, "untraceable")
-
-
-@pytest.mark.parametrize("body", ["def loss_count(self): ...", "splittable = ['mine']"])
-def test_another_use_of_a_hooks_name_is_to_be_renamed(own, body):
-    assert_refused_before_training(own(like("Plain", body))(status=2), "Rename your own")
-
-
-def test_a_counter_that_is_called_loss_count_keeps_working(own):
-    counting = """
-        loss_count = 0
-
-        def summarize(self, values):
-            self.loss_count += 1
-            return {"calls": self.loss_count}
-    """
-    own(like("Plain", counting))()
-    assert [row["val/calls"] for row in history(RUN)] == [1, 2]
 
 
 PADDED = "def measure(self, outputs, targets): return {'right': outputs.argmax(2) == targets}"

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from engine import Config
 from engine.training.data.batch import Batch
+from engine.training.data.micro_batches import InferenceBatches
+from engine.training.devices.data_parallel import AutocastDataParallel
 from engine.training.devices.memory import explain
-from engine.training.modes import inferring
-from engine.training.splitting import Splitter
-from engine.training.wrappers import DataParallel
+from engine.training.model import inferring
 
 B = torch.backends
 
@@ -23,7 +24,7 @@ def test_data_parallels_threads_compute_in_the_callers_dtype(monkeypatch, dtype)
     stand_ins |= {"is_available": lambda: True}
     stand_ins |= {"current_accelerator": lambda: SimpleNamespace(type="cpu")}
     model = nn.Linear(2, 2)
-    parallel = DataParallel(model)
+    parallel = AutocastDataParallel(model)
     parallel.device_ids, parallel.src_device_obj = [0, 1], torch.device("cpu")
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.accelerator, name, value)
@@ -75,5 +76,11 @@ def test_each_librarys_lack_of_memory_halves_the_batch(message):
             raise RuntimeError(message)
         return [piece.size for piece in pieces]
 
-    assert Splitter("at a time").run(work, [Batch.whole(torch.zeros(8))]) == [2, 2, 2, 2]
+    task = SimpleNamespace(splittable=True, config=Config(task="t"))
+    assert InferenceBatches(task, nn.Identity(), None).run(work, Batch.whole(torch.zeros(8))) == [
+        2,
+        2,
+        2,
+        2,
+    ]
     assert ("If memory is free" in str(explain(RuntimeError(message)))) == ("to find" in message)

@@ -1,6 +1,7 @@
 """The hooks around the step, and `self.run`. tests/conformance compares their arithmetic."""
 
 import functools
+import re
 import signal
 from pathlib import Path
 
@@ -30,11 +31,9 @@ NO_VAL = "def load_data(self): return {'train': zoo.points('train'), 'test': zoo
 @pytest.mark.parametrize(
     ("body", "keys", "message"),
     [
-        ("def train_step(self, batch): ...", [], "calls train_step(step). Rename your own"),
-        ("def after_step(self): ...", [], "calls after_step(model). Rename your own"),
         ("def state_dict(self): return {}", [], "define both"),
-        ("def build_optimizer(self, model): return 1, 2", [], "Or rename your own"),
-        ("def build_scheduler(self, a, b): return [1]", [], "Or rename your own"),
+        ("def build_optimizer(self, model): return 1, 2", [], "must give an optimizer"),
+        ("def build_scheduler(self, a, b): return [1]", [], "must give a torch scheduler"),
         ("def sample_order(self, epoch): return [0, 40]", [], "whole numbers from 0 to 39"),
         ("def sample_order(self, epoch): return [[0, 1]]", [], "one flat sequence"),
         ("def sample_order(self, epoch): return []", [], "one flat sequence"),
@@ -73,19 +72,6 @@ NO_VAL = "def load_data(self): return {'train': zoo.points('train'), 'test': zoo
 )
 def test_what_cannot_work_is_refused_before_training(own, body, keys, message):
     assert_refused_before_training(own(like("Plain", body))(*keys, status=2), message)
-
-
-def test_attributes_with_the_names_of_hooks_keep_working(own):
-    names = """
-        sample_order, train_step, after_step, state_dict = "random", 0, None, {}
-
-        def run(self):
-            return 7
-
-        def summarize(self, values):
-            return {"own": self.run() + self.train_step}
-    """
-    assert own(like("Plain", names))().result["metrics"]["val/own"] == 7
 
 
 def test_named_losses_are_means_over_the_samples(cli, own):
@@ -238,7 +224,7 @@ def test_ranks_that_make_other_updates_are_stopped(cli, own):
     """
     own(like("Plain", uneven))
     start = functools.partial(cli.start, "train.py", "-c", cli.config("own"), "--run-dir", RUN)
-    assert "In step 3, train_step() made other updates" in on_two_ranks(start, status=1).err
+    assert "train_step() made other updates" in on_two_ranks(start, status=1).err
 
 
 def test_without_validation_the_last_model_is_tested(cli, own):
@@ -260,7 +246,7 @@ def test_an_average_that_would_not_leave_the_first_weights_gets_a_warning(own):
     assert "99% of the average is still" in own(like("Plain"))("train.ema=0.999").err
 
 
-def test_a_breakpoint_has_the_terminal_to_itself(cli, own):
+def test_a_breakpoint_works_beside_the_progress_bar(cli, own):
     stopping = """
         def loss(self, outputs, targets):
             if self.run.step == 3:
@@ -271,5 +257,7 @@ def test_a_breakpoint_has_the_terminal_to_itself(cli, own):
     command = [cli.project / "train.py", "-c", cli.config("own")]
     typed, path = "p 6 * 7, len(targets)\nc\n", str(ROOT / "tests")
     before, _, after = on_a_terminal(*command, typed=typed, PYTHONPATH=path).partition("own.py(")
-    assert "━" in before and "━" not in after
-    assert "(Pdb) " in after and "(42, 8)" in after and "epoch 2/2" in after
+    assert "━" in before
+    assert (
+        "Pdb" in after and "(42, 8)" in re.sub(r"\x1b\[[\d;]*m", "", after) and "epoch 2/2" in after
+    )

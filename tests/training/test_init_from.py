@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from engine import InputError
-from engine.training.init_from import init_from
+from engine.training.checkpoints.init_from import init_from
 from harness import (
     weights,
 )
@@ -100,7 +100,7 @@ def test_init_from_takes_wrapped_weights_and_reports_the_rest(cli, reference, pr
 
 
 def test_init_from_keeps_a_real_submodule_called_module():
-    from engine.training.init_from import init_from
+    from engine.training.checkpoints.init_from import init_from
 
     source, target = (torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)}) for _ in range(2))
     torch.save({f"module.{key}": value for key, value in source.state_dict().items()}, "w.pt")

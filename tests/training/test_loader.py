@@ -129,8 +129,11 @@ def test_workers_stay_inside_the_budgets():
 
 PINNED = """
 import contextlib
-from types import SimpleNamespace
+from pathlib import Path
 import torch
+from engine import Config, SupervisedTask
+from engine.training.devices.choosing import Placement
+from engine.training.run import silent_run
 from engine.training.data.batch import Batch
 from engine.training.data.loader import Loader
 
@@ -140,14 +143,16 @@ torch.accelerator.current_device_index = lambda: 0
 torch.accelerator.set_device_index = lambda index: None
 torch.Tensor.pin_memory = torch.Tensor.clone
 
-class Texts:
-    task = SimpleNamespace(config=SimpleNamespace(seed=0))
+class Texts(SupervisedTask):
+    load_data = build_model = None
+    run, task = silent_run(Path(), Placement("cpu")), property(lambda self: self)
 
     def __getitem__(self, indices):
         return Batch([str(row) * 2000 for row in range(64)], torch.zeros(64), 64)
 
 for attempt in range(20):
-    with contextlib.suppress(ZeroDivisionError), Loader(Texts(), 2, torch.device("cuda")) as loader:
+    loader = Loader(Texts(Config(task="t")), 2, torch.device("cuda"))
+    with contextlib.suppress(ZeroDivisionError), loader:
         next(loader.load(range(1000)))
         1 / (attempt % 2)  # every other one ends in an error
 """
@@ -219,3 +224,41 @@ def test_workers_are_refused_for_a_batch_that_does_not_pickle(own):
 def test_workers_for_a_data_set_with_its_own_generator_get_a_warning(own):
     done = own(like("DataSetWithItsOwnGenerator"))("loader.num_workers=1")
     assert "The result may depend on loader.num_workers" in done.err
+
+
+NOTING_THE_READER = """
+    def augment(self, inputs, targets):
+        with open("readers.txt", "a") as file:
+            print(self.run.step, bool(torch.utils.data.get_worker_info()), self.heat, file=file)
+        return inputs, targets
+"""
+
+
+def readers():
+    """For each step, whether a worker made its batch, and the state that this saw."""
+    rows = [line.split() for line in Path("readers.txt").read_text().splitlines()]
+    return {int(step): (worker == "True", float(heat)) for step, worker, heat in rows}
+
+
+def test_workers_know_each_batchs_step_and_what_a_validation_has_changed(own):
+    cooling = """
+    heat = 1.0
+
+    def after_validation(self, model, metrics):
+        self.heat /= 2
+    """
+    own(like("Plain", cooling + NOTING_THE_READER))("loader.num_workers=2")
+    assert readers() == {step: (True, 1 if step < 5 else 0.5) for step in range(10)}
+
+
+def test_a_task_that_changes_in_every_step_goes_on_without_workers(own):
+    warming = """
+    heat = 0.0
+
+    def after_step(self, model):
+        self.heat += 1
+    """
+    done = own(like("Plain", warming + NOTING_THE_READER))("loader.num_workers=1")
+    assert done.err.count("task.heat changes in every step") == 1
+    seen = readers()  # A worker may also have read ahead, with a state that was then dropped.
+    assert seen == {step: (step < 3, step) for step in range(10)}

@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from harness import (
     assert_refused_before_training,
     assert_same_run,
     like,
+    on_two_ranks,
     record,
     weights,
 )
@@ -30,17 +32,10 @@ def test_a_run_that_runs_out_of_memory_matches_one_that_does_not(cli, fault, siz
 
 
 def test_the_size_survives_a_resume(cli):
-    assert (
-        "BatchNorm statistics now differ"
-        in cli.train("toy", "whole", TOY_OOM_IN="training pass 3").err
-    )
-    cli.train(
-        "toy",
-        RUN,
-        TOY_OOM_IN="training pass 3",
-        TOY_SIGNAL="SIGTERM in training pass 20",
-        status=143,
-    )
+    dropout = "model.batch_norm=false"
+    cli.train("toy", "whole", dropout, TOY_OOM_IN="training pass 3")
+    faults = {"TOY_OOM_IN": "training pass 3", "TOY_SIGNAL": "SIGTERM in training pass 20"}
+    cli.train("toy", RUN, dropout, **faults, status=143)
     cli.run("train.py", "--resume", RUN)
     assert_same_run(RUN, Path("whole"))
     assert record(RUN)["exact"] is True
@@ -48,16 +43,56 @@ def test_the_size_survives_a_resume(cli):
     assert "not exact" in done.err and record(RUN)["resolved"]["micro_batch"] == 8
 
 
-def test_an_abandoned_pass_leaves_no_trace_in_batch_norm(cli):
+def test_batch_norm_is_cut_only_on_request_and_an_abandoned_pass_leaves_no_trace(cli):
     cli.train("toy", "told", "hardware.micro_batch=4")
-    cli.train("toy", RUN, TOY_SAMPLES_THAT_FIT=4)
+    done = cli.train("toy", RUN, TOY_SAMPLES_THAT_FIT=4, status=1)
+    assert "BatchNorm" in done.err and "splittable" in done.err
+    assert "MiB ours" in done.err and "other processes'" in done.err and "Traceback" not in done.err
+    assert record(RUN)["status"] == "oom"
+    cli.run("train.py", "--resume", RUN, "hardware.micro_batch=4", TOY_SAMPLES_THAT_FIT=4)
     torch.testing.assert_close(weights(RUN), weights(Path("told")), rtol=0, atol=0)
 
 
 def test_when_nothing_fits_the_status_is_oom(cli):
-    done = cli.train("toy", RUN, TOY_SAMPLES_THAT_FIT=1, status=1)  # BatchNorm needs two
-    assert "MiB ours" in done.err and "other processes'" in done.err and "Traceback" not in done.err
-    assert record(RUN)["status"] == "oom"
+    done = cli.train("toy", RUN, PLAIN, TOY_SAMPLES_THAT_FIT=-1, status=1)
+    assert "with 1 sample(s)" in done.err and record(RUN)["status"] == "oom"
+
+
+UNDECLARED = """
+    splittable = None
+
+    def forward(self, model, inputs):
+        if len(inputs) > int(os.environ.get("TRAINING" if model.training else "EVALUATION", 99)):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return model(inputs)
+"""
+
+
+@pytest.mark.parametrize("phase", ["TRAINING", "EVALUATION"])
+def test_a_task_that_says_nothing_is_cut_only_as_far_as_the_config_says(own, phase):
+    train = own(like("Plain", UNDECLARED))
+    for keys in ([], ["hardware.micro_batch=6"]):
+        done = train(*keys, status=1, **{phase: 3})
+        assert "splittable = True" in done.err and "hardware.micro_batch=" in done.err
+    assert train("hardware.micro_batch=3", **{phase: 3}).result["metrics"]["val/loss"] > 0
+
+
+def test_a_frozen_norm_layer_does_not_keep_a_batch_whole(cli):
+    keys = ["optim.groups={norm: {match: '1', frozen: true}}", "model.dropout=0"]
+    cli.train("toy", "roomy", *keys)
+    cli.train("toy", RUN, *keys, TOY_SAMPLES_THAT_FIT=5)
+    torch.testing.assert_close(weights(RUN), weights(Path("roomy")))
+    assert record(RUN)["resolved"]["micro_batch"] == 4
+
+
+def test_ranks_of_another_launcher_go_on_with_half_when_it_starts_them_again(cli):
+    cli.train("toy", "roomy", PLAIN)
+    command = ["train.py", "-c", cli.config("toy"), "--run-dir", RUN, PLAIN]
+    start = functools.partial(cli.start, *command, TOY_FAULTY_RANK=1, TOY_OOM_IN="training pass 14")
+    on_two_ranks(start, status=1)
+    assert "Continuing after step 5" in on_two_ranks(functools.partial(cli.start, *command)).err
+    assert record(RUN)["resolved"]["micro_batch"] == 2
+    torch.testing.assert_close(weights(RUN), weights(Path("roomy")))
 
 
 def test_a_real_failed_allocation_is_recognised():
@@ -68,13 +103,13 @@ def test_a_real_failed_allocation_is_recognised():
 
 def test_nested_batches_are_cut_between_samples_or_not_at_all():
     inputs = {"x": torch.arange(5), "names": list("abcde"), "pair": (torch.ones(5, 2), None)}
-    first, second = Batch(inputs, torch.arange(5), 5).pieces(3)
+    first, second = Batch(inputs, torch.arange(5), 5).split(3)
     assert (first.size, second.inputs["names"], second.targets.tolist()) == (
         2,
         ["c", "d", "e"],
         [2, 3, 4],
     )
-    assert len(Batch({"edges": torch.ones(2, 9)}, torch.arange(5), 5).pieces(3)) == 1
+    assert len(Batch({"edges": torch.ones(2, 9)}, torch.arange(5), 5).split(3)) == 1
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -118,6 +153,15 @@ def test_a_micro_batch_is_refused_where_batches_are_not_splittable(own):
     assert_refused_before_training(done, "splittable = False")
 
 
+def test_ranks_evaluate_whole_batches_of_a_task_that_says_nothing(cli, own):
+    own(like("Contrastive", "splittable = None"))
+    done = on_two_ranks(
+        functools.partial(cli.start, "train.py", "-c", cli.config("own"), "--run-dir", RUN)
+    )
+    alone = cli.run("evaluate.py", RUN, "--split=val").result["val/loss"]
+    assert done.result["metrics"]["val/loss"] == pytest.approx(alone, rel=1e-6)
+
+
 def test_ranks_warn_of_a_loss_that_is_not_splittable_and_evaluate_whole_batches(cli, own):
     done = own(like("Contrastive"))("hardware.devices=2")
     assert "each rank computes its loss on 4 of a batch's 8 samples" in done.err
@@ -136,4 +180,4 @@ def test_a_batch_without_rows_says_so_when_it_should_be_cut(own):
     """
     done = own(like("Plain", shared + OUT_OF_MEMORY))("hardware.micro_batch=4", status=1)
     assert "hardware.micro_batch has no effect" in done.err
-    assert "Lower the batch size: this batch cannot be cut" in done.err
+    assert "Lower loader.batch_size: this batch cannot be cut" in done.err

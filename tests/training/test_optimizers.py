@@ -58,7 +58,7 @@ def test_a_mistake_that_takes_the_model_is_refused_before_training(cli, keys, me
 def test_a_long_list_of_names_is_given_by_module():
     from torchvision.models import resnet18
 
-    from engine.training.groups import _outline
+    from engine.training.optim.groups import _outline
 
     assert "conv1.weight, bn1.weight, bn1.bias, layer1.0.*, layer1.1.*, " in _outline(resnet18())
 
@@ -88,7 +88,7 @@ def test_a_frozen_norm_layer_stays_so_though_a_hook_calls_train(own):
     assert not weights(RUN)["1.running_mean"].any()
 
 
-def test_keys_that_an_own_optimizer_does_not_read_are_reported(own):
+def test_keys_that_an_own_optimizer_does_not_follow_are_reported(own):
     hooks = """
         def build_optimizer(self, model):
             return torch.optim.SGD(model[2].parameters(), self.config.optim.lr)
@@ -99,8 +99,8 @@ def test_keys_that_an_own_optimizer_does_not_read_are_reported(own):
     """
     keys = ["optim={name: adamw, lr: 0.1, weight_decay: 0.1, l2: 0.1}", TWO_PARTS]
     log = own(like("Plain", hooks))(*keys, "schedule={name: cosine, warmup_steps: 2}").err
-    assert "not read optim.name, optim.weight_decay, optim.groups.first.lr_factor, so" in log
-    assert "build_scheduler() does not read schedule.name, so" in log
+    assert "the value of optim.name, optim.weight_decay, optim.groups.first.lr_factor." in log
+    assert "the engine does not apply the schedule section" in log
     assert "leaves out 0.weight, 0.bias, which will not learn" in log
 
 

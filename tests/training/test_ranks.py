@@ -103,7 +103,7 @@ def test_one_ranks_fault_ends_them_all_with_its_cause(cli, fault, status, cause)
     assert not any(map(alive, family)) and torch.load(RUN / "last.pt")["step"] == 5
 
 
-def test_ranks_settle_a_micro_batch_together_and_stop_early_together(cli):
+def test_ranks_halve_their_micro_batch_together_and_stop_early_together(cli):
     same = [PLAIN, "select.mode=max", "train.patience=1", "data.train=65"]  # the last batch has 9
     cli.train("toy", "one", *same)
     done = cli.train("toy", RUN, *same, TWO, TOY_SAMPLES_THAT_FIT=2, TOY_FAULTY_RANK=1)
@@ -165,7 +165,7 @@ def test_the_other_ranks_wait_for_a_slow_save(cli):
         "status": 143,
     }
     assert "--resume" in cli.train("toy", RUN, ODD, "hardware.devices=2", **options).err
-    assert torch.load(RUN / "last.pt")["step"] == 2
+    assert torch.load(RUN / "last.pt")["step"] == 3
 
 
 def test_a_forward_that_reaches_through_the_wrapper_is_told_why_it_cannot(own):

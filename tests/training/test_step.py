@@ -11,8 +11,8 @@ from engine.config.layers import Layer
 from engine.config.load import resolve
 from engine.training.data.batch import Batch
 from engine.training.devices.choosing import Placement
+from engine.training.optim.schedule import RateFactor
 from engine.training.run import silent_run
-from engine.training.schedule import RateFactor
 from engine.training.step import Stepper
 
 RUN = Path("run")
@@ -182,10 +182,9 @@ def test_a_task_may_edit_the_dict_that_it_is_given():
 
     stepper = stepper_for(Popping(config()), new_model())
     batch = Batch({"x": X}, Y, 12, 12)
-    stepper.dry_step(batch)
     expected = (new_model()(X) - Y).square().mean().item()
     stepper.step([batch])
-    assert stepper.losses.take_mean("recent") == pytest.approx(expected)
+    assert stepper.losses.take_mean("recent") == pytest.approx(expected) and "x" in batch.inputs
 
 
 def test_a_task_may_use_torchs_newer_tf32_switch(cli):

@@ -79,7 +79,7 @@ def test_data_in_memory_is_uploaded_once_and_steps_neither_upload_nor_wait(both)
 
 
 def test_a_long_pass_uploads_its_row_numbers_in_parts(both):
-    few = "import engine.training.data.resident as resident; resident.BATCHES_PER_UPLOAD = 3"
+    few = "import engine.training.data.gpu_cache as cache; cache.BATCHES_PER_UPLOAD = 3"
     both(few + POINTS, "train={accumulate: 2, steps_per_epoch: 7}")
     assert 3 * 8 * 8 in events("upload") and events("wait", [3, 4, 5]) == []
 
@@ -96,7 +96,7 @@ def test_an_upload_that_runs_out_of_memory_is_given_up(both):
 
 
 @pytest.mark.parametrize("when", ["self.run.step == 5", "not model.training"])
-def test_the_data_leaves_the_card_before_a_batch_is_split(both, when):
+def test_the_data_leaves_the_card_before_a_batch_is_cut(both, when):
     short = f"""
     def forward(self, model, inputs):
         outputs = super().forward(model, inputs.mul_(2))
@@ -105,9 +105,9 @@ def test_the_data_leaves_the_card_before_a_batch_is_split(both, when):
         return outputs
     """
     done = both(points(short))
-    assert "read from RAM" in done.err and "Out of memory at" not in done.err
+    assert "GPU memory is short" in done.err and "Out of memory at" not in done.err
     assert record(RUN)["resolved"]["micro_batch"] is None
-    assert events("upload").count(DATA_BYTES) == 1
+    assert DATA_BYTES not in events("upload", QUIET[-9:])
 
 
 @pytest.mark.parametrize(

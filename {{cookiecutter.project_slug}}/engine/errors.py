@@ -16,7 +16,11 @@ class RunError(Exception):
 
 
 class OutOfMemory(RunError):
-    """Not even the smallest batch fits."""
+    """Memory has run out, and the engine cannot or may not do with less."""
+
+
+class RetryWithLessMemory(OutOfMemory):
+    """Memory has run out, and the run folder tells the next attempt how to do with less."""
 
 
 class Interrupted(BaseException):

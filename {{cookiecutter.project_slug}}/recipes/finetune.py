@@ -51,6 +51,7 @@ def open_image(path: str) -> Image.Image:
 
 class Finetune(SupervisedTask):
     config: FinetuneConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def transform(self, is_training: bool) -> Any:
         size, weights = self.config.data.size, timm.get_pretrained_cfg(self.config.model.name)

@@ -85,6 +85,7 @@ def generator_loss(model: Networks, real: Tensor, _: Any) -> Tensor:
 
 class Gan(SupervisedTask):
     config: GanConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
         try:

@@ -59,6 +59,7 @@ class Gin(nn.Module):
 
 class GraphClassification(SupervisedTask):
     config: GraphsConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
         data = self.config.data

@@ -77,6 +77,7 @@ class Gpt(nn.Module):
 
 class LanguageModel(SupervisedTask):
     config: LanguageConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
         path, context = self.config.data.path, self.config.model.context

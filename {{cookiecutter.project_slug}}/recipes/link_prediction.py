@@ -58,6 +58,7 @@ class Vgae(nn.Module):
 
 class LinkPrediction(SupervisedTask):
     config: LinkConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
         """A sample is two pairs of nodes: an edge, and a pair that is none."""

@@ -50,6 +50,7 @@ class TextConfig(Config):
 
 class TextClassifier(SupervisedTask):
     config: TextConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     @cached_property
     def tokenizer(self) -> Any:

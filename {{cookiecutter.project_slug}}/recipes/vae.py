@@ -63,6 +63,7 @@ class Autoencoder(nn.Module):
 
 class Vae(SupervisedTask):
     config: VaeConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
         try:

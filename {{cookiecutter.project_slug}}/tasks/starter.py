@@ -27,6 +27,9 @@ class StarterConfig(Config):
 
 class Starter(SupervisedTask):
     config: StarterConfig
+    # The engine may cut a batch that does not fit in memory. Set this to False if a sample's loss
+    # depends on the rest of its batch, as a contrastive one does.
+    splittable = True
 
     def load_data(self) -> dict[str, Any]:
         fixed = torch.Generator().manual_seed(0)  # the same data and split for every seed

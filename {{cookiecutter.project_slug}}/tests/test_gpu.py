@@ -56,7 +56,7 @@ SHORT = {
 def project(tmp_path_factory):
     """A copy of the project that also has the tasks of gpu_tasks/."""
     folder = tmp_path_factory.mktemp("project")
-    for name, source in sources.todays().items():
+    for name, source in sources.current_sources().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(source)
     for path in OWN_TASKS:

@@ -5,7 +5,7 @@ import time
 
 from engine.cli import command
 from engine.config.layers import read_layers
-from engine.config.load import check_engine_keys
+from engine.config.load import parse
 from engine.hardware import budget, load
 from engine.process import orphans
 
@@ -19,8 +19,8 @@ def main(argv: list[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     if args.overrides and not args.config:
         parser.error("KEY=VALUE needs -c")
-    layers = read_layers(args.config, args.overrides)[0] if args.config else []
-    disk = check_engine_keys(layers).output_dir if layers else command.path(".").absolute()
+    parsed = parse(read_layers(args.config, args.overrides)[0]) if args.config else None
+    disk = parsed.engine.output_dir if parsed else command.path(".").absolute()
     disk = next(folder for folder in (disk, *disk.parents) if folder.exists())
 
     _show_cores()
@@ -29,11 +29,11 @@ def main(argv: list[str]) -> None:
     print(f"Disk      {shutil.disk_usage(disk).free // budget.MB:,} MiB free in {disk}")
     _show_orphans(args.kill_orphans)
     _show_gpus()
-    if layers:
+    if parsed:
         from engine.runner.checks import try_step
 
         print(f"\n{args.config}", flush=True)
-        for name, finding in try_step(layers).items():
+        for name, finding in try_step(parsed).items():
             print(f"  {name}: {finding}")
 
 

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> None:
     command.add_overrides(parser, "loader, hardware or data.path")
     args = parser.parse_intermixed_args(argv)
     folder = winning_run(args.dir)
-    load.check_engine_keys(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
+    load.parse(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
 
     from engine.runner import saved_run
 

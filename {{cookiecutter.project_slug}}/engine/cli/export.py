@@ -24,12 +24,12 @@ def main(argv: list[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     _check_output(args.output)
     folder = winning_run(args.dir)
-    load.check_engine_keys(folder.saved_layers())
+    parsed = load.parse(folder.saved_layers())
 
     from engine.export.start import export_run
     from engine.runner.loading import reserve_gpus
 
-    reserve_gpus(folder.saved_layers())
+    reserve_gpus(parsed)
     with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
         description = export_run(folder, args.output, args.inputs)
     print(to_json({key: value for key, value in description.items() if key != "info"}))

@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=settable)
     args = parser.parse_intermixed_args(argv)
     key, runs = winning_runs(args.dir.absolute())
-    load.check_engine_keys([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
+    load.parse([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
     if args.output:
         _check_output(args.output, args.inputs)
 

@@ -11,7 +11,7 @@ from engine.script import sweeping
 from engine.storage.files import to_json
 from engine.storage.folders import is_sweep
 from engine.storage.provenance import provenance, requirements
-from engine.storage.sources import todays
+from engine.storage.sources import current_sources
 from engine.sweep import start
 from engine.sweep.records.trials import SweepFolder
 from engine.sweep.saved_code import with_saved_code
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
             layers, originals = read_layers(args.config)
             plan = Plan.from_arguments(layers, args.overrides)
         require_clients(plan.config.tracking.send_to)
-        sources = todays() | sweeping.sources(start.scripts_of(plan))
+        sources = current_sources() | sweeping.sources(start.scripts_of(plan))
         request = RunRequest(plan.layers, originals, provenance(), requirements(), sources)
         if folder and saved:
             request = with_saved_code(request, folder, plan.config.task)

@@ -10,7 +10,7 @@ from pathlib import Path
 from engine.cli import command
 from engine.config import project
 from engine.config.layers import Layer, read_layers
-from engine.config.load import check_engine_keys, to_yaml, warn_of_surprises
+from engine.config.load import Parsed, parse, to_yaml, warn_of_surprises
 from engine.errors import InputError, RunError
 from engine.hardware import load
 from engine.process.request import RunRequest, is_other_rank, under_torchrun
@@ -20,7 +20,7 @@ from engine.slurm import queue
 from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
 from engine.storage.provenance import provenance, requirements
-from engine.storage.sources import todays
+from engine.storage.sources import current_sources
 from engine.task.discovery import importing_quickly, load_config, new_task
 from engine.tracking.sending import require_clients
 
@@ -45,9 +45,10 @@ def main(argv: list[str]) -> None:
         layers = RunFolder(run_dir).saved_layers() + list(map(Layer, args.overrides))
     else:
         layers, originals = read_layers(args.config, args.overrides)
-    name = check_engine_keys(layers).task
+    parsed = parse(layers)
+    name = parsed.engine.task
     if args.dry_run:
-        return _dry_run(name, layers, run_dir)
+        return _dry_run(parsed, run_dir)
     if run_dir:
         RunFolder(run_dir).refuse_foreign()
         if not args.submit:
@@ -55,7 +56,7 @@ def main(argv: list[str]) -> None:
             _refuse_queued(name, run_dir)
 
     # Read before the task is imported, so that a later edit is not taken for what has run.
-    sources, origin = todays(), provenance()
+    sources, origin = current_sources(), provenance()
     sources |= sweeping.sources(sweeping.configs_of(name, [layers]))
     if not under_torchrun():  # whose ranks would count each other
         load.watcher.start()
@@ -67,19 +68,20 @@ def main(argv: list[str]) -> None:
     request = RunRequest(layers, originals, origin, requirements(), sources, run_dir)
     if args.submit:
         with project.importing_from(sources):
-            return print(to_json(submit.submit_run(request)))
-    folder = train.train(request)
+            return print(to_json(submit.submit_run(request, parsed)))
+    folder = train.train(request, parsed)
     if not is_other_rank():
         print(to_json({"run": str(folder.path), "metrics": folder.record()["metrics"]}))
 
 
-def _dry_run(name: str, layers: list[Layer], run_dir: Path | None) -> None:
+def _dry_run(parsed: Parsed, run_dir: Path | None) -> None:
+    name = parsed.engine.task
     if project.is_script(name):  # which needs no torch
-        config = load_config(layers)
+        config = load_config(parsed)
     else:
         with importing_quickly():
             from engine.runner.loading import load_at_once
-        config = load_at_once(layers)
+        config = load_at_once(parsed)
     config = decide(RunFolder(run_dir) if run_dir else None, config).config
     require_clients(config.tracking.send_to)
     if config.optim.args:
@@ -88,7 +90,7 @@ def _dry_run(name: str, layers: list[Layer], run_dir: Path | None) -> None:
         check_optim(new_task(config))
     warn_of_surprises(config)
     sys.stdout.buffer.write(to_yaml(config).encode())
-    for script in sweeping.configs_of(name, [layers]):
+    for script in sweeping.configs_of(name, [parsed.layers]):
         new_task(script).prepare()
         line = sweeping.command_line(script, (run_dir or script.output_dir / "RUN").absolute())
         print(textwrap.indent(line, "# "))

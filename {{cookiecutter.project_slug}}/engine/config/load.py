@@ -1,29 +1,34 @@
 """Turning layers into a config, and a config into the YAML that is saved."""
 
-import difflib
 import logging
-import os
-import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from engine.config import annotations, direction, project, syntax
+from engine.config import direction, project, syntax
 from engine.config.layers import Layer, merge
-from engine.config.sections import FORMAT_VERSION, Config, Decay, Tracking
+from engine.config.sections import FORMAT_VERSION, Config, Decay
 from engine.config.validate import validate
 from engine.errors import InputError, did_you_mean, refuse_newer
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Config)
 
-RENAME_TRACKING = (
-    "The engine has a section called tracking. A task's own needs another name: rename it in the "
-    "config class and the YAML files, and in config.yaml and .config.yaml of runs that you keep."
-)
+
+@dataclass(frozen=True)
+class Parsed:
+    """Holds a config that is read and merged, and checked as far as that needs no task."""
+
+    layers: Sequence[Layer]
+    tree: syntax.Node
+    engine: Config  # the engine's own sections, without the task's defaults
+
+    def resolve(self, config_type: type[C]) -> C:
+        """Validate all of it, against the task's config class."""
+        return resolve([], config_type, onto=self.tree)
 
 
-def check_engine_keys(layers: Sequence[Layer]) -> Config:
+def parse(layers: Sequence[Layer]) -> Parsed:
     """Validate the engine's own sections, which is quick since it does not import the task."""
     problems: list[str] = []
     tree = merge(layers, problems)
@@ -35,31 +40,8 @@ def check_engine_keys(layers: Sequence[Layer]) -> Config:
             f"{task.place}: there is no task {task.text()} in tasks/, only {', '.join(known)}."
             + did_you_mean(task.text(), [*known, "script"])
         )
-    if (tracking := tree.children.get("tracking")) and _may_be_the_tasks_own(tracking):
-        problems.append(f"{tracking.place}: {RENAME_TRACKING}")
-    keys = {k: v for k, v in tree.children.items() if k in Config.model_fields or _is_typo(k, v)}
-    return validate(replace(tree, value=keys), Config, problems)
-
-
-def _is_typo(key: str, node: syntax.Node) -> bool:
-    """Tell a misspelt engine section, such as `optm: {lr: 1}`, from one that the task declares."""
-    meant = difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.8)
-    inner = {f"{name}.{child}" for name in meant for child in node.children}
-    if not inner or not inner <= set(annotations.dotted_keys(Config)):
-        return False
-    return not _any_task_has(rb"\b%s\b" % re.escape(os.fsencode(key)))
-
-
-def _may_be_the_tasks_own(tracking: syntax.Node) -> bool:
-    data = tracking.data()
-    fits = data is None or isinstance(data, dict) and data.keys() <= Tracking.model_fields.keys()
-    return not fits and _any_task_has(rb"(?m)^\s+tracking *:")
-
-
-def _any_task_has(pattern: bytes) -> bool:
-    packages = [root / package for root in project.roots() for package in ("tasks", "recipes")]
-    sources = [path for package in packages for path in package.rglob("*.py")]
-    return any(re.search(pattern, path.read_bytes()) for path in sources)
+    keys = {key: node for key, node in tree.children.items() if key in Config.model_fields}
+    return Parsed(layers, tree, validate(replace(tree, value=keys), Config, problems))
 
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:

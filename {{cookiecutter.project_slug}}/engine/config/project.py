@@ -50,7 +50,9 @@ class _Finder:
         if name.partition(".")[0] == "engine":
             return None  # it stays where this process found it
         folders = [each for each in (sys.path if path is None else path) if isinstance(each, str)]
-        spec = PathFinder.find_spec(name, [each for f in folders for each in (*self._twin(f), f)])
+        spec = PathFinder.find_spec(
+            name, [each for f in folders for each in (*self._path_in_copy(f), f)]
+        )
         if not (spec and spec.origin) or "site-packages" in spec.origin:
             is_namespace = spec and not spec.origin  # whose first folder is to be the project's
             return (is_namespace and PathFinder.find_spec(name, path)) or spec
@@ -64,7 +66,7 @@ class _Finder:
             log.warning(f"{own} is not in the saved code, so an edit to it would go unnoticed.")
         return spec
 
-    def _twin(self, folder: str) -> list[str]:
+    def _path_in_copy(self, folder: str) -> list[str]:
         return [] if (own := _inside(folder, PROJECT)) is None else [str(self.copy / own)]
 
 

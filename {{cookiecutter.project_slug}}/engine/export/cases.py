@@ -11,8 +11,8 @@ from torch import Tensor
 from engine.errors import describe
 from engine.export.failures import NotExportable
 from engine.export.forward import Forward, Tensors, input_tensors, named_leaves
+from engine.training.data.example import Examples
 from engine.training.data.seeding import reseed
-from engine.training.example import Examples
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
 

@@ -13,7 +13,7 @@ from engine.export.forward import Tensors, named_leaves
 from engine.storage.folders import RunFolder
 from engine.task.base import Task
 from engine.task.supervised import SupervisedHooks
-from engine.training.example import Examples
+from engine.training.data.example import Examples
 
 KEY = "description"  # its name in a file's metadata
 FORMAT_VERSION = 1

@@ -2,7 +2,6 @@
 
 import re
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +23,8 @@ class Forward(nn.Module):
         self.outputs_for = lambda tensors: task.forward(self.model, _refilled(example, tensors))
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        with mock.patch("builtins.len", _symbolic_len):
-            outputs = tuple(nested.tensors(self.outputs_for(tensors)))
+        outputs = tuple(nested.tensors(self.outputs_for(tensors)))
         return outputs[0] if len(outputs) == 1 else outputs
-
-
-def _symbolic_len(value: Any, builtin: Any = len) -> Any:
-    """Stand in for `len`, whose plain int would fix the batch size in `x.view(len(x), -1)`."""
-    return value.shape[0] if isinstance(value, Tensor) else builtin(value)
 
 
 def _refilled(example: Any, tensors: tuple[Tensor, ...]) -> Any:

@@ -10,12 +10,12 @@ from engine.task import nested
 from engine.task.base import Task, defines
 from engine.task.discovery import new_task
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, example
-from engine.training.data import fingerprint
+from engine.training.checkpoints import checkpoint
+from engine.training.data import example, fingerprint
 from engine.training.data.datasets import Datasets
+from engine.training.data.example import Examples
 from engine.training.devices.choosing import Placement
-from engine.training.example import Examples
-from engine.training.run import attach, silent_run
+from engine.training.run import silent_run
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,11 @@ def at_hand(task: Task, folder: RunFolder, given: Sequence[str]) -> Examples:
 def _from_data(task: SupervisedHooks, folder: RunFolder) -> Examples:
     log.info(f"The run has no {example.FILE} to use, so a few samples are read from its data.")
     trained_on = checkpoint.load_best(folder.path)["data"]
-    twin = new_task(task.config)  # load_data must not change the task that is exported
-    assert isinstance(twin, SupervisedHooks)
-    attach(twin, silent_run(folder.path, Placement("cpu")))
+    reader = new_task(task.config)  # load_data must not change the task that is exported
+    assert isinstance(reader, SupervisedHooks)
+    reader.run = silent_run(folder.path, Placement("cpu"))
     try:
-        datasets = Datasets(twin)
+        datasets = Datasets(reader)
         fingerprint.recognise(datasets, trained_on)
         return example.read_examples(datasets)
     except Exception as error:

@@ -15,8 +15,8 @@ from engine.export.failures import NotExportable, explained
 from engine.export.forward import Forward
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
+from engine.training.data.example import Examples
 from engine.training.data.seeding import reseed
-from engine.training.example import Examples
 
 log = logging.getLogger(__name__)
 
@@ -107,8 +107,8 @@ def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
         if isinstance(size, int) or size.node.expr.is_number:
             raise NotExportable(
                 f"the trace holds only for a {axis.name} of {axis.size(case)}, as when Python "
-                "loops over that dimension or takes int() of its size. An RNN can have a free "
-                "length in .onnx only"
+                "loops over that dimension, or takes len(x) or int() of its size where x.shape[0] "
+                "would do. An RNN can have a free length in .onnx only"
             )
         span = program.range_constraints.get(size.node.expr)
         if span and span.lower != span.upper:  # torch 2.11 gives an RNN's free length one value

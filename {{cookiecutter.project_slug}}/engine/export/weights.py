@@ -13,7 +13,7 @@ from engine.export.description import KEY
 from engine.storage import files
 from engine.storage.folders import RunFolder
 from engine.task.base import Task, defines
-from engine.training import checkpoint
+from engine.training.checkpoints import checkpoint
 
 SUFFIXES = (".safetensors", ".pth")
 

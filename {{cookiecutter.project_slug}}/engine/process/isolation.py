@@ -55,7 +55,7 @@ def call_isolated(
                 print(log.read(), end="", file=sys.stderr)
                 log_relay.receive(logged)
 
-            function = partial(_in_child, fn, args, records, log_relay.levels())
+            function = partial(_in_child, fn, args, records, log_relay.settings())
             call = Call(launcher, folder, function, (out, err))
             try:
                 return cast(T, call.wait(timeout, relay, saves_on_interrupt))
@@ -64,8 +64,11 @@ def call_isolated(
 
 
 def _in_child(
-    fn: Callable[..., T], args: tuple[Any, ...], records: Path, levels: dict[str, int]
+    fn: Callable[..., T],
+    args: tuple[Any, ...],
+    records: Path,
+    loggers: dict[str, log_relay.Setting],
 ) -> T:
-    log_relay.send(records, levels)
+    log_relay.send(records, loggers)
     threads.set_count(threads.default_count(budget.cpu_cores()))  # the warm process has one
     return fn(*args)

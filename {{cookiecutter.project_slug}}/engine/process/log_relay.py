@@ -3,42 +3,56 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 
-def levels() -> dict[str, int]:
-    """Return the level of each logger that has one."""
-    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-    return {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
+class Setting(NamedTuple):
+    """Says how one of the caller's loggers is set up."""
+
+    level: int
+    propagate: bool
+    has_handlers: bool
+
+
+def settings() -> dict[str, Setting]:
+    """Return the set-up of each logger that has been given one."""
+    everything = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    loggers = [each for each in everything if isinstance(each, logging.Logger)]
+    found = {
+        each.name: Setting(each.level, each.propagate, bool(each.handlers)) for each in loggers
+    }
+    return {name: setting for name, setting in found.items() if setting != (0, True, False)}
 
 
 class _AsJson(logging.Formatter):
+    def __init__(self, logger: str) -> None:
+        super().__init__()
+        self.logger = logger
+
     def format(self, record: logging.LogRecord) -> str:
-        super().format(record)  # sets `message` and `exc_text`
+        super().format(record)  # This sets `message` and `exc_text`.
         fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
-        return json.dumps(fields, default=str, skipkeys=True)
+        return json.dumps([self.logger, fields], default=str, skipkeys=True)
 
 
-def send(path: Path, callers_levels: dict[str, int]) -> None:
-    """In the child, write each record to the file, until the child configures its own logging."""
-    for name, level in callers_levels.items():
-        if level or name == "root":
-            logging.getLogger(name).setLevel(level)
-    handler, basic_config = logging.FileHandler(path), logging.basicConfig
-    handler.setFormatter(_AsJson())
-    logging.root.addHandler(handler)
-
-    def configure(**options: Any) -> None:
-        logging.root.removeHandler(handler)  # or basicConfig would do nothing
-        basic_config(**options)
-
-    logging.basicConfig = configure
+def send(path: Path, callers: dict[str, Setting]) -> None:
+    """Set the child's loggers up as the caller's are, with the file in place of their handlers."""
+    for name, setting in callers.items():
+        logger = logging.getLogger(name)
+        logger.setLevel(setting.level)
+        logger.propagate = setting.propagate
+        if setting.has_handlers:
+            handler = logging.FileHandler(path, delay=True)
+            handler.setFormatter(_AsJson(name))
+            logger.handlers = [handler]
 
 
 def receive(file: BinaryIO) -> None:
     """In the caller, handle the records that have arrived since the last call."""
     while (line := file.readline()).endswith(b"\n"):
-        record = logging.makeLogRecord(json.loads(line))
-        if record.levelno > logging.root.manager.disable:
-            logging.getLogger(record.name).handle(record)
-    file.seek(-len(line), 1)  # back to the start of a line that is still being written
+        name, fields = json.loads(line)
+        record = logging.makeLogRecord(fields)
+        for handler in logging.getLogger(name).handlers:
+            if record.levelno >= handler.level and record.levelno > logging.root.manager.disable:
+                handler.handle(record)
+    file.seek(-len(line), 1)  # Go back to the start of a line that is still being written.

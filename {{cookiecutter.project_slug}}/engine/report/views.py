@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from engine.report import exhibits, findings, table
+from engine.report import analysis, artifacts, table
 from engine.report.entries import Entry, differing_keys, is_repetition, merit, ranked
 from engine.report.reading import Sweep
 from engine.storage import files
@@ -14,7 +14,7 @@ from engine.storage.curves import read_rows
 from engine.storage.status import FAILURES
 
 CURVE_POINTS = 80_000  # on the whole page; longer curves are thinned
-FEW = 12  # so many entries get a plot for each of their curves, and so many winners their exhibits
+FEW = 12  # so many entries get a plot for each of their curves, and so many winners their artifacts
 MAX_FAILURES = 30  # kinds of them, in each group
 MEAN = "mean of its point"
 Json = dict[str, Any]
@@ -40,8 +40,8 @@ def groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
         yield {
             "name": name,
             "best": best and [best.name, table.text(best, best.select.metric)],
-            "findings": [] if is_run else list(findings.about(members, sweep)),
-            "exhibits": list(exhibits.of_run(shown.run.path)) if shown and shown.run else [],
+            "findings": [] if is_run else list(analysis.about(members, sweep)),
+            "exhibits": list(artifacts.of_run(shown.run.path)) if shown and shown.run else [],
             "failures": _failures(members),
             **_table(members, ranking, sweep, len(entries)),
         }
@@ -100,8 +100,8 @@ def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
     values = [entry.config[key] for entry in entries if key in entry.config]
     if any(_finite(value) is None for value in values):
         return {"type": "category"}
-    ends = findings.bounds(sweep.space[key]) if sweep and key in sweep.space else None
-    low, high, is_log = ends or (min(values), max(values), findings.is_geometric(values))
+    ends = analysis.bounds(sweep.space[key]) if sweep and key in sweep.space else None
+    low, high, is_log = ends or (min(values), max(values), analysis.is_geometric(values))
     return {"type": "log" if is_log else "linear", "low": low, "high": high}
 
 
@@ -162,7 +162,7 @@ def _failures(entries: Sequence[Entry]) -> list[Json]:
     for numbers in sorted(kinds.values(), key=len, reverse=True)[:MAX_FAILURES]:
         first, failed = entries[numbers[0]], [entries[number] for number in numbers]
         varied = differing_keys(failed)
-        shared = findings.described(first, [key for key in keys if key not in varied])
+        shared = analysis.described(first, [key for key in keys if key not in varied])
         log = files.tail(first.run.log_file, 20) if first.run else ""
         found.append({"rows": numbers, "error": first.error[:2000], "shared": shared, "log": log})
     return found

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from engine.config import changes, load, variants
 from engine.config.layers import Layer, merge
 from engine.config.sections import Config, Hardware
-from engine.errors import InputError, refuse_all
+from engine.errors import InputError, RetryWithLessMemory, refuse_all
 from engine.hardware import budget
 from engine.process.request import SweepCheck
 from engine.runner import shared_data
@@ -24,10 +25,11 @@ from engine.storage.scratch import temporary_folder
 from engine.task.base import Task, defines
 from engine.task.discovery import config_type, find_task, new_task
 from engine.task.supervised import SupervisedHooks
-from engine.training import assembly, optimizers
 from engine.training.data import datasets, fingerprint
 from engine.training.devices import claims, memory
 from engine.training.devices.choosing import activate_device, choose_devices, torch_build
+from engine.training.loop import Trainer
+from engine.training.optim import optimizers
 from engine.training.run import silent_run
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ MAX_MISTAKES = 20
 def find_values(layers: list[Layer], key: str) -> tuple[str, list[str]]:
     """Ask the task for the values of a `sweep.for_each` key, and for the key that picks one."""
     log_to_stderr()
-    with preparing(task := new_task(load_at_once(layers))):
+    with preparing(task := new_task(load_at_once(load.parse(layers)))):
         picking, values = task.values_of(key)
     return picking, list(dict.fromkeys(map(str, values)))
 
@@ -49,8 +51,9 @@ def find_shape(layers: list[Layer], choices: variants.Choices, keys: list[str]) 
 
 
 def _task_type(layers: list[Layer]) -> type[Task]:
-    reserve_gpus(layers)
-    return find_task(load.check_engine_keys(layers).task)
+    parsed = load.parse(layers)
+    reserve_gpus(parsed)
+    return find_task(parsed.engine.task)
 
 
 def check_sweep(
@@ -105,14 +108,8 @@ def check_sweep(
     gpu_count = _count_gpus(configs[0])
     devices, cores = map(max, zip(*(_needs(config, gpu_count) for config in configs), strict=True))
     first, select = load.to_yaml(configs[0]), configs[0].select
-    every = configs[0].train.eval_every_epochs if _can_pause(task_type(configs[0])) else None
+    every = configs[0].train.eval_every_epochs if issubclass(task_type, SupervisedHooks) else None
     return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores, every)
-
-
-def _can_pause(task: Task) -> bool:
-    """Tell whether the shared loop trains it, perhaps inside a `fit` that calls `super().fit`."""
-    names = getattr(getattr(task.fit, "__code__", None), "co_names", ())
-    return isinstance(task, SupervisedHooks) and (not defines(task, "fit") or "fit" in names)
 
 
 def check_optim(task: Task) -> None:
@@ -138,13 +135,14 @@ def try_data(
     for the trials' data.
     """
     log_to_stderr(logging.WARNING)
-    task = new_task(load_at_once(layers))
+    task = new_task(load_at_once(load.parse(layers)))
     activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
     if isinstance(task, SupervisedHooks):
         with temporary_folder() as folder:
             try:
-                parts = assembly.assemble(task, silent_run(folder, placement), {"data": data})
-                loaded, data = parts.feed.datasets, parts.fingerprint
+                same = partial(fingerprint.refuse_other_data, then=data)
+                trainer = Trainer(task, replace(silent_run(folder, placement), on_data=same))
+                loaded, data = trainer.datasets, trainer.fingerprint
             except InputError:
                 raise
             except Exception:  # the model may need a GPU; if not, the first trial shows the bug
@@ -161,23 +159,38 @@ def try_data(
 
 
 @memory.explained()
-def try_step(layers: list[Layer]) -> dict[str, Any]:
+def try_step(parsed: load.Parsed) -> dict[str, Any]:
     """Load the data and take one real optimizer step, on one device and without writing."""
-    prepare(task := new_task(config := load_when_free(layers)))
+    config = load_when_free(parsed)
+    task = new_task(config)
+    prepare(task)
     if not isinstance(task, SupervisedHooks):
         return {"data": "prepared", "step": "not tried: the task trains in its own way"}
     placement = choose_devices(config.hardware)
     alone = replace(placement, strategy="single")
     device = activate_device(alone, config)
-    with temporary_folder() as folder:
-        run = replace(silent_run(folder, alone), device=str(device))
-        feed, _, model, stepper, _ = assembly.assemble(task, run, {})
-        feed.start(model)
+    size = max(min(2, config.loader.batch_size), config.loader.batch_size // placement.devices)
+    loader = config.loader.model_copy(update={"batch_size": size, "num_workers": 0})
+    task_type, config = type(task), config.model_copy(update={"loader": loader})
+
+    def first_step() -> dict[str, Any]:
+        trainer = Trainer(task_type(config), replace(silent_run(folder, alone), device=str(device)))
+        trainer.start()
+        batches, _ = next(trainer.feed.steps(0, 0))
         started = time.perf_counter()
-        stepper.step([feed.example(placement.devices)])
-    loss = stepper.losses.take_mean("recent")
-    report = {"data": str(feed.datasets), "placement": str(placement)}
-    report["first step"] = f"loss {loss:.4g} in {time.perf_counter() - started:.2f} s"
+        trainer.stepper.step(batches)
+        loss = trainer.stepper.losses.take_mean("recent")
+        step = f"loss {loss:.4g} in {time.perf_counter() - started:.2f} s"
+        return {"data": str(trainer.datasets), "placement": str(placement), "first step": step}
+
+    with temporary_folder() as folder:
+        while True:
+            try:
+                report = first_step()
+                break
+            except RetryWithLessMemory as retry:
+                log.warning(retry)
+            memory.free_unused()
     report["peak RAM"] = f"{budget.peak_memory_mb():,.0f} MiB"
     if device.type == "cuda":
         report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"

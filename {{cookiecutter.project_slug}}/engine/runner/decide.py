@@ -27,9 +27,10 @@ def decide(folder: RunFolder | None, wanted: Config) -> Decision:
         return Decision("start", wanted, owner=folder.owner() if folder else (None, None))
     owner, layers, record = folder.owner(), folder.saved_layers(), folder.record()
     refuse_all([folder.config_edits()])
-    tasks = changes.diff({"task": load.check_engine_keys(layers).task}, {"task": wanted.task})
+    stored = load.parse(layers)
+    tasks = changes.diff({"task": stored.engine.task}, {"task": wanted.task})
     changes.refuse_changes(tasks, [], folder.path, "Choose another folder.")
-    saved = load.resolve(layers, type(wanted))
+    saved = stored.resolve(type(wanted))
     config = changes.continued(saved, wanted, folder.path)
     is_longer = config.train.epochs > saved.train.epochs
     if folder.status() == "completed" and not is_longer:

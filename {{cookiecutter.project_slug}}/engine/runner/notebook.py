@@ -19,7 +19,7 @@ from engine.runner import train as runner
 from engine.runner.saved_run import LoadedRun, load_run
 from engine.script import sweeping
 from engine.storage.provenance import provenance, requirements
-from engine.storage.sources import todays
+from engine.storage.sources import current_sources
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -38,8 +38,8 @@ def train(
         layers, originals = read_layers(Path("given.yaml"), overrides, text.encode())
     else:
         layers, originals = read_layers(Path(config), overrides)
-    scripts = sweeping.configs_of(load.check_engine_keys(layers).task, [layers])
-    sources = todays() | sweeping.sources(scripts)
+    scripts = sweeping.configs_of(load.parse(layers).engine.task, [layers])
+    sources = current_sources() | sweeping.sources(scripts)
     folder = None if run_dir is None else Path(run_dir).expanduser()
     request = RunRequest(layers, originals, provenance(), requirements(), sources, folder)
     try:

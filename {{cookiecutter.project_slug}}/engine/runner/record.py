@@ -53,7 +53,7 @@ class RunRecord:
         self.started = time.monotonic()
         self.next_tick = self.started + 0.1
         self.last_saved = checkpoint_time(folder)
-        self.if_fruitless: dict[str, Any] = {}  # takes back other code that saves no checkpoint
+        self.if_no_result: dict[str, Any] = {}  # takes back other code that saves no checkpoint
         self.exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -111,8 +111,8 @@ class RunRecord:
         entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
         if edited and self.last_saved:
-            self.if_fruitless = {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
-            self.if_fruitless["code"] = self.before["code"]
+            self.if_no_result = {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}
+            self.if_no_result["code"] = self.before["code"]
         resumes = [*self.before["resumes"], entry | edited]
         return {"exact": is_exact and not edited, "resumes": resumes}
 
@@ -147,7 +147,7 @@ class RunRecord:
         if error is None:
             return
         with stop.deferred():
-            fields = self.if_fruitless if checkpoint_time(self.folder) == self.last_saved else {}
+            fields = self.if_no_result if checkpoint_time(self.folder) == self.last_saved else {}
             status.raised(self.folder, error, **self._usage(), **fields)
         if isinstance(error, Interrupted):
             log.info(f"Stopped: {error}.")

@@ -11,7 +11,7 @@ from torch import nn
 
 from engine.config import changes
 from engine.config.layers import Layer
-from engine.config.load import check_engine_keys
+from engine.config.load import parse
 from engine.config.project import is_script
 from engine.config.sections import Hardware
 from engine.errors import InputError, RunError, listed
@@ -21,7 +21,7 @@ from engine.runner.prepare import prepare
 from engine.runner.spawn import on_each_rank
 from engine.storage import code
 from engine.storage.folders import RunFolder
-from engine.storage.sources import todays
+from engine.storage.sources import current_sources
 from engine.task.base import Task
 from engine.task.discovery import load_config, new_task
 from engine.training.devices import choosing, memory, ranks
@@ -55,7 +55,7 @@ def load_run(dir: str | os.PathLike[str]) -> LoadedRun:
 
 def open_run(folder: RunFolder) -> tuple[Task, Any]:
     """Return a run's task, and its best model on the CPU."""
-    config = load_config(folder.saved_layers())
+    config = load_config(parse(folder.saved_layers()))
     _warn_of_edits([folder], config.task)
     task = new_task(config)
     return task, _load_model(task, folder)
@@ -70,7 +70,7 @@ def _warn_of_edits(folders: Collection[RunFolder], task: str) -> None:
     copies = {folder.saved_code(name) for folder in folders for name in folder.code_history()}
     if None in copies:
         log.warning("The run's saved code is missing, so today's cannot be compared with it.")
-    today = todays() if any(copies) else {}
+    today = current_sources() if any(copies) else {}
     for copy in sorted(filter(None, copies)):
         if edited := code.differences(code.read(copy), today, task):
             log.warning(
@@ -116,13 +116,14 @@ def predict_rows(
 
 def _task_for_here(folder: RunFolder, overrides: Sequence[str], data_keys: str) -> Task:
     """Return the run's task, on one device of this machine unless the overrides say otherwise."""
-    layers = folder.saved_layers()
-    device = "cpu" if check_engine_keys(layers).hardware.device == "cpu" else "auto"
+    stored = parse(folder.saved_layers())
+    device = "cpu" if stored.engine.hardware.device == "cpu" else "auto"
     here = f"device: {device}, devices: 1, strategy: auto, threads: auto, wait_seconds: 0"
-    task = new_task(load_when_free([*layers, *map(Layer, [f"hardware={{{here}}}", *overrides])]))
+    layers = [*stored.layers, *map(Layer, [f"hardware={{{here}}}", *overrides])]
+    task = new_task(load_when_free(parse(layers)))
     free = ["loader.*", "hardware.*", data_keys]
     advice = f"This command can change {', '.join(free)} only, and never data.name."
-    changed = changes.diff(load_config(layers), task.config)
+    changed = changes.diff(stored.resolve(type(task.config)), task.config)
     changes.refuse_changes(changed, [] if "data.name" in changed else free, folder.path, advice)
     return task
 

@@ -31,7 +31,7 @@ from engine.training.data import fingerprint
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, OtherData
 from engine.training.devices.choosing import Placement
-from engine.training.run import attach, silent_run
+from engine.training.run import silent_run
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _fingerprint(task: Task) -> Fingerprint:
     if not isinstance(task, SupervisedHooks):
         return of_files(task.config)
     with temporary_folder() as folder:
-        attach(task, silent_run(folder, Placement("cpu")))
+        task.run = silent_run(folder, Placement("cpu"))
         return fingerprint.recognise(Datasets(task), {})
 
 

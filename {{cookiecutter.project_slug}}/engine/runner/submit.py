@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from engine.config.load import check_saves, to_yaml
+from engine.config.load import Parsed, check_saves, to_yaml
 from engine.config.project import is_script
 from engine.config.sections import Config
 from engine.errors import InputError
@@ -28,10 +28,10 @@ from engine.training.devices import claims
 log = logging.getLogger(__name__)
 
 
-def submit_run(request: RunRequest) -> dict[str, Any]:
+def submit_run(request: RunRequest, parsed: Parsed) -> dict[str, Any]:
     """Submit the run unless it is queued or complete, and return the result for stdout at once."""
     folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
-    decision = decide(folder, load_at_once(request.layers))
+    decision = decide(folder, load_at_once(parsed))
     config, task = decision.config, new_task(decision.config)
     submit.require(config, folder.path if folder else config.output_dir)
     if config.slurm.nodes > 1 and is_script(config.task):
@@ -44,7 +44,7 @@ def submit_run(request: RunRequest) -> dict[str, Any]:
         log.info(f"{folder.path} is Slurm job {id} already, so nothing is submitted or changed.")
         return {"run": str(folder.path), "job": id}
     if folder and decision.action == "complete":
-        train(request)  # which only renames or sends it
+        train(request, parsed)  # which only renames or sends it
         return {"run": str(folder.path), "metrics": folder.record()["metrics"]}
     prepare(task)  # here, since compute nodes often have no network
     folder = folder or RunFolder(new_folder(config.output_dir, config.task))

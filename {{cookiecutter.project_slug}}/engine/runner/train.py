@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from engine.config import project
-from engine.config.load import check_saves, warn_of_surprises
+from engine.config.load import Parsed, check_saves, parse, warn_of_surprises
 from engine.config.sections import Config, Sweep
-from engine.errors import InputError, RunError
+from engine.errors import InputError, RetryWithLessMemory, RunError
 from engine.process import entry_points, stop
 from engine.process.request import RUN_VARIABLE, RunRequest, is_other_rank, under_torchrun
 from engine.runner import prepare, record, shared_data, spawn
@@ -29,6 +29,7 @@ from engine.task.discovery import importing_quickly, new_task
 from engine.tracking.sending import Sending, require_clients
 from engine.training.devices import memory, ranks
 from engine.training.devices.choosing import Placement, activate_device, choose_devices
+from engine.training.devices.strategies import wrappers_explained
 from engine.training.evaluation import require_metric
 from engine.training.run import TrainingRun
 from engine.training.supervised import SupervisedTask
@@ -36,60 +37,47 @@ from engine.training.supervised import SupervisedTask
 log = logging.getLogger(__name__)
 
 
-def train(request: RunRequest) -> RunFolder:
-    """Do whatever the requested run still needs, and return its folder."""
-    with project.importing_from(request.sources):
-        return _train(request)
-
-
-def _train(request: RunRequest) -> RunFolder:
+def train(request: RunRequest, parsed: Parsed | None = None) -> RunFolder:
+    """Do whatever the run still needs, and return its folder. A caller may have `parsed` it."""
     log_to_stderr(logging.ERROR if is_other_rank() else logging.INFO)
-    config = load_when_free(request.layers, request.run_dir)
-    config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
-    folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
-    decision = decide(folder, config)
-    # A sweep sends its trials itself, and rank 0 sends for all ranks.
-    is_tracking = not request.sweep_dir and not is_other_rank()
-    require_clients(() if request.sweep_dir else config.tracking.send_to)
-    if folder and decision.action == "complete":
-        log.info(f"{folder.path} is already complete.")
-        if is_tracking:
-            _track_completed(folder, decision)
-        return folder
-
-    check_saves(config := decision.config)
-    placement = choose_devices(config.hardware, request.cores, decision.resolved, request.sweep_dir)
-    task = new_task(config)
-    if placement.devices > 1:
-        require_shared_loop(task)
-    if isinstance(task, ScriptTask):
-        placement = replace(placement, strategy="single")  # it starts any ranks by itself
-        if request.sweep_dir:
-            sweeping.require_unchanged(task.config)
-    key = prepare.data_key(config)
-    checksum = decision.checksum or request.prepared.get(key)
-    if checksum or key not in request.prepared:
-        with shared_data.blaming_the_sweep(request):
-            checksum = prepare.prepare(task, checksum)
-    if request.first_data and not checksum and not isinstance(task, SupervisedTask):
-        shared_data.require_same(request, config, shared_data.of_files(config))
-    if folder and decision.action == "finish":
-        _finish(request, task, folder, replace(placement, devices=1, strategy="single"))
-        if is_tracking:
-            _track_completed(folder, decision)
-        return folder
-
-    if isinstance(task, SupervisedTask) and not placement.starts_ranks:
-        with importing_quickly(freeze=True):  # or else the first optimizer does it, more slowly
-            importlib.import_module(entry_points.OPTIMIZER_IMPORT)
-    if placement.ranks > 1 and under_torchrun():
-        ranks.join(placement.device, config.hardware.rank_timeout_seconds)
-    if folder is None:
-        path = None if ranks.rank() else new_folder(config.output_dir, config.task)
-        folder = RunFolder(Path(str(ranks.gather(path)[0])))
-    ranks.barrier()  # every rank has read the folder before rank 0 writes in it
-    os.environ[RUN_VARIABLE] = str(folder.path)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(project.importing_from(request.sources))
+        config = load_when_free(parsed or parse(request.layers), request.run_dir)
+        config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
+
+        folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
+        decision = decide(folder, config)
+        # A sweep sends its trials itself, and rank 0 sends for all ranks.
+        is_tracking = not request.sweep_dir and not is_other_rank()
+        require_clients(() if request.sweep_dir else config.tracking.send_to)
+        if folder and decision.action == "complete":
+            log.info(f"{folder.path} is already complete.")
+            if is_tracking:
+                _track_completed(folder, decision)
+            return folder
+
+        config = decision.config
+        check_saves(config)
+        placement = choose_devices(
+            config.hardware, request.cores, decision.resolved, request.sweep_dir
+        )
+
+        task = new_task(config)
+        if placement.devices > 1:
+            require_shared_loop(task)
+        if isinstance(task, ScriptTask):
+            placement = replace(placement, strategy="single")  # It starts any ranks by itself.
+        checksum = _prepare(request, task, decision.checksum)
+        if folder and decision.action == "finish":
+            _finish(request, task, folder, replace(placement, devices=1, strategy="single"))
+            if is_tracking:
+                _track_completed(folder, decision)
+            return folder
+
+        if isinstance(task, SupervisedTask) and not placement.starts_ranks:
+            with importing_quickly(freeze=True):  # Or else the first optimizer does, more slowly.
+                importlib.import_module(entry_points.OPTIMIZER_IMPORT)
+        folder = _meet_in_folder(folder, config, placement)
         copy = None if ranks.rank() else stack.enter_context(claimed(request, folder, decision))
         copy = Path(str(ranks.gather(copy)[0]))
         if copy != project.CODE:
@@ -97,8 +85,45 @@ def _train(request: RunRequest) -> RunFolder:
         stack.enter_context(Sending(folder, config.tracking.send_to if is_tracking else ()))
         if placement.starts_ranks:
             stack.enter_context(amend_after_ranks(folder))
-        fit = partial(_fit, request, folder, replace(decision, checksum=checksum), placement, copy)
-        spawn.on_each_rank(placement, config, fit)
+
+        while True:  # An attempt that runs out of memory may be followed by another.
+            decision = replace(decision, checksum=checksum)
+            fit = partial(_fit, type(task), request, folder, decision, placement, copy)
+            try:
+                spawn.on_each_rank(placement, config, fit) if placement.starts_ranks else fit()
+                return folder
+            except RetryWithLessMemory as retry:
+                if ranks.world_size() > 1:  # This is a rank, and its launcher must start them all.
+                    how = f"--resume {folder.path}, or torchrun's --max-restarts"
+                    raise RetryWithLessMemory(f"{retry}\nThat takes new ranks: {how}.") from None
+                log.warning(retry)
+            memory.free_unused()
+            decision = decide(folder, config)
+
+
+def _prepare(request: RunRequest, task: Task, checksum: str | None) -> str | None:
+    """Prepare the data unless the sweep has, check that it is the same, and return its checksum."""
+    if isinstance(task, ScriptTask) and request.sweep_dir:
+        sweeping.require_unchanged(task.config)
+    key = prepare.data_key(task.config)
+    checksum = checksum or request.prepared.get(key)
+    if checksum or key not in request.prepared:
+        with shared_data.blaming_the_sweep(request):
+            checksum = prepare.prepare(task, checksum)
+    if request.first_data and not checksum and not isinstance(task, SupervisedTask):
+        shared_data.require_same(request, task.config, shared_data.of_files(task.config))
+    return checksum
+
+
+def _meet_in_folder(folder: RunFolder | None, config: Config, placement: Placement) -> RunFolder:
+    """Join any ranks that a launcher has started, and agree on a folder if none was named."""
+    if placement.ranks > 1 and under_torchrun():
+        ranks.join(placement.device, config.hardware.rank_timeout_seconds)
+    if folder is None:
+        path = None if ranks.rank() else new_folder(config.output_dir, config.task)
+        folder = RunFolder(Path(str(ranks.gather(path)[0])))
+    ranks.barrier()  # Every rank has read the folder before rank 0 writes in it.
+    os.environ[RUN_VARIABLE] = str(folder.path)
     return folder
 
 
@@ -121,7 +146,12 @@ def require_shared_loop(task: Task) -> None:
 
 
 def _fit(
-    request: RunRequest, folder: RunFolder, decision: Decision, placement: Placement, copy: Path
+    task_type: type[Task],
+    request: RunRequest,
+    folder: RunFolder,
+    decision: Decision,
+    placement: Placement,
+    copy: Path,
 ) -> None:
     """Run the task's `fit` on this rank. Only rank 0 writes in the folder."""
     is_writer, config = ranks.rank() == 0, decision.config
@@ -134,10 +164,9 @@ def _fit(
             warn_of_surprises(config)
         stop.check()
         ranks.barrier()  # the folder is ours
-        advice = "Resume with a smaller hardware.micro_batch." if ranks.world_size() > 1 else ""
         try:
-            with memory.explained(advice), ranks.timeouts_explained():
-                run, task = _new_run(config, folder, placement), new_task(config)
+            with memory.explained(), ranks.timeouts_explained(), wrappers_explained():
+                run, task = _new_run(config, folder, placement), task_type(config)
                 if is_writer:
                     run.curves.on_write = run_record.tick
                     run = replace(run, on_data=partial(shared_data.require_same, request, config))

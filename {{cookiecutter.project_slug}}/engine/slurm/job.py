@@ -1,5 +1,6 @@
 """The code that begins and ends each task of a Slurm job."""
 
+import contextlib
 import logging
 import os
 import pkgutil
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.config.layers import Layer
-from engine.errors import RunError, exit_status
+from engine.errors import RetryWithLessMemory, RunError, exit_status
 from engine.hardware.gpus import mask_variable
 from engine.process import stop
 from engine.process.request import STORE_VARIABLE, RunRequest
@@ -33,7 +34,7 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
         if int(os.environ["SLURM_NTASKS"]) > 1:
             _become_rank(folder / "slurm" / f"{id}_{restarts}.store")
         with locks.pinned(RunFolder(folder).lock_file):
-            code = exit_status(lambda: _call(target, arguments))
+            code = exit_status(lambda: _call(target, arguments, id, restarts < max_requeues))
         if code and stop.requested():
             # A rank that failed would have Slurm kill the first, which may still be saving.
             is_first = os.environ["SLURM_PROCID"] == "0"
@@ -45,9 +46,15 @@ def run(folder: Path, max_requeues: int, target: str, *arguments: Any) -> NoRetu
         os._exit(code)  # past submitit, which would add a traceback to each failure
 
 
-def _call(target: str, arguments: tuple[Any, ...]) -> None:
+def _call(target: str, arguments: tuple[Any, ...], id: str, may_requeue: bool) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
-    pkgutil.resolve_name(target)(*arguments)
+    try:
+        pkgutil.resolve_name(target)(*arguments)
+    except RetryWithLessMemory:  # Only Slurm can start the ranks of several nodes again.
+        if may_requeue:
+            with contextlib.suppress(RunError), stop.deferred():  # Another rank may have asked.
+                ask("scontrol", "requeue", id)
+        raise
 
 
 def _become_rank(store: Path) -> None:

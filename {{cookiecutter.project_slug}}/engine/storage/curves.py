@@ -79,6 +79,10 @@ class Curves:
         finally:
             self.writer_pid = pid
 
+    def clear(self) -> None:
+        """Remove all rows and media."""
+        self.rewind([], step=-1)
+
     def rewind(self, rows: list[Row], step: float = math.inf) -> None:
         """Keep these rows, and the media up to a step. A resumed run logs the rest again."""
         if self.is_writer:

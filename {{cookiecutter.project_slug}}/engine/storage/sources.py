@@ -30,7 +30,7 @@ _MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock", "run.json", "s
 _FIRST = ("engine", "tasks", "recipes", "configs")
 
 
-def todays() -> Sources:
+def current_sources() -> Sources:
     """Read the project's code as it is now, as far as the limits allow."""
     sources, room, left_out = {}, TOTAL_LIMIT, []
     for path in _Walk().files(PROJECT, _rules_outside(), frozenset()):

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from engine.errors import Interrupted, OutOfMemory, Paused, RunError, describe
+from engine.errors import Interrupted, OutOfMemory, Paused, RetryWithLessMemory, RunError, describe
 from engine.storage.folders import RunFolder
 
 FAILURES = ("failed", "timeout", "oom")
@@ -40,4 +40,5 @@ def has_other_data(error: str | None) -> bool:
 
 def raised(folder: RunFolder, error: BaseException, **fields: Any) -> None:
     statuses = {Interrupted: "interrupted", Paused: "paused", OutOfMemory: "oom"}
+    statuses[RetryWithLessMemory] = "oom"
     ended(folder, statuses.get(type(error), "failed"), describe(error), **fields)

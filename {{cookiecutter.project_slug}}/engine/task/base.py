@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +9,45 @@ from engine.config.sections import Config
 from engine.errors import InputError
 
 
-@dataclass(frozen=True)
 class Run(ABC):
     """Tells `Task.fit` where to train and to save, and takes its curves."""
 
-    dir: Path
-    """The run folder. Save the model here."""
     device: str
     """"cpu", "cuda:0", ...: chosen for this process."""
     threads: int
     """The CPU threads that this process may use."""
 
     @property
+    @abstractmethod
+    def dir(self) -> Path:
+        """The run folder. Save the model here."""
+
+    @property
+    @abstractmethod
     def step(self) -> int:
         """The optimizer steps that a `SupervisedTask` has finished."""
-        return 0
 
     @property
+    @abstractmethod
     def epoch(self) -> int:
         """The epochs that it has finished, with their validation."""
-        return 0
 
     @property
+    @abstractmethod
     def total_steps(self) -> int:
         """The steps of its whole run. They are known once the model has been built."""
-        raise InputError("run.total_steps is known in a SupervisedTask only, after build_model().")
 
     @abstractmethod
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Add a point to the curves, such as `{"val/rmse": 2.9}`. Pruning reads them too."""
 
+    @abstractmethod
     def log_image(self, name: str, image: Any) -> None:
         """Show an image or a batch of them in TensorBoard, with values from 0 to 1 or as uint8."""
-        raise NotImplementedError
 
+    @abstractmethod
     def log_text(self, name: str, text: str) -> None:
         """Show a text in TensorBoard."""
-        raise NotImplementedError
 
 
 class Task(ABC):
@@ -113,6 +114,5 @@ class Task(ABC):
 
 def defines(task: Task, method: str) -> bool:
     """Tell whether the task has its own version of a method, rather than one from `engine`."""
-    found = vars(task).get(method, getattr(type(task), method))
-    is_ours = method not in vars(task) and getattr(found, "__module__", "").startswith("engine.")
-    return callable(found) and not is_ours
+    found = getattr(task, method)
+    return callable(found) and not getattr(found, "__module__", "").startswith("engine.")

@@ -6,13 +6,12 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import get_type_hints
 
-from engine.config.layers import Layer
-from engine.config.load import RENAME_TRACKING, check_engine_keys, resolve
+from engine.config.load import Parsed
 from engine.config.project import task_module
-from engine.config.sections import Config, Tracking
+from engine.config.sections import Config
 from engine.errors import InputError
 from engine.task.base import Task
 
@@ -72,14 +71,12 @@ def config_type(task: type[Task]) -> type[Config]:
         classes = filter(inspect.isclass, vars(sys.modules[task.__module__]).values())
         if own := [c.__name__ for c in classes if issubclass(c, Config) and c is not Config]:
             raise InputError(f"{task.__name__} needs the line `config: {own[-1]}` to use it.")
-    if not isinstance(getattr(declared.model_fields.get("tracking"), "default", None), Tracking):
-        raise InputError(f"{inspect.getfile(declared)}: {RENAME_TRACKING}")
     return declared
 
 
-def load_config(layers: Sequence[Layer]) -> Config:
-    """Import the task that the layers name, and validate them against its config class."""
-    return resolve(layers, config_type(find_task(check_engine_keys(layers).task)))
+def load_config(parsed: Parsed) -> Config:
+    """Import the task that a config names, and validate it against that task's config class."""
+    return parsed.resolve(config_type(find_task(parsed.engine.task)))
 
 
 def new_task(config: Config) -> Task:

@@ -11,8 +11,8 @@ For each training step, the engine calls these in order:
 For each evaluation batch it calls `collate`, `loss_count`, `forward`, `loss` and `measure`. It then
 calls `summarize` for the whole split, and `after_validation`.
 
-`forward` and `loss` may run more than once for a batch, and on parts of it. So change the task's
-state in the `after_` hooks, and keep it in `state_dict`.
+`forward` and `loss` may run on parts of a batch, so change the task's state in the `after_` hooks.
+Checkpoints keep the attributes that hold plain values, and whatever `state_dict` returns.
 """
 
 from abc import abstractmethod
@@ -64,10 +64,12 @@ class SupervisedHooks(Task):
     run: Run
     """The run folder, the step and epoch numbers, and the means to log."""
 
-    splittable: bool = True
-    """Set this to False where the samples of a batch interact, as in a contrastive loss.
+    splittable: bool | None = None
+    """Says whether a batch may be cut into micro-batches.
 
-    Running out of memory is then an error. Under DDP, each rank still has only its part of a batch.
+    True: no sample's loss depends on the others, so the engine may cut when memory runs out.
+    False: the samples interact, as in a contrastive loss, so a batch is never cut.
+    By default, a batch is cut only as `hardware.micro_batch` says.
     """
 
     augment_on_device: bool = False
@@ -161,7 +163,7 @@ class SupervisedHooks(Task):
         """React to an epoch's metrics, exactly once. The model is in evaluation mode."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the task's own state for last.pt, in the types that `info` can hold."""
+        """Return the state inside the task's own objects, in the types that `info` can hold."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import logging
 import math
 import warnings
@@ -19,49 +18,28 @@ from engine.process import forks
 from engine.storage import files
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, example, modes, snapshot, splitting
-from engine.training.data import batch, seeding
+from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints.attributes import Attributes
+from engine.training.checkpoints.migrations import NO_ATTRIBUTES
+from engine.training.data import batch, example, micro_batches, seeding
 from engine.training.data.datasets import Datasets
+from engine.training.data.loader import Loader
 from engine.training.devices import ranks
 from engine.training.evaluation import CPU, Evaluator, Sums, require_metric
+from engine.training.model import device_of, inferring
 from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
 
-# A task that was written before one of these hooks existed may use its name for something else.
-_ARGUMENTS = {
-    "loss_count": "inputs, targets",
-    "sample_order": "epoch",
-    "build_optimizer": "model",
-    "build_scheduler": "optimizer, total_steps",
-    "train_step": "step",
-    "after_step": "model",
-    "after_validation": "model, metrics",
-    "state_dict": "",
-    "load_state_dict": "state",
-}
-
-
 def check_hooks(task: SupervisedHooks, strategy: str) -> None:
-    """Refuse hooks that the engine cannot call, or cannot combine with the config."""
-    place, own = f"tasks/{task.config.task}", {hook for hook in _ARGUMENTS if defines(task, hook)}
-    for hook in sorted(own):
-        try:
-            bound = inspect.signature(getattr(task, hook)).bind(*_ARGUMENTS[hook].split())
-        except TypeError:
-            bound = None
-        if not bound or (hook == "train_step" and "batch" in bound.arguments):
-            raise InputError(
-                f"{place}: the engine calls {hook}({_ARGUMENTS[hook]}). Rename your own."
-            )
-    if len(own & {"state_dict", "load_state_dict"}) == 1:
-        raise InputError(
-            f"{place}: define both state_dict and load_state_dict. Or rename your own."
-        )
-    if "train_step" not in own and not defines(task, "loss"):
+    """Refuse hooks that are missing, or that the engine cannot combine with the config."""
+    place, has_train_step = f"tasks/{task.config.task}", defines(task, "train_step")
+    if defines(task, "state_dict") != defines(task, "load_state_dict"):
+        raise InputError(f"{place}: define both state_dict and load_state_dict.")
+    if not has_train_step and not defines(task, "loss"):
         raise InputError(f"{place}: {type(task).__name__} must define loss.")
-    if "train_step" in own and (task.config.hardware.compile or strategy == "dp"):
+    if has_train_step and (task.config.hardware.compile or strategy == "dp"):
         raise InputError(
             f"{place}: train_step() gets the bare model, so hardware.compile and strategy dp "
             "cannot wrap it. Use ddp, or call .compile() on the model's parts in build_model()."
@@ -72,15 +50,11 @@ def check_task(datasets: Datasets) -> None:
     """Check what the task declares once it has its data, and compare that with the config."""
     task, config, name = datasets.task, datasets.task.config, datasets.task.config.task
     checkpoint.portable(task.info, f"tasks/{name}: self.info")  # refuses what would not load
-    needs = {
-        "train.patience": config.train.patience,
-        "schedule.name: plateau": config.schedule.name == "plateau",
-    }
-    if not datasets.has_validation and (key := next(filter(needs.get, needs), None)):
-        raise InputError(f'{key} goes by validation, and load_data() gave no "val" set.')
-    if not isinstance(task.splittable, bool):
-        raise InputError(f"tasks/{name}: splittable must be True or False. Rename your own.")
-    if task.splittable:
+    if config.train.patience:
+        require_validation(datasets, "train.patience")
+    if config.schedule.name == "plateau":
+        require_validation(datasets, "schedule.name: plateau")
+    if task.splittable is not False:
         return
     limit = config.hardware.micro_batch
     each = math.ceil(config.loader.batch_size / ranks.world_size())
@@ -96,6 +70,12 @@ def check_task(datasets: Datasets) -> None:
         )
 
 
+def require_validation(datasets: Datasets, what: str) -> None:
+    """Refuse something that goes by validation in a task without any."""
+    if not datasets.has_validation:
+        raise InputError(f'{what} goes by validation, and load_data() gave no "val" set.')
+
+
 def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> None:
     """Try the evaluation of a model that is still on the CPU, and write what describes it."""
     task, is_writer = datasets.task, run.curves.is_writer
@@ -106,10 +86,13 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
         model.cpu()
         return table, example.to_store(datasets) if is_writer else {}
 
-    if (seen := forks.in_fork(lambda: look(CPU))) is None:
-        # It has failed, and shows why here; or it needs the GPU, or was too slow without it.
-        with snapshot.Snapshot(task, model).restoring(), seeding.preserved(), run.curves.muted():
+    seen = forks.in_fork(lambda: look(CPU))
+    if seen is None:  # It has failed, and shows why here; or it needs the GPU, or was too slow.
+        attributes, buffers = Attributes(task, model), copy.deepcopy(dict(model.named_buffers()))
+        with seeding.preserved(), run.curves.muted():
             seen = look(torch.device(run.device))
+        attributes.load_state_dict(NO_ATTRIBUTES)
+        model.load_state_dict(buffers, strict=False)
     table, batches = seen
     if is_writer:
         files.write_text(run.dir / "summary.txt", table)
@@ -121,10 +104,10 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
     """Evaluate a few samples, to find a faulty `measure` or a misspelt metric."""
     task = datasets.task
     if task.config.hardware.micro_batch != "auto" and not datasets.example().can_be_cut():
-        log.warning(f"hardware.micro_batch has no effect: {splitting.UNCUT}.")
+        log.warning(f"hardware.micro_batch has no effect: {micro_batches.UNCUT}.")
     if defines(task, "score") or "val" not in datasets.splits:  # only a whole pass would tell
         return
-    evaluator = Evaluator(task, model)
+    evaluator = Evaluator(Loader(datasets, 0, device_of(model)), model)
     step = task.config.loader.eval_batch_size or task.config.loader.batch_size
 
     def measured(split: str, batches: Iterable[batch.Batch | None]) -> Sums:
@@ -142,12 +125,12 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
             return measured(split, (each for each, _ in datasets.reader(split, is_divided=True)))
         return measured(split, rows(split, range(0, datasets.size(split), step), step))
 
-    with modes.inferring(model):
-        few = measured("val", [datasets.head("val", 2 if task.splittable else step)])
+    with inferring(model):
+        few = measured("val", [datasets.head("val", step if task.splittable is False else 2)])
         if not few.losses and ranks.world_size() == 1:
             raise InputError("The val set is empty.")
-        is_padded = task.splittable and any(each.dim() > 1 for each in few.values().values())
-        if is_padded and "val" not in datasets.streams:
+        is_padded = any(each.dim() > 1 for each in few.values().values())
+        if is_padded and task.splittable is not False and "val" not in datasets.streams:
             try:  # do the values' lengths follow the batch's padding?
                 size = datasets.size("val")
                 starts = {min(start, max(0, size - 2)) for start in (0, 2, size // 2, size)}
@@ -171,15 +154,17 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
 def summarize_model(task: SupervisedHooks, model: nn.Module, inputs: Any) -> str:
     """Return torchinfo's table, from a copy of the model. It never fails for want of a table."""
     try:
-        twin = copy.deepcopy(model).eval()  # torchinfo changes the modes of submodules
+        duplicate = copy.deepcopy(model).eval()  # torchinfo changes the modes of submodules
         calls = []  # what the model itself is called with, after the task's forward()
-        hook = twin.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+        hook = duplicate.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        )
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            task.forward(twin, inputs)
+            task.forward(duplicate, inputs)
             hook.remove()
             args, kwargs = calls[0]
             data, kwargs = (args, kwargs) if args else (kwargs, {})
-            table = torchinfo.summary(twin, input_data=data, device="cpu", verbose=0, **kwargs)
+            table = torchinfo.summary(duplicate, input_data=data, device="cpu", verbose=0, **kwargs)
         return f"{table}\n"
     except Exception as error:
         count = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))

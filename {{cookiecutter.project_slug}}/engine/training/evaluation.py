@@ -14,13 +14,14 @@ from engine.process import stop
 from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import losses, modes, splitting
+from engine.training import losses
 from engine.training.data import fingerprint, seeding, stream_probes, workers
 from engine.training.data.batch import Batch, evaluation_order
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
+from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices import ranks
-from engine.training.model import device_of
+from engine.training.model import device_of, inferring
 
 CPU = torch.device("cpu")
 LossSums = dict[str, tuple[float, float]]  # for each name, the sum of mean * count, and of count
@@ -31,26 +32,27 @@ class Evaluator:
 
     def __init__(
         self,
-        task: SupervisedHooks,
+        loader: Loader,
         model: nn.Module,
-        kept_in_eval: set[nn.Module] | None = None,
         weighting: losses.Weighting | None = None,
+        kept_in_eval: set[nn.Module] | None = None,
     ) -> None:
-        self.task, self.model, self.kept_in_eval = task, model, kept_in_eval
-        self.device, self.weighting = device_of(model), weighting or losses.Weighting(task)
-        self.has_loss = defines(task, "loss")  # one with its own `train_step` need not
-        self.splitter = splitting.Splitter("at a time in evaluation", splittable=task.splittable)
+        self.loader, self.task, self.model = loader, loader.datasets.task, model
+        self.device, self.kept_in_eval = device_of(model), kept_in_eval
+        self.weighting = weighting or losses.Weighting(self.task)
+        self.has_loss = defines(self.task, "loss")  # One with its own `train_step` need not.
+        self.micro_batches = InferenceBatches(self.task, model, loader.gpu_cache)
 
-    def score(self, loader: Loader, split: str) -> dict[str, float]:
+    def score(self, split: str) -> dict[str, float]:
         """Return the metrics of "val" or "test", or none if there is no such split."""
         if defines(self.task, "score"):
-            loader.resident.drop()  # it may need the memory, and nothing would retry it
-            return self._ask_task(split)
-        if split not in loader.datasets.splits:
+            with self.loader.during_hook():
+                return self._ask_task(split)
+        if split not in self.loader.datasets.splits:
             return {}
-        batches, sums = _own_batches(loader, split), Sums(self.task.config.task)
-        ranks.share(self.model.buffers())
-        with modes.inferring(self.model, self.kept_in_eval):
+        batches, sums = _own_batches(self.loader, split), Sums(self.task.config.task)
+        ranks.broadcast(self.model.buffers())
+        with inferring(self.model, self.kept_in_eval):
             while True:  # all ranks must make the same number of all-reduce calls
                 first, batch = next(batches, (0, None))
                 signum, any_has_more = ranks.all_reduce_max(stop.requested(), batch is not None)
@@ -86,7 +88,7 @@ class Evaluator:
         if ranks.rank() == 0:
             seeding.reseed(self.task.config.seed, split, device=self.device.type)
             at_once = stop.deferred(deferring=False)
-            evaluating = modes.inferring(self.model, self.kept_in_eval)
+            evaluating = inferring(self.model, self.kept_in_eval)
             with evaluating, contextlib.suppress(Interrupted), at_once:
                 stop.check()
                 metrics = self.task.score(self.model, split)
@@ -97,19 +99,19 @@ class Evaluator:
     def measure(self, split: str, first: int, batch: Batch, sums: "Sums") -> None:
         """Add the batch that begins at sample `first`. The model must be in evaluation mode."""
 
-        def forward(pieces: list[Batch]) -> list[Any]:
+        def forward(micro_batches: Sequence[Batch]) -> list[Any]:
             # Each batch gets noise of its own, and the same in every validation. The first takes
             # the seed of a task's own `score`.
             position = (split, first) if first else (split,)
             seeding.reseed(self.task.config.seed, *position, device=self.device.type)
-            return [self._measure_piece(piece) for piece in pieces]
+            return [self._measure_micro_batch(each) for each in micro_batches]
 
-        for part in self.splitter.run(forward, [batch]):
+        for part in self.micro_batches.run(forward, batch):
             sums.add(*part)
 
-    def _measure_piece(self, piece: Batch) -> tuple[LossSums, dict[str, Tensor]]:
-        count = self.weighting.count(piece)
-        inputs, targets = piece.on(self.device)
+    def _measure_micro_batch(self, batch: Batch) -> tuple[LossSums, dict[str, Tensor]]:
+        count = self.weighting.count(batch)
+        inputs, targets = batch.on(self.device)
         outputs = self.task.forward(self.model, inputs)
         loss = self.task.loss(outputs, targets) if self.has_loss else torch.zeros(())
         means = self.weighting.means(loss, count)
@@ -134,7 +136,8 @@ def _own_batches(loader: Loader, split: str) -> Iterator[tuple[int, Batch | None
         for batch, (_, place) in loader.stream(reader, workers=0):
             yield place.used - (batch.size if batch else 0), batch
     else:
-        own = evaluation_order(datasets.task, datasets.size(split), split)
+        size, config = datasets.size(split), datasets.task.config
+        own = evaluation_order(config, size, split, loader.cuts_eval_batches)
         yield from zip((int(indices.rows[0]) for indices in own), loader.load(own), strict=True)
 
 
@@ -146,7 +149,7 @@ class Sums:
         self.chunks = defaultdict[str, list[Tensor]](list)
 
     def add(self, losses: LossSums, measured: Mapping[str, Tensor]) -> None:
-        """Add a piece, or another rank's sums."""
+        """Add a micro-batch, or another rank's sums."""
         for name, (total, count) in losses.items():
             before, counted = self.losses.get(name, (0.0, 0.0))
             self.losses[name] = (before + total, counted + count)
@@ -186,7 +189,7 @@ def evaluate(
     fingerprint.recognise(datasets, trained_on)
     task.info = info
     with Loader(datasets, workers.for_evaluation(datasets, split), device_of(model)) as loader:
-        metrics = Evaluator(task, model).score(loader, split)
+        metrics = Evaluator(loader, model).score(split)
     if not metrics:
         hint = " Try --split val." if datasets.has_validation else ""
         raise InputError(f"The {task.config.task} task has no {split} set.{hint}")

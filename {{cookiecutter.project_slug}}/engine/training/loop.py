@@ -7,6 +7,7 @@ runs this same loop on its part of every batch, and only rank 0 writes files.
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -14,15 +15,22 @@ from engine.errors import Interrupted, Paused, RunError
 from engine.process import stop
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, modes
-from engine.training.assembly import assemble
+from engine.training import checks
+from engine.training.checkpoints import checkpoint, migrations
+from engine.training.data import fingerprint
+from engine.training.data.batch import Batch
+from engine.training.data.datasets import Datasets
+from engine.training.data.feeds import IndexedFeed, SourceFeed
 from engine.training.data.seeding import reseed
+from engine.training.data.stream_feed import StreamFeed
 from engine.training.devices import ranks
-from engine.training.ema import MovingAverage
-from engine.training.evaluation import require_metric
-from engine.training.progress import Progress
-from engine.training.run import TrainingRun, attach, position_in
+from engine.training.evaluation import Evaluator, require_metric
+from engine.training.model import inferring, new_model
+from engine.training.optim.ema import MovingAverage
+from engine.training.progress_bar import ProgressBar
+from engine.training.run import TrainingRun, progress_in
 from engine.training.saving import Saver
+from engine.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -31,63 +39,104 @@ class Trainer:
     """Trains a task's model, from the start or from where the run's last.pt left off."""
 
     def __init__(self, task: SupervisedHooks, run: TrainingRun) -> None:
-        self.task, self.run, self.config, self.at = task, run, task.config, run.at
-        saved = checkpoint.load_last(run.dir)
+        self.task, self.run, self.config, self.progress = task, run, task.config, run.progress
+        task.run, saved = run, checkpoint.load_last(run.dir)
+        checks.check_hooks(task, run.placement.strategy)
         if not saved:
-            run.curves.rewind([], step=-1)  # of an attempt that reached no checkpoint
-        with run.curves.muted(bool(saved)):  # what the task logs as it sets up is there already
-            parts = assemble(task, run, saved or {})
-        self.feed, _, self.model, self.stepper, self.evaluator = parts
-        log.info(f"Data: {self.feed.datasets}.")
+            run.curves.clear()  # An earlier attempt may have logged rows before it was killed.
+        with run.curves.muted(bool(saved)):  # What the task logs as it sets up is there already.
+            self.datasets = Datasets(task)
+            if saved:
+                batches, accumulate = (
+                    self.datasets.batches_in_a_pass(),
+                    task.config.train.accumulate,
+                )
+                saved = migrations.of_last(saved, run.dir, batches, accumulate)
+            self._set_up(saved)
+        self.saved = saved
+
+    def _set_up(self, saved: dict[str, Any]) -> None:
+        """Check the data, and build the model and all that goes around it."""
+        task, run, datasets = self.task, self.run, self.datasets
+        self.fingerprint = fingerprint.recognise(datasets, {})
+        if run.on_data:
+            run.on_data(self.fingerprint)
+        if saved:
+            fingerprint.refuse_other_data(self.fingerprint, saved["data"])
+            task.info = saved["info"]
+        checks.check_task(datasets)
+        self.model, kept_in_eval = new_model(datasets, saved.get("model"), run.dir)
+
+        kind = StreamFeed if "train" in datasets.streams else IndexedFeed
+        self.feed = feed = (SourceFeed if datasets.source else kind)(datasets, run, saved)
+        steps = feed.steps_per_epoch
+        self.progress.total_steps = steps and steps * self.config.train.epochs
+        if not saved:
+            checks.check_new_model(datasets, self.model, run)
+
+        self.model.to(run.device)
+        if self.config.hardware.channels_last:
+            self.model.to(memory_format=torch.channels_last)
+        self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache)
+        if self.stepper.schedule.has_plateau():
+            checks.require_validation(datasets, "ReduceLROnPlateau")
+        self.ema = MovingAverage(self.model, self.config.train.ema, self.progress.total_steps)
+        self.evaluator = Evaluator(feed.loader, self.model, self.stepper.weighting, kept_in_eval)
+
+    def start(self) -> None:
+        """Get ready for the next step."""
+        log.info(f"Data: {self.datasets}.")
         self.feed.start(self.model)
         self.stepper.groups.log_sizes()
-        self.ema = MovingAverage(self.model, self.config.train.ema, self.at.total_steps)
-        self.saver = Saver(task, run, parts, self.ema)
-        if saved:
-            self.saver.resume(saved)
-        with run.curves.muted():
-            self.stepper.prepare(self.feed.example)
-        self.saver.note_choices()
+        for table in self.feed.gpu_cache.tables.values():  # Its batches will be out of sight.
+            self.stepper.weighting.warn_of_uncounted_padding(Batch.whole(*table.tensors))
+        self.saver = Saver(self.stepper, self.feed, self.ema, self.fingerprint)
+        self.saver.resume(self.saved)
+        self.saved = {}  # This frees a second copy of the weights.
 
     def fit(self) -> dict[str, float]:
         """Train every remaining epoch, and return the best model's metrics."""
-        train, at = self.config.train, self.at
-        self.progress = Progress(at.step, at.total_steps, train.epochs)
+        self.start()
+        train, progress = self.config.train, self.progress
+        self.bar = ProgressBar(progress.step, progress.total_steps, train.epochs)
         with self.feed.loader:
             # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
-            with stop.deferred(), self.progress:
-                self._after_validation()  # if the last attempt was killed before it
-                while at.epoch < train.epochs:
-                    if train.patience and at.validations_since_best >= train.patience:
+            with stop.deferred(), self.bar:
+                self._after_validation()  # The last attempt may have been killed before it.
+                while progress.epoch < train.epochs:
+                    if train.patience and progress.validations_since_best >= train.patience:
                         log.info(f"Stopped early: no new best in {train.patience} validations.")
                         break
-                    if at.epoch >= (self.run.pause_after or math.inf) * train.eval_every_epochs:
-                        ranks.barrier()  # rank 0 has saved
+                    validations = progress.epoch // train.eval_every_epochs
+                    if validations >= (self.run.pause_after or math.inf):
+                        ranks.barrier()  # Rank 0 has saved.
                         raise Paused(0)
                     try:
                         self._train_epoch()
                         self._end_epoch()
                     except Interrupted:
                         self.saver.save_last()
-                        ranks.barrier()  # if another rank exited now, rank 0 would be killed
+                        ranks.barrier()  # If another rank exited now, rank 0 would be killed.
                         raise
             return self._test()
 
     def _train_epoch(self) -> None:
         """Take the epoch's remaining steps. Each has `train.accumulate` batches, usually one."""
-        at, has_after_step = self.at, defines(self.task, "after_step")
-        for batches, is_last in self.feed.steps(at.epoch, at.step):
-            self.stepper.step(batches)
-            at.step += 1
-            if has_after_step:
-                self._same_on_all_ranks("after_step")
-                with torch.no_grad():
-                    self.task.after_step(self.model)
+        progress, loader = self.progress, self.feed.loader
+        has_after_step = defines(self.task, "after_step")
+        for batches, is_last in self.feed.steps(progress.epoch, progress.step):
+            with loader.during_step():
+                self.stepper.step(batches)
+                progress.step += 1
+                if has_after_step:
+                    self._same_on_all_ranks("after_step")
+                    with torch.no_grad():
+                        self.task.after_step(self.model)
             self.ema.update()
 
-            self.progress.advance(at.step, at.epoch)
-            if at.step % self.config.train.log_every_steps == 0 and not is_last:
-                self._log(self._training_row())  # an epoch's last step is logged by `_end_epoch`
+            self.bar.advance(progress.step, progress.epoch)
+            if progress.step % self.config.train.log_every_steps == 0 and not is_last:
+                self._log(self._training_row())  # `_end_epoch` logs an epoch's last step.
             # If any rank has had a signal, or finds a checkpoint due, all of them act on it.
             signum, is_due = ranks.all_reduce_max(stop.requested(), self.saver.is_due())
             if signum:
@@ -97,84 +146,88 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         """Validate if it is time, log the epoch, and save."""
-        train, at = self.config.train, self.at
-        self.stepper.losses.read()  # ends the run here if a loss was not finite
-        is_time = (at.epoch + 1) % train.eval_every_epochs == 0 or at.epoch + 1 == train.epochs
-        scores = self._validate() if is_time and self.feed.datasets.has_validation else {}
+        train, progress = self.config.train, self.progress
+        self.stepper.losses.read()  # This ends the run if a loss was not finite.
+        number = progress.epoch + 1
+        is_time = number % train.eval_every_epochs == 0 or number == train.epochs
+        scores = self._validate() if is_time and self.datasets.has_validation else {}
         tested = _take_test_scores(scores)
         metrics = self.stepper.losses.take_epoch() | scores
         row = metrics | self._training_row() | self.feed.timings
-        if not self.feed.datasets.has_validation or (is_time and self._is_new_best(scores)):
-            at.best = {"epoch": at.epoch + 1, "step": at.step, "metrics": metrics}
-            at.best_test = tested
+        if not self.datasets.has_validation or (is_time and self._is_new_best(scores)):
+            progress.best = {"epoch": number, "step": progress.step, "metrics": metrics}
+            progress.best_test = tested
         self._log(row)
-        self.progress.report(at.step, at.epoch, row)
+        self.bar.report(progress.step, progress.epoch, row)
 
-        at.epoch += 1
-        at.pending_metrics = metrics if is_time and defines(self.task, "after_validation") else None
-        if train.keep_every_epochs and at.epoch % train.keep_every_epochs == 0:
-            self.saver.save_model(f"epoch-{at.epoch}.pt", metrics)
-        self.saver.save_last()  # first: if we die in between, a resume can make best.pt from it
+        progress.epoch = number
+        if is_time and defines(self.task, "after_validation"):
+            progress.pending_metrics = metrics
+        if train.keep_every_epochs and number % train.keep_every_epochs == 0:
+            self.saver.save_model(f"epoch-{number}.pt", metrics)
+        self.saver.save_last()  # It goes first, since a resume can make best.pt from it.
         self.saver.save_if_best()
         self._after_validation()
 
     def _validate(self) -> dict[str, float]:
         """Score the model. A signal raises here, so that a resume validates again."""
-        if not self.at.best and not self.at.validations_since_best:
-            self.saver.save_last()  # the first validation is where a new task's bugs show
+        if not self.progress.best and not self.progress.validations_since_best:
+            self.saver.save_last()  # The first validation is where a new task's bugs show.
         with self.ema.applied():
-            return self.evaluator.score(self.feed.loader, "val")
+            return self.evaluator.score("val")
 
     def _is_new_best(self, scores: dict[str, float]) -> bool:
         """Compare the scores with the best, and count for early stopping and plateaus."""
-        select, at = self.config.select, self.at
+        select, progress = self.config.select, self.progress
         require_metric(select.metric, list(scores))
         score = scores[select.metric]
-        is_better = select.improves(score, at.best.get("metrics", {}).get(select.metric))
-        at.validations_since_best = 0 if is_better else at.validations_since_best + 1
-        self.stepper.schedule.validated(score, at.validations_since_best)
+        is_better = select.improves(score, progress.best.get("metrics", {}).get(select.metric))
+        progress.validations_since_best = 0 if is_better else progress.validations_since_best + 1
+        self.stepper.schedule.validated(score, progress.validations_since_best)
         return is_better
 
     def _after_validation(self) -> None:
         """Call the hook once best.pt has the weights that were scored, and save what it changes."""
-        if self.at.pending_metrics is not None:
-            self.feed.resident.drop()  # the hook may change the data
-            self._same_on_all_ranks("after_validation")
-            with modes.inferring(self.model, self.evaluator.kept_in_eval):
-                self.task.after_validation(self.model, dict(self.at.pending_metrics))
-            self.at.pending_metrics = None
-            self.saver.save_last()
+        if self.progress.pending_metrics is None:
+            return
+        self._same_on_all_ranks("after_validation")
+        with self.feed.loader.during_hook(), inferring(self.model, self.evaluator.kept_in_eval):
+            self.task.after_validation(self.model, dict(self.progress.pending_metrics))
+        self.progress.pending_metrics = None
+        self.saver.save_last()
 
     def _same_on_all_ranks(self, hook: str) -> None:
         """Give a hook the same buffers and random draws on every rank, so that they stay equal."""
-        ranks.share(self.model.buffers())
-        reseed(self.config.seed, hook, self.at.step, device=self.stepper.device.type)
+        ranks.broadcast(self.model.buffers())
+        reseed(self.config.seed, hook, self.progress.step, device=self.stepper.device.type)
 
     def _test(self) -> dict[str, float]:
         """Return the best epoch's metrics, with those of its weights on the test split."""
-        if not self.at.best:
+        progress = self.progress
+        if not progress.best:
             metric = self.config.select.metric
             raise RunError(f"{metric} was never finite, so no model is the best.")
         if not ranks.gather((self.run.dir / "best.pt").exists())[0]:
             self._replace_lost_best()
-        metrics: dict[str, float] = self.at.best["metrics"]
-        if self.feed.datasets.has_validation:
-            log.info(f"The best model is that of epoch {self.at.best['epoch']}.")
+        metrics: dict[str, float] = progress.best["metrics"]
+        if self.datasets.has_validation:
+            log.info(f"The best model is that of epoch {progress.best['epoch']}.")
         else:
             log.info("There is no validation set, so best.pt is the last model.")
-        if self.at.best_test:
-            return metrics | self.at.best_test
-        self.model.zero_grad()  # frees their memory
-        ranks.barrier()  # rank 0 has finished writing
-        self.model.load_state_dict((best := checkpoint.load(self.run.dir / "best.pt"))["model"])
-        attach(self.task, replace(self.run, at=position_in(best)))  # as evaluate.py will have it
-        return metrics | self.evaluator.score(self.feed.loader, "test")
+        if progress.best_test:
+            return metrics | progress.best_test
+        self.model.zero_grad()  # This frees their memory.
+        ranks.barrier()  # Rank 0 has finished writing.
+        best = checkpoint.load(self.run.dir / "best.pt")
+        self.stepper.parallel.load_state_dict(best["model"])
+        self.task.run = replace(self.run, progress=progress_in(best))  # as in evaluate.py
+        return metrics | self.evaluator.score("test")
 
     def _replace_lost_best(self) -> None:
-        at, scores = self.at, self._validate() if self.feed.datasets.has_validation else {}
+        progress, scores = self.progress, self._validate() if self.datasets.has_validation else {}
         self.run.note_inexact("The last model takes the place of the lost best.pt")
-        at.best_test = _take_test_scores(scores)
-        at.best = {"epoch": at.epoch, "step": at.step, "metrics": scores}
+        progress.best_test = _take_test_scores(scores)
+        progress.best = {"epoch": progress.epoch, "step": progress.step, "metrics": scores}
         self.saver.save_last()
         self.saver.save_if_best()
 
@@ -183,7 +236,7 @@ class Trainer:
         return ({} if math.isnan(recent) else {"train/recent_loss": recent}) | self.stepper.curves()
 
     def _log(self, row: dict[str, float]) -> None:
-        self.run.curves.append({"step": self.at.step, "epoch": self.at.epoch + 1} | row)
+        self.run.curves.append({"step": self.progress.step, "epoch": self.progress.epoch + 1} | row)
 
 
 def _take_test_scores(scores: dict[str, float]) -> dict[str, float]:

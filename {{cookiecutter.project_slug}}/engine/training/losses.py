@@ -1,4 +1,4 @@
-"""The loss as a mean: how much each piece of a batch counts in it, and its running means."""
+"""The loss as a mean: how much each micro-batch counts in it, and its running means."""
 
 import logging
 import math
@@ -30,13 +30,13 @@ class Weighting:
         self.has_loss_count = defines(task, "loss_count")
         self.searches_left = 0 if self.has_loss_count else BATCHES_SEARCHED
 
-    def count(self, piece: Batch) -> float:
-        """Return the number of things that this piece's loss is the mean of."""
-        if piece.filler:
+    def count(self, batch: Batch) -> float:
+        """Return the number of things that this batch's loss is the mean of."""
+        if batch.filler:
             return 0
         if not self.has_loss_count:
-            return piece.size
-        given = self.task.loss_count(*nested.map_leaves(lambda leaf: leaf, piece[:2]))
+            return batch.size
+        given = self.task.loss_count(*nested.map_leaves(lambda leaf: leaf, batch[:2]))
         is_number = isinstance(given, int | float) or getattr(given, "ndim", None) == 0
         if not is_number or not 0 <= float(given) < math.inf:
             raise InputError(
@@ -88,6 +88,16 @@ class Weighting:
                 return
 
 
+def add_weighted(sums: dict[str, Tensor], losses: dict[str, Tensor], weight: float) -> None:
+    """Add a micro-batch's mean losses to those of its update."""
+    if not weight:  # A mean over nothing may be NaN.
+        sums.setdefault("loss", torch.zeros((), device=losses["loss"].device))
+        return
+    for name, loss in losses.items():
+        part = loss.detach() if weight == 1 else loss.detach().float() * weight
+        sums[name] = sums[name] + part if name in sums else part
+
+
 def _as_tensor(part: Any, device: torch.device) -> Tensor:
     if isinstance(part, int | float):  # uploading a number would wait for the device
         return torch.full((), part, dtype=torch.as_tensor(part).dtype, device=device)
@@ -108,7 +118,7 @@ class LossMeter:
         self.sums: dict[str, tuple[float, float]] = {}
 
     def add(self, step: int, losses: dict[str, Tensor], count: float) -> None:
-        """Note this rank's share of an update's losses."""
+        """Note this rank's part of an update's losses."""
         self.unread.append((step, losses, count))
 
     def read(self) -> None:
@@ -119,9 +129,9 @@ class LossMeter:
         flat = [value.float() for _, losses, _ in unread for value in losses.values()]
         values = iter(torch.stack(flat).tolist())
         own = [{name: next(values) for name in losses} for _, losses, _ in unread]
-        for (step, _, count), *shares in zip(unread, *ranks.gather(own), strict=True):
-            for name in dict.fromkeys(name for share in shares for name in share):
-                value = sum(share.get(name, 0.0) for share in shares)
+        for (step, _, count), *by_rank in zip(unread, *ranks.gather(own), strict=True):
+            for name in dict.fromkeys(name for each in by_rank for name in each):
+                value = sum(each.get(name, 0.0) for each in by_rank)
                 if name == "loss" and not math.isfinite(value):
                     raise diverged(f"The loss is {value} at step {step}")
                 for key in ("epoch", "recent") if name == "loss" else (f"part {name}",):

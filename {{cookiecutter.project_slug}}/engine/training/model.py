@@ -1,7 +1,9 @@
-"""Building a task's model: seeded, in the right mode, and with its first or its saved weights."""
+"""A task's model: building it with its first or its saved weights, and switching its mode."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -9,10 +11,12 @@ from torch import Tensor, nn
 
 from engine.errors import InputError
 from engine.task.supervised import SupervisedHooks
-from engine.training import modes
+from engine.training.checkpoints.init_from import init_from
 from engine.training.data import seeding
 from engine.training.data.datasets import Datasets
-from engine.training.init_from import init_from
+from engine.training.devices.precision import tf32
+
+log = logging.getLogger(__name__)
 
 
 def new_model(
@@ -22,12 +26,12 @@ def new_model(
     task = datasets.task
     seeding.reseed(task.config.seed, "model")
     model = task.build_model()
-    kept_in_eval = modes.start_training(model)
-    modes.warn_if_left_in_eval(model, kept_in_eval)
+    kept_in_eval = start_training(model)
+    warn_if_left_in_eval(model, kept_in_eval)
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         with seeding.preserved():
             inputs = datasets.without_trace(datasets.example).inputs
-        with modes.inferring(model, kept_in_eval):
+        with inferring(model, kept_in_eval):
             task.forward(model, inputs)  # lazy layers learn their sizes
     if saved is not None:
         _load_weights(model, saved, run_dir)
@@ -40,7 +44,7 @@ def rebuild(task: SupervisedHooks, weights: Mapping[str, Tensor], run_dir: Path)
     """Return a trained model in evaluation mode. It needs no data."""
     with torch.random.fork_rng(devices=[]):
         model = task.build_model()
-    modes.start_training(model)  # it was saved so, which matters to an adapter that merges
+    start_training(model)  # it was saved so, which matters to an adapter that merges
     _load_weights(model, weights, run_dir)
     model.eval()
     return model
@@ -59,6 +63,77 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    """Tell whether the model has a layer that cannot train on a single sample."""
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+def start_training(model: nn.Module) -> set[nn.Module]:
+    """Put a new model in training mode, and return the submodules that stay out of it.
+
+    Those are the ones that `build_model` left in evaluation mode inside a model that is training.
+    One that the model's own `train()` keeps there is not among them: that method decides.
+    """
+    left = {module for module in model.modules() if not module.training and model.training}
+    model.train()
+    kept = {module for module in left if module.training}
+    _keep_in_eval(model, kept)
+    return kept
+
+
+def _keep_in_eval(model: nn.Module, kept: Collection[nn.Module]) -> None:
+    _set_modes([(module, module.training and module not in kept) for module in model.modules()])
+
+
+def _set_modes(wanted: list[tuple[nn.Module, bool]]) -> None:
+    for module, training in wanted:  # parents come first, and each call also sets the children
+        if module.training != training:
+            module.train(training)
+
+
+def in_eval(model: nn.Module) -> list[str]:
+    """Return the names of the submodules in evaluation mode, which a task's hook may change."""
+    return [name for name, module in model.named_modules() if not module.training]
+
+
+def restore_modes(model: nn.Module, names: Collection[str]) -> None:
+    """Put the modules of these names in evaluation mode, and all others in training mode."""
+    _set_modes([(module, name not in names) for name, module in model.named_modules()])
+
+
+@contextlib.contextmanager
+def inferring(model: nn.Module, kept: Collection[nn.Module] | None = None) -> Iterator[None]:
+    """Evaluate without gradients or TF32, and then return to the mode that the model was in.
+
+    The submodules in `kept` stay in evaluation mode if they are in it. By default, all do.
+    """
+    was_training = model.training
+    kept = {module for module in (model.modules() if kept is None else kept) if not module.training}
+    model.eval()
+    try:
+        with torch.no_grad(), tf32(False):
+            yield
+    finally:
+        if was_training:
+            # A hook may release one of them by calling its `train()`, but not by the model's.
+            kept = kept if model.training else {module for module in kept if not module.training}
+            model.train()
+            _keep_in_eval(model, kept)
+
+
+def warn_if_left_in_eval(model: nn.Module, kept: Collection[nn.Module]) -> None:
+    """Name the submodules that learn without their dropout or their batch statistics."""
+    named: list[str] = []
+    for name, module in model.named_modules():
+        if module in kept and not name.startswith(tuple(f"{each}." for each in named)):
+            learns = any(parameter.requires_grad for parameter in module.parameters())
+            kinds = [k for m in module.modules() if m in kept for k in type(m).__mro__]
+            if learns and any(map(_depends_on_mode, kinds)):
+                named.append(name)
+    if named:
+        log.warning(
+            f"build_model() left {', '.join(named[:8])}{' and more' if named[8:] else ''} in "
+            "evaluation mode, so it learns with its dropout off, its norm statistics fixed and any "
+            "adapter merged, which then cannot learn. Pretrained models often arrive so. If that "
+            "is not meant, call .train() on it there."
+        )
+
+
+def _depends_on_mode(kind: type) -> bool:
+    overrides_train = "train" in vars(kind) and kind is not nn.Module
+    return overrides_train or "Dropout" in kind.__name__ or "Norm" in kind.__name__

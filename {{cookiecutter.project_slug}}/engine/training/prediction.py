@@ -1,4 +1,4 @@
-"""A model's outputs for new inputs: without gradients, in pieces if need be, and on the CPU."""
+"""A model's outputs for new inputs: without gradients, in parts if need be, and on the CPU."""
 
 import contextlib
 import itertools
@@ -12,30 +12,30 @@ from engine.errors import InputError
 from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 from engine.training.data.batch import Batch
+from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices.precision import autocast_for, tf32
 from engine.training.evaluation import CPU
-from engine.training.model import device_of
-from engine.training.modes import inferring
-from engine.training.splitting import Splitter
+from engine.training.model import device_of, inferring
 
 
 def infer(
     task: SupervisedHooks,
     model: nn.Module,
     inputs: Any,
-    splitter: Splitter,
+    micro_batches: InferenceBatches,
     training_precision: bool,
 ) -> Any:
     """Return the model's outputs for one batch of inputs."""
 
-    def forward(pieces: list[Batch]) -> list[Any]:
-        return [_forward(task, model, piece.inputs) for piece in pieces]
+    def forward(parts: Sequence[Batch]) -> list[Any]:
+        return [_forward(task, model, part.inputs) for part in parts]
 
     with inferring(model), contextlib.ExitStack() as precision:
         if training_precision:
-            precision.enter_context(tf32((hardware := task.config.hardware).tf32))
+            hardware = task.config.hardware
+            precision.enter_context(tf32(hardware.tf32))
             precision.enter_context(autocast_for(hardware.precision, device_of(model))())
-        return nested.concatenate(splitter.run(forward, [Batch.whole(inputs)]))
+        return nested.concatenate(micro_batches.run(forward, Batch.whole(inputs)))
 
 
 def _forward(task: SupervisedHooks, model: nn.Module, inputs: Any) -> Any:
@@ -63,16 +63,16 @@ class _Predictor:
 
     def __init__(self, task: SupervisedHooks, model: nn.Module) -> None:
         self.task, self.model = task, model
-        self.splitter = Splitter("at a time", splittable=task.splittable)
+        self.micro_batches = InferenceBatches(task, model, None)
         self.has_rows: list[bool] | None = None  # for each part of the outputs
 
     def outputs(self, samples: list[Any]) -> list[Any]:
-        def forward(pieces: list[Batch]) -> list[Any]:
-            groups = [[samples[n] for n in piece.inputs.tolist()] for piece in pieces]
+        def forward(parts: Sequence[Batch]) -> list[Any]:
+            groups = [[samples[n] for n in part.inputs.tolist()] for part in parts]
             return [output for group in groups for output in self._each(group)]
 
         with inferring(self.model):
-            return self.splitter.run(forward, [Batch.whole(torch.arange(len(samples)))])
+            return self.micro_batches.run(forward, Batch.whole(torch.arange(len(samples))))
 
     def _each(self, samples: list[Any]) -> list[Any]:
         if self.has_rows is None:

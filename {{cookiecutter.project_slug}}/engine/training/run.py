@@ -11,15 +11,14 @@ from engine.storage import locks, media
 from engine.storage.curves import Curves
 from engine.storage.folders import RunFolder
 from engine.task.base import Run
-from engine.task.supervised import SupervisedHooks
 from engine.training.devices.choosing import Placement
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Position:
-    """This is how far a run has come. Its field names are keys of last.pt, so they must stay."""
+class Progress:
+    """Says how far a run has come. Its field names are keys of last.pt, so they must stay."""
 
     epoch: int = 0  # epochs that are finished, with their validation
     step: int = 0  # optimizer steps that are finished
@@ -35,38 +34,42 @@ class Position:
 class TrainingRun(Run):
     """The `Run` that the runner gives every task. Its further fields are for the engine alone."""
 
+    path: Path
+    device: str
+    threads: int
     placement: Placement
     curves: Curves
     notes: RunFolder | None = None  # whose run.json takes the notes below; only rank 0 has it
-    at: Position = field(default_factory=Position)
+    progress: Progress = field(default_factory=Progress)
     on_data: Callable[[Any], None] | None = None  # compares the data's fingerprint with a sweep's
     pause_after: int | None = None  # so many validations, in a sweep with successive halving
 
-    def __getattribute__(self, name: str) -> Any:
-        if name == "dir":  # the task may be about to write there by itself
-            locks.verify()
-        return object.__getattribute__(self, name)
+    @property
+    def dir(self) -> Path:
+        """The run folder. It must still be ours, since the task may be about to write there."""
+        locks.verify()
+        return self.path
 
     @property
     def step(self) -> int:
         """The optimizer steps that are finished."""
-        return self.at.step
+        return self.progress.step
 
     @property
     def epoch(self) -> int:
         """The epochs that are finished."""
-        return self.at.epoch
+        return self.progress.epoch
 
     @property
     def total_steps(self) -> int:
         """The steps of the whole run."""
-        if self.at.total_steps is None:
+        if self.progress.total_steps is None:
             raise InputError(
                 "run.total_steps is known only after build_model() and the first sample_order(). "
                 "With a stream of unknown length, it also takes train.steps_per_epoch."
             )
-        self.at.uses_total_steps = True
-        return self.at.total_steps
+        self.progress.uses_total_steps = True
+        return self.progress.total_steps
 
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Add a point to the curves, by default at the current step."""
@@ -100,12 +103,6 @@ def silent_run(run_dir: Path, placement: Placement) -> TrainingRun:
     return TrainingRun(run_dir, placement.device, placement.threads, placement, curves)
 
 
-def position_in(saved: Mapping[str, Any]) -> Position:
+def progress_in(saved: Mapping[str, Any]) -> Progress:
     """Return where a run stood while it validated the model of a checkpoint."""
-    return Position(max(0, saved["epoch"] - 1), saved["step"], total_steps=saved.get("total_steps"))
-
-
-def attach(task: SupervisedHooks, run: Run) -> None:
-    """Set `task.run`, unless the task uses that name for something of its own."""
-    if isinstance(getattr(task, "run", run), Run):
-        task.run = run
+    return Progress(max(0, saved["epoch"] - 1), saved["step"], total_steps=saved["total_steps"])

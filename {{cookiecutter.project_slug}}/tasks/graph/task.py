@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,6 @@ class GraphTask(SupervisedTask):
     """A sample is one of the graph's random parts, so `loader.batch_size` counts parts."""
 
     config: GraphConfig
-    whole: WholeGraph | None = None  # on the GPU, from the first step of full-batch training on
 
     def prepare(self) -> None:
         data, graph = self.config.data, load_graph(self.config.data)
@@ -64,12 +64,16 @@ class GraphTask(SupervisedTask):
         weighted = isinstance(config.data, Csv) and config.data.weight is not None
         return GraphNet(config.model, info["features"], len(info["names"]), weighted)
 
-    def collate(self, samples: list[Part]) -> tuple[Inputs, Targets]:
-        return self.whole.batch() if self.whole else self.parts.batch(samples)
+    @cached_property
+    def whole(self) -> WholeGraph:
+        return WholeGraph(self.parts, torch.device(self.run.device))
 
-    def after_step(self, model: nn.Module) -> None:
-        if self.config.data.parts == 1 and self.run.device != "cpu" and not self.whole:
-            self.whole = WholeGraph(self.parts, torch.device(self.run.device))
+    def is_on_gpu(self) -> bool:
+        """Full-batch training keeps the graph there, once the checks before it are over."""
+        return self.config.data.parts == 1 and self.run.device != "cpu" and self.run.step > 0
+
+    def collate(self, samples: list[Part]) -> tuple[Inputs, Targets]:
+        return self.whole.batch() if self.is_on_gpu() else self.parts.batch(samples)
 
     def forward(self, model: nn.Module, inputs: Inputs) -> Any:
         return model(inputs.x, inputs.adjacency)[inputs.rows]
@@ -91,7 +95,7 @@ class GraphTask(SupervisedTask):
         order = np.random.default_rng(0).permutation(len(graph.x))
         outputs = torch.empty(len(graph.x), len(graph.names))
         for part in (deal(order, count, index) for index in range(min(count, len(order)))):
-            if self.whole and graph is self.graph and count == 1:
+            if count == 1 and graph is getattr(self, "graph", None) and self.is_on_gpu():
                 x, adjacency, _ = self.whole.batch()[0]
             else:
                 x, adjacency = subgraph(graph, [part])

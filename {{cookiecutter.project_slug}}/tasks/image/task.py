@@ -28,6 +28,7 @@ class ImageTask(SupervisedTask):
     """Images stay uint8 until they are on the device, which makes batches a quarter the size."""
 
     config: ImageConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
     augment_on_device = True
     has_data = False  # load_data sets it: a trained run that is opened needs no pretrained weights
 

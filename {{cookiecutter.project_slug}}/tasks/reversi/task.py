@@ -24,6 +24,7 @@ OPPONENTS = [("", random_player, 0), ("_greedy", greedy_player, 4)]
 
 class ReversiTask(SupervisedTask):
     config: ReversiConfig
+    splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, SelfPlay]:
         return {"train": SelfPlay(self.config, partial(self.values, training_precision=True))}

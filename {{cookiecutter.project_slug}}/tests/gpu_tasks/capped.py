@@ -13,6 +13,7 @@ class CappedConfig(Config):
 
 class Capped(SupervisedTask):
     config: CappedConfig
+    splittable = True
 
     def load_data(self):
         size, fixed = self.config.loader.batch_size, torch.Generator().manual_seed(0)

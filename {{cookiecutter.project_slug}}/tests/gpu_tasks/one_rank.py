@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from engine.training.devices import ranks
+from engine.training.devices import ddp, ranks
 from tasks.starter import Starter
 
 
@@ -19,7 +19,7 @@ class OneRank(Starter):
         layer = torch.nn.Linear(2, 1).to(run.device)
         wrapped = torch.nn.parallel.DistributedDataParallel(layer)
         wrapped(torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=run.device)).sum().backward()
-        ranks.average_gradients([layer.weight])
+        ddp.average_gradients([layer.weight])
         dist.all_reduce(vote := torch.tensor([7]))  # on the CPU, as the engine's votes are
         seen = [dist.get_backend(), layer.weight.grad.tolist(), vote.item()]
         (run.dir / "seen.json").write_text(json.dumps(seen))

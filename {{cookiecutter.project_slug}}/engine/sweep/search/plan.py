@@ -70,7 +70,7 @@ class Plan:
         self.grid, problems = Grid(self.dimensions, conditions), []
         for point in islice(self.grid.corners(), 100):
             try:
-                self.config = load.check_engine_keys([*self.base, *self.overrides(point)])
+                self.config = load.parse([*self.base, *self.overrides(point)]).engine
             except InputError as error:
                 problems += str(error).splitlines()
         refuse_all(problems)

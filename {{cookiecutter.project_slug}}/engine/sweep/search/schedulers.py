@@ -56,6 +56,7 @@ class Asha(Scheduler):
 
     def observe(self, trial: Trial) -> None:
         # A failed trial gives up its places. So does one that will start over.
+        self._notice_own_loop(trial)
         is_cut_off = self.can_pause and trial.status in ("interrupted", "running")
         counts = is_cut_off or trial.status in ("completed", "paused", "pruned")
         curve = list(trial.curve(self.metric).values()) if counts else []
@@ -67,6 +68,12 @@ class Asha(Scheduler):
         elif counts and trial.has_checkpoints:
             self.resting.add(trial.number)
 
+    def _notice_own_loop(self, trial: Trial) -> None:
+        """A trial that has gone past its rung has a `fit` of its own, which does not pause."""
+        trial.outline(self.metric)
+        if trial.pause_after and trial.points > trial.pause_after:
+            self.can_pause = False
+
     def starting(self, trial: Trial) -> None:
         if trial.number in self.spared or not self.can_pause:
             trial.pause_after = None
@@ -77,9 +84,9 @@ class Asha(Scheduler):
 
     def why_stop(self, trial: Trial) -> str:
         number, halving = trial.number, self.halving
+        self._notice_own_loop(trial)
         if self.can_pause or number in self.spared:
             return ""
-        trial.outline(self.metric)
         if trial.points >= (rung := halving.next_rung(number)):
             halving.record(number, [*trial.curve(self.metric).values()][:rung])
             has_more_to_do = halving.rung_of(number) == rung and rung not in self.ends

@@ -12,7 +12,7 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
-from engine.training.data.resident import Resident
+from engine.training.data.gpu_cache import GpuCache
 from engine.training.devices.memory import is_oom
 from engine.training.devices.precision import tf32
 from engine.training.run import TrainingRun
@@ -41,12 +41,12 @@ def without_augment(datasets: Datasets) -> Datasets:
 class DeviceAugmenter:
     """Augments batches on the device, and makes room if memory runs out."""
 
-    def __init__(self, datasets: Datasets, resident: Resident, run: TrainingRun) -> None:
-        self.datasets, self.resident, self.run, self.has_warned = datasets, resident, run, False
+    def __init__(self, datasets: Datasets, gpu_cache: GpuCache, run: TrainingRun) -> None:
+        self.datasets, self.gpu_cache, self.run, self.has_warned = datasets, gpu_cache, run, False
 
     def augment(self, indices: BatchIndices, batch: Batch) -> Batch:
         """Return the augmented batch. If the device has no room even so, the CPU does the work."""
-        device = self.resident.device
+        device = self.gpu_cache.device
         try:
             with tf32(False):  # it would blur a sampling grid
                 pair = nested.to_device(batch[:2], device)
@@ -56,7 +56,7 @@ class DeviceAugmenter:
             if not is_oom(error):
                 raise
         # The batch is read again, since the attempt may have changed it in place.
-        if self.resident.release():
+        if self.gpu_cache.release():
             return self.augment(indices, without_augment(self.datasets)[indices])
         if not self.has_warned:
             self.has_warned = True

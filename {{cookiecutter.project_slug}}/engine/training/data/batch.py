@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from engine.config.sections import Config
 from engine.task import nested
-from engine.task.supervised import SupervisedHooks
 from engine.training.data.seeding import derive
 from engine.training.devices import ranks
 
@@ -29,7 +28,7 @@ class BatchIndices(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Holds one rank's part of a batch, or a piece of that."""
+    """Holds one rank's part of a batch, or a micro-batch of that."""
 
     inputs: Any
     targets: Any
@@ -53,8 +52,8 @@ class Batch(NamedTuple):
         """Tell whether all of its parts have a row for each sample."""
         return nested.has_rows(self.inputs, self.size) and nested.has_rows(self.targets, self.size)
 
-    def pieces(self, limit: int, smallest: int = 1) -> list["Batch"]:
-        """Cut it into near-equal pieces of at most `limit` samples, as far as it can be cut."""
+    def split(self, limit: int, smallest: int = 1) -> list["Batch"]:
+        """Cut it into near-equal parts of at most `limit` samples, as far as it can be cut."""
         count = min(-(-self.size // limit), self.size // smallest)
         if count <= 1 or not self.can_be_cut():
             return [self]
@@ -117,11 +116,11 @@ def training_order(config: Config, samples: int, epoch: int, order: Rows | None 
     return Batches(batch, starts)
 
 
-def evaluation_order(task: SupervisedHooks, samples: int, split: str) -> Batches:
+def evaluation_order(config: Config, samples: int, split: str, cuts_batches: bool) -> Batches:
     """Return this rank's batches of a split. No sample is repeated to even the ranks out."""
-    loader, rank, count = task.config.loader, ranks.rank(), ranks.world_size()
+    loader, rank, count = config.loader, ranks.rank(), ranks.world_size()
     size = loader.eval_batch_size or loader.batch_size
-    if not task.splittable:  # the ranks take turns, so that the batches are those of one device
+    if not cuts_batches:  # The ranks take turns, so that the batches are those of one device.
         starts = range(rank * size, samples, count * size)
     else:
         size, (each, more) = max(1, size // count), divmod(samples, count)

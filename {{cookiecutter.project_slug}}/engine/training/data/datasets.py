@@ -1,12 +1,12 @@
 """Reading a batch from a task's data sets, with the same result in any process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from engine.errors import InputError
 from engine.process import forks
@@ -15,7 +15,7 @@ from engine.task.base import defines
 from engine.task.source import BatchSource
 from engine.task.supervised import SupervisedHooks
 from engine.training.data import streams
-from engine.training.data.batch import Batch, BatchIndices, Rows
+from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts
 from engine.training.data.seeding import reseed
 from engine.training.devices import ranks
 
@@ -54,6 +54,8 @@ class Datasets:
         }
         self.augments = defines(task, "augment")
         self.can_fork = True  # until reading the data in a fork has failed
+        self.parts = {k: v for split, each in self.splits.items() for k, v in _parts(split, each)}
+        self.changed_by_hooks: set[tuple[str, str]] = set()  # attributes of those parts
 
     def __str__(self) -> str:
         own = [f"{len(self.source):,} batches an epoch from the task"] if self.source else []
@@ -102,6 +104,13 @@ class Datasets:
         """Return the number of samples in a split that is no stream."""
         return len(self.splits[split])
 
+    def batches_in_a_pass(self) -> int:
+        """Return how many batches the whole training set has, or 0 for a stream."""
+        if self.source:
+            return len(self.source)
+        samples = 0 if "train" in self.streams else self.size("train")
+        return len(batch_starts(samples, self.task.config.loader.batch_size))
+
     def __getitem__(self, indices: BatchIndices) -> Batch:
         split, _, rows = indices[:3]
         if split in self.in_memory and not (self.augments and split == "train"):
@@ -141,6 +150,16 @@ class Datasets:
             )
             samples.append(dataset[row])
         return nested.as_pair(self.task.collate(samples), "collate()")
+
+
+def _parts(name: str, dataset: object) -> Iterator[tuple[str, object]]:
+    """Yield a data set and those inside it, each with a name."""
+    yield name, dataset
+    if isinstance(dataset, Subset):
+        yield from _parts(f"{name}.dataset", dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for number, inner in enumerate(dataset.datasets):
+            yield from _parts(f"{name}.datasets[{number}]", inner)
 
 
 def _repeat(indices: BatchIndices, place: int) -> list[int]:

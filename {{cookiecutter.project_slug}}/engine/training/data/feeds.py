@@ -6,6 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from torch import nn
 from engine.errors import InputError
 from engine.task import nested
 from engine.task.base import defines
-from engine.training import checkpoint
+from engine.training.checkpoints import checkpoint
 from engine.training.data import augmenting
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts, training_order
 from engine.training.data.datasets import Datasets
+from engine.training.data.gpu_cache import GpuCache, movable_tables
 from engine.training.data.loader import Loader
-from engine.training.data.resident import Resident, movable_tables
 from engine.training.data.seeding import reseed
 from engine.training.data.workers import StepTime, WorkerTuner
 from engine.training.devices import ranks
@@ -46,16 +47,17 @@ class Feed(ABC):
         self.augments_on_device = augmenting.augments_on(self.device, datasets)
         loaded = augmenting.without_augment(datasets) if self.augments_on_device else datasets
         self.loader = Loader(loaded, 0, self.device)
-        self.resident = Resident(movable_tables(loaded, self.device), self.device)
-        self.loader.resident, self.steps_taken = self.resident, 0  # by this process
+        self.gpu_cache = GpuCache(movable_tables(loaded, self.device), self.device)
+        self.loader.gpu_cache = self.gpu_cache
+        if saved and datasets.task.splittable is None:  # A run keeps its validation batches.
+            self.loader.cuts_eval_batches = saved["cuts_eval_batches"]
+        self.steps_taken = 0  # by this process
+        self.batch_number = 0  # of the next batch, as if every step of the run had been full
         steps_per_pass = length and math.ceil(length / train.accumulate)
         self.steps_per_epoch = train.steps_per_epoch or steps_per_pass
         self.passes = self.taken = 0  # finished passes, and the batches taken from the next
-        if "feed" in saved:
+        if saved:
             self.passes, self.taken = saved["feed"]["passes"], saved["feed"]["taken"]
-        elif "step" in saved and length and steps_per_pass:  # an older checkpoint
-            steps = saved["step"] - saved["epoch"] * steps_per_pass
-            self.passes, self.taken = saved["epoch"], min(length, steps * train.accumulate)
         self.tuner: WorkerTuner | None = None
         self.timings: dict[str, float] = {}  # of the last epoch
 
@@ -69,12 +71,12 @@ class Feed(ABC):
         if not fixed and self.passes < epoch:
             self._next_pass()
         left = (epoch + 1) * fixed - step if fixed else math.inf
-        batches = self._batches(is_endless=bool(fixed))
+        batches, self.batch_number = self._batches(is_endless=bool(fixed)), step * size
         started, waited = time.perf_counter(), 0.0
         while left:
             asked, tuner = time.perf_counter(), self.tuner
             if self.steps_taken >= STEPS_BEFORE_UPLOAD and not (tuner and tuner.is_measuring):
-                self.resident.upload()
+                self.gpu_cache.upload()
             if not (group := list(itertools.islice(batches, size))):
                 break
             loaded = time.perf_counter()
@@ -95,7 +97,7 @@ class Feed(ABC):
     def _batches(self, is_endless: bool) -> Iterator[Batch]:
         while True:
             for batch in self._rest_of_pass():
-                self.taken += 1
+                self.taken, self.batch_number = self.taken + 1, self.batch_number + 1
                 yield batch
             if not self.taken:
                 raise InputError(
@@ -112,17 +114,16 @@ class Feed(ABC):
     def _next_pass(self) -> None:
         self.passes, self.taken = self.passes + 1, 0
 
-    def example(self, devices: int = 1) -> Batch:
-        """Return one device's part of a full training batch, for a step that is only a trial."""
-        return next(self._rest_of_pass())
-
     def choices(self) -> dict[str, Any]:
         """Return what run.json is to say about how the data is read."""
         return {"num_workers": self.loader.workers}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the feed's keys of last.pt: what does not follow from the seed."""
-        return {"feed": {"passes": self.passes, "taken": self.taken}}
+        return {"feed": self._place(), "cuts_eval_batches": self.loader.cuts_eval_batches}
+
+    def _place(self) -> dict[str, Any]:
+        return {"passes": self.passes, "taken": self.taken}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:  # noqa: B027
         """Continue from last.pt, after `start`."""
@@ -134,13 +135,13 @@ class IndexedFeed(Feed):
     def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
         # The task's order is saved, since it may depend on a state that has moved on.
         state, self.samples = saved.get("feed", {}), datasets.size("train")
-        self.order: Rows | None = state.get("order") if "step" in saved else _ask_order(datasets, 0)
+        self.order: Rows | None = state.get("order") if saved else _ask_order(datasets, 0)
         size = self.samples if self.order is None else len(self.order)
         self.first_size: int = state.get("first_size", size)
         batch_size = datasets.task.config.loader.batch_size
         super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
         self.indices: Sequence[BatchIndices] = ()  # of this pass's batches
-        self.augmenter = augmenting.DeviceAugmenter(datasets, self.resident, run)
+        self.augmenter = augmenting.DeviceAugmenter(datasets, self.gpu_cache, run)
         self.has_warned = (
             self.config.schedule.name == "constant" or self.config.train.steps_per_epoch
         )
@@ -148,6 +149,11 @@ class IndexedFeed(Feed):
     def start(self, model: nn.Module) -> None:
         """Choose the number of workers, or begin to measure it."""
         self.tuner = WorkerTuner(self.loader, self.run.placement, self.steps_per_epoch or 1)
+        largest = min(self.first_size, self.config.loader.batch_size)
+        if largest < ranks.world_size():
+            log.warning(
+                f"Only {largest} of {ranks.world_size()} ranks get work. See loader.batch_size."
+            )
 
     def _batch_indices(self) -> Sequence[BatchIndices]:
         if not self.indices:
@@ -156,14 +162,22 @@ class IndexedFeed(Feed):
         return self.indices
 
     def _rest_of_pass(self) -> Iterator[Batch]:
-        batches = self.loader.load(order := self._batch_indices()[self.taken :])
+        order = self._batch_indices()[self.taken :]
+        batches = self.loader.load(order, partial(self._progress_at, self.batch_number))
         return map(self.augmenter.augment, order, batches) if self.augments_on_device else batches
+
+    def _progress_at(self, first: int, ahead: int) -> tuple[int, int]:
+        """Return the run's step and epoch at the time when a later batch will be needed."""
+        train = self.config.train
+        step = (first + ahead) // train.accumulate
+        return step, step // train.steps_per_epoch if train.steps_per_epoch else self.run.epoch
 
     def _next_pass(self) -> None:
         super()._next_pass()
+        self.indices = ()
         if self.order is not None:
-            self.resident.drop()  # `sample_order` may change the data
-        self.order, self.indices = _ask_order(self.datasets, self.passes), ()
+            with self.loader.during_hook():
+                self.order = _ask_order(self.datasets, self.passes)
         if self.order is not None and len(self.order) != self.first_size and not self.has_warned:
             self.has_warned = True
             log.warning(
@@ -171,20 +185,9 @@ class IndexedFeed(Feed):
                 "first. To make them equal, set train.steps_per_epoch."
             )
 
-    def example(self, devices: int = 1) -> Batch:
-        """Return one device's part of the pass's largest batch."""
-        order = [self._batch_indices()[n] for n in (0, -1)]  # those between are like the first
-        if (busy := max(indices.global_size for indices in order)) < (count := ranks.world_size()):
-            log.warning(f"Only {busy} of {count} ranks get work. See loader.batch_size.")
-        largest = max(order, key=lambda indices: len(indices.rows))
-        rows = largest.rows[: max(2, len(largest.rows) // devices)]
-        part = largest._replace(rows=rows, global_size=len(rows))
-        return self.datasets.without_trace(lambda: self.datasets[part])
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position, and the order if the task gave it."""
+    def _place(self) -> dict[str, Any]:
         own = {} if self.order is None else {"order": self.order, "first_size": self.first_size}
-        return {"feed": super().state_dict()["feed"] | own}
+        return super()._place() | own
 
 
 def _ask_order(datasets: Datasets, number: int) -> Rows | None:
@@ -202,7 +205,7 @@ def _ask_order(datasets: Datasets, number: int) -> Rows | None:
     if not is_flat or order.min() < 0 or order.max() >= size:
         raise InputError(
             f"tasks/{task.config.task}: sample_order() must give whole numbers from 0 to "
-            f"{size - 1} in one flat sequence, got {order!r:.80}. Or rename your own."
+            f"{size - 1} in one flat sequence, got {order!r:.80}."
         )
     return ranks.gather(order.astype(np.int64))[0]
 

@@ -96,7 +96,7 @@ def sums_of_batch(name: str, batch: Batch | None) -> Fingerprint:
 
 
 def sums_of(name: str, data: Any) -> Fingerprint:
-    """Sum up `data`. What lies inside objects is a part of its own, which old checkpoints lack."""
+    """Sum up `data`. What lies inside objects is a part of its own."""
     plain = list(_leaves(data))
     inside = [found for leaf in plain for found in _inside(leaf)]
     return {name: _sums(plain)} | ({f"{name}{_INSIDE}": _sums(inside)} if inside else {})

@@ -1,227 +1,163 @@
 """Reading batches: from the GPU's copy, in this process, or through a pool of workers."""
 
 import contextlib
-import multiprocessing
-import os
-import signal
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+import itertools
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
-import psutil
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
-from engine.errors import InputError, RunError
+from engine.errors import RunError, listed
 from engine.hardware import budget
-from engine.process import forks, stop, trees
-from engine.storage.scratch import temporary_folder
 from engine.task import nested
+from engine.task.base import defines
+from engine.training.checkpoints import checksums
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
-from engine.training.data.resident import Resident
+from engine.training.data.gpu_cache import GpuCache
+from engine.training.data.pool import Pool, ReadCost, Request
 from engine.training.data.streams import Reader
+from engine.training.run import TrainingRun
 
-PREFETCH = 2  # batches that each worker keeps ready
-_STREAM = -1  # among the pools, which are known by their worker counts
+log = logging.getLogger(__name__)
 
-
-class ReadCost(NamedTuple):
-    """Records what one batch cost a worker."""
-
-    seconds: float
-    busy: float  # the share of that time spent computing rather than waiting
-    megabytes: float
+RESTARTS = 3  # If the task changes in so many steps in a row, new workers do not pay.
+_NOTHING = contextlib.nullcontext()
+ProgressAt = Callable[[int], tuple[int, int]]  # from a batch's number to its step and epoch
 
 
 class Loader:
     """Reads batches. `workers` may change between two of them, since no batch depends on it."""
 
     def __init__(self, datasets: Datasets, workers: int, device: torch.device) -> None:
-        self.datasets, self.workers = datasets, workers
+        self.datasets, self.workers, task = datasets, workers, datasets.task
         self.spare = 0  # a worker count whose pool stays alive while another is tried
         self.last_cost: ReadCost | None = None
-        self.resident = Resident({}, device)  # training gives it tables
+        self.gpu_cache = GpuCache({}, device)  # Training gives it tables.
+        self.cuts_eval_batches = bool(task.splittable)  # among the ranks
         self._pinned = device.type == "cuda"
-        self._pools: dict[int, _Pool] = {}
+        self._pools: dict[int, Pool] = {}  # by their worker counts
+        self._stream_pool: Pool | None = None
+        self._has_step_hooks = defines(task, "after_step") or defines(task, "train_step")
+        self._changes = 0  # how often the task has left the workers' copies behind
+        self._restless_steps = 0  # in a row, in which it has done so
 
     def __enter__(self) -> Self:
         return self
 
-    def load(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
-        """Yield the batches in order."""
+    def load(
+        self, order: Sequence[BatchIndices], progress_at: ProgressAt | None = None
+    ) -> Iterator[Batch]:
+        """Yield the batches in order. Without `progress_at`, the run stands still meanwhile."""
         done = 0
         while done < len(order):
-            workers, has_copies = self.workers, bool(self.resident.copies)
-            is_resident = has_copies and order[done].split in self.resident.copies
-            for unused in self._pools.keys() - {workers, self.spare, _STREAM}:
-                self._pools.pop(unused).close()
-            for batch in (self.resident.read if is_resident else self._read)(order[done:]):
+            conditions = self.workers, self._changes, bool(self.gpu_cache.copies)
+            self._close_pools(but={self.workers, self.spare})
+            if self.gpu_cache.copies and order[done].split in self.gpu_cache.copies:
+                batches = self.gpu_cache.read(order[done:])
+            elif self.workers and self._restless_steps < RESTARTS:
+                batches = self._through_workers(order, done, progress_at)
+            else:
+                batches = map(self.datasets.__getitem__, order[done:])
+                batches = map(_pinned, batches) if self._pinned else batches
+            for batch in batches:
                 yield batch
                 done += 1
-                if self.workers != workers or bool(self.resident.copies) != has_copies:
+                if conditions != (self.workers, self._changes, bool(self.gpu_cache.copies)):
                     break
 
-    def _read(self, order: Sequence[BatchIndices]) -> Iterator[Batch]:
-        if not self.workers:
-            for batch in map(self.datasets.__getitem__, order):
-                yield nested.map_leaves(_pin, batch) if self._pinned else batch
-            return
+    def _through_workers(
+        self, order: Sequence[BatchIndices], first: int, progress_at: ProgressAt | None
+    ) -> Iterator[Batch]:
+        run = self.datasets.task.run
+        assert isinstance(run, TrainingRun)
+        times = itertools.repeat((run.step, run.epoch))
+        later = map(progress_at, itertools.count(first)) if progress_at else times
         if self.workers not in self._pools:
-            self._pools[self.workers] = _Pool(_InWorker(self.datasets), self.workers, self._pinned)
-        (pool := self._pools[self.workers]).start(order)
-        for _ in order:
-            batch, self.last_cost = pool.next()
+            self._pools[self.workers] = Pool(self.datasets, self.workers, self._pinned)
+        pool = self._pools[self.workers]
+        pool.start(Request(each, *when) for each, when in zip(order[first:], later, strict=False))
+        for _ in range(first, len(order)):
+            batch, self.last_cost, uses_total_steps = pool.next()
+            run.progress.uses_total_steps |= uses_total_steps
             yield batch
 
     def stream(self, reader: Reader, workers: int) -> Iterator[tuple[Batch | None, Any]]:
         """Yield what a reader gives in its next pass, here or through workers of its own."""
         if not workers:
             for batch, origin in reader:
-                yield nested.map_leaves(_pin, batch) if self._pinned else batch, origin
+                yield _pinned(batch) if self._pinned else batch, origin
             return
-        if _STREAM not in self._pools:
-            self._pools[_STREAM] = _Pool(_StreamInWorker(reader), workers, self._pinned)
-        self._pools[_STREAM].start([])
+        self._stream_pool = self._stream_pool or Pool(reader, workers, self._pinned)
+        self._stream_pool.start()
         with contextlib.suppress(StopIteration):
             while True:
-                yield self._pools[_STREAM].next()
+                batch, origin = self._stream_pool.next()
+                yield batch, origin
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        had_workers = bool(self._pools)
-        while self._pools:
-            _, pool = self._pools.popitem()
-            if error:
-                pool.kill()
-            pool.close()
+    @contextlib.contextmanager
+    def during_hook(self) -> Iterator[None]:
+        """Let the block change the task or its data. Later batches then see what it has done."""
+        self.gpu_cache.drop()
+        before = self._versions(checksums.THOROUGH)
+        yield
+        self._follow_changes(before, checksums.THOROUGH)
+
+    def during_step(self) -> contextlib.AbstractContextManager[None]:
+        """Do the same around a step, if the task has a hook there."""
+        return self._during_step() if self._has_step_hooks else _NOTHING
+
+    @contextlib.contextmanager
+    def _during_step(self) -> Iterator[None]:
+        before = self._versions(checksums.QUICK)
+        yield
+        changed = self._follow_changes(before, checksums.QUICK)
+        if self._restless_steps < RESTARTS:
+            self._restless_steps = self._restless_steps + 1 if changed else 0
+            if self._restless_steps == RESTARTS and self.workers:
+                log.warning(
+                    f"{listed(changed)} changes in every step, which a worker would miss, so the "
+                    "loader goes on without. Keep it in a buffer of the model, or use run.step."
+                )
+
+    def _versions(self, places: int) -> dict[checksums.Key, object]:
+        attributes = checksums.attributes_of({"task": self.datasets.task, **self.datasets.parts})
+        attributes["task", "info"] = self.datasets.task.info
+        return {key: checksums.version(value, places) for key, value in attributes.items()}
+
+    def _follow_changes(self, before: dict[checksums.Key, object], places: int) -> list[str]:
+        """End the workers whose copy of the task is now out of date, and return the reason."""
+        changed = [key for key, now in self._versions(places).items() if now != before.get(key)]
+        self.datasets.changed_by_hooks.update(key for key in changed if key[0] != "task")
+        if changed and self._pools:
+            self._changes += 1
+            self._close_pools(but=set())
+        return [".".join(key) for key in changed]
+
+    def _close_pools(self, but: set[int]) -> None:
+        for workers in self._pools.keys() - but:
+            self._pools.pop(workers).close()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
+        had_workers = bool(self._pools or self._stream_pool)
+        if had_workers:
+            traceback.clear_frames(trace)  # They may hold torch's iterator, and so its workers.
+        self._close_pools(but=set())
+        if self._stream_pool:
+            self._stream_pool.close()
         if had_workers and isinstance(error, RuntimeError) and (advice := _advice(str(error))):
             raise RunError(f"{str(error).strip().splitlines()[-1]}\n{advice}") from None
 
 
-class QuietDataLoader(DataLoader[Any]):
-    """Workers that mostly wait may outnumber the cores, so this does not warn of that."""
+def _pinned(batch: Any) -> Any:
+    def pin(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
+            return leaf
+        return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
 
-    def check_worker_number_rationality(self) -> None:
-        """Accept any number."""
-
-
-class _Order:
-    batches: Sequence[BatchIndices] = ()
-
-    def __iter__(self) -> Iterator[BatchIndices]:
-        return iter(self.batches)
-
-
-class _Pool:
-    """Keeps a DataLoader's workers alive, to read whichever batches they are given next."""
-
-    def __init__(self, dataset: Any, workers: int, pinned: bool) -> None:
-        self.order = _Order()
-        self.exits = contextlib.ExitStack()
-        self.processes: set[Any] = set()
-        self.iterator: Any = None
-        sockets = self.exits.enter_context(temporary_folder())
-        self.loader: Any = QuietDataLoader(
-            dataset,
-            batch_size=None,
-            sampler=None if isinstance(dataset, IterableDataset) else self.order,
-            generator=torch.Generator().manual_seed(dataset.seed),  # for get_worker_info().seed
-            collate_fn=tuple,
-            num_workers=workers,
-            prefetch_factor=PREFETCH,
-            persistent_workers=True,
-            pin_memory=pinned,
-            worker_init_fn=partial(_start_worker, os.getpid(), sockets),
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-        )
-
-    def start(self, order: Sequence[BatchIndices]) -> None:
-        self.order.batches = order
-        others = set(multiprocessing.active_children())
-        with stop.shielding_children():  # a worker must keep serving while we save and stop
-            self.iterator = iter(self.loader)
-        self.processes |= set(multiprocessing.active_children()) - others
-
-    def next(self) -> tuple[Batch, Any]:
-        batch, cost = next(self.iterator)
-        if isinstance(batch, InputError):
-            raise batch
-        return batch, cost
-
-    def close(self) -> None:
-        self.loader = self.iterator = None  # torch ends the workers when these are dropped
-        for process in self.processes:
-            process.kill()  # any that is left has ignored torch's SIGTERM, as it was told to
-        self.exits.close()
-
-    def kill(self) -> None:
-        """Kill the workers after an error, even blocked ones. torch has no public way for it."""
-        if self.iterator is None:
-            return
-        if pinning := getattr(self.iterator, "_pin_memory_thread", None):
-            # First, or it would wait for ever for the rest of a killed worker's message.
-            self.iterator._pin_memory_thread_done_event.set()
-            self.iterator._worker_result_queue.put((None, None))  # wakes it
-            pinning.join(timeout=10)
-        torch._C._remove_worker_pids(id(self.iterator))  # or torch would report the deaths
-        self.iterator._worker_pids_set = False
-        for process in self.processes:
-            process.kill()
-        self.iterator._shutdown_workers()
-
-
-class _InWorker(torch.utils.data.Dataset[Any]):
-    def __init__(self, datasets: Datasets) -> None:
-        self.datasets, self.seed = datasets, datasets.task.config.seed
-
-    def __getitem__(self, indices: BatchIndices) -> tuple[Batch | InputError, ReadCost | None]:
-        waits = psutil.Process().num_ctx_switches().voluntary
-        wall, cpu = time.perf_counter(), time.thread_time()
-        try:
-            batch = self.datasets[indices]
-        except InputError as error:
-            return error, None  # raised, torch would put a traceback into its message
-        wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
-        # Time lost to other people's jobs is not waiting: more workers would not win it back.
-        has_waited = psutil.Process().num_ctx_switches().voluntary > waits
-        return batch, ReadCost(wall, min(1.0, cpu / wall) if has_waited else 1.0, _share(batch))
-
-
-class _StreamInWorker(IterableDataset[Any]):
-    def __init__(self, reader: Reader) -> None:
-        self.reader, self.seed = reader, reader.config.seed
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            for batch, origin in self.reader:
-                _share(batch)
-                yield batch, origin
-        except InputError as error:
-            yield error, None
-
-
-def _share(batch: Batch | None) -> float:
-    """Move a batch to /dev/shm and return its MiB. In the queue's thread, a full one would hang."""
-    dense = [each for each in nested.tensors(batch) if each.layout == torch.strided]
-    return sum(tensor.share_memory_().nbytes for tensor in dense) / budget.MB
-
-
-def _start_worker(parent_pid: int, sockets: Path, worker_id: int) -> None:
-    trees.die_with(parent_pid)
-    # Tensors travel through a socket, whose own temporary folder a killed worker would leave.
-    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(sockets)
-    forks.unshare_files()
-    for signum in stop.SIGNALS:
-        signal.signal(signum, signal.SIG_IGN)
-
-
-def _pin(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
-        return leaf
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+    return nested.map_leaves(pin, batch)
 
 
 def _advice(message: str) -> str:

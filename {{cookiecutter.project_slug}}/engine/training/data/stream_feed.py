@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from engine.errors import InputError
-from engine.training import checkpoint
+from engine.task.base import defines
+from engine.training.checkpoints import checkpoint
 from engine.training.data import stream_probes as probes
 from engine.training.data import streams, workers
 from engine.training.data.batch import Batch, batch_starts
 from engine.training.data.datasets import Datasets
 from engine.training.data.feeds import Feed
-from engine.training.data.worker_probes import why_no_workers
+from engine.training.data.worker_probes import follows_the_step, why_no_workers
 from engine.training.devices import ranks
 from engine.training.run import TrainingRun
 
@@ -42,19 +42,33 @@ class StreamFeed(Feed):
         """Decide on the workers. With several, the batches depend on their number."""
         asked, why = self.config.loader.num_workers, ""
         self.workers = 1 if asked == "auto" else asked
-        if self.workers and (problem := why_no_workers(self.datasets, "train")):
+        if self.workers and (problem := self._why_no_workers()):
             self.workers, why = 0, f", since {problem}"
         elif self.saved and self.workers != self.saved["workers"]:
             if max(self.workers, self.saved["workers"]) > 1:
                 self.workers, why = self.saved["workers"], ", as before: its batches depend on that"
         elif self.workers > 1 and not probes.divides_among_workers(self.datasets, self.workers):
             self.workers, why = 1, ", since it does not divide itself by get_worker_info()"
+        # A worker holds the stream's place, so it cannot be replaced when the task changes.
+        hooks = ("train_step", "after_step", "after_validation")
+        if self.workers and any(defines(self.datasets.task, hook) for hook in hooks):
+            if self.workers == 1:
+                self.workers, why = 0, ", since one would not see what the task's hooks change"
+            else:
+                why += ". They do not see what the task's hooks change"
         log.info(f"Loader: {self.workers} worker(s) for the stream{why}.")
         self.loader.workers = workers.for_evaluation(self.datasets, "val")
         if not self.config.train.steps_per_epoch:
             log.info(
                 "An epoch lasts until the stream ends, since train.steps_per_epoch is not set."
             )
+
+    def _why_no_workers(self) -> str:
+        if problem := why_no_workers(self.datasets, "train"):
+            return problem
+        if follows_the_step(self.datasets, self.run):
+            return "the batches depend on the step, which its worker cannot see"
+        return ""
 
     def _rest_of_pass(self) -> Iterator[Batch]:
         self.reader = self.reader or self._new_reader()
@@ -93,24 +107,17 @@ class StreamFeed(Feed):
         super()._next_pass()
         self.batches, self.turn = None, 0
 
-    def example(self, devices: int = 1) -> Batch:
-        """Return a batch of the stream's first samples, without moving the stream."""
-        size = max(2, -(-self.config.loader.batch_size // (devices * ranks.world_size())))
-        if batch := self.datasets.without_trace(lambda: self.datasets.head("train", size)):
-            return batch
-        raise InputError(f"The train stream has no samples for rank {ranks.rank()}.")
-
     def choices(self) -> dict[str, Any]:
         """Return the conditions of an exact resume, for run.json."""
         resumes = "state_dict" if streams.has_state(self.stream) else "replay"
         facts = {"resumes_by": resumes, "divides_itself_among_ranks": self.is_divided}
         return {"num_workers": self.workers, "stream": facts}
 
-    def state_dict(self) -> dict[str, Any]:
+    def _place(self) -> dict[str, Any]:
         """Return every reader's place. All ranks must call this together."""
         own = ({worker: tuple(place) for worker, place in self.places.items()}, self.turn)
         readers = ranks.gather(own) if self.is_divided else [own]
-        return {"feed": super().state_dict()["feed"] | {"workers": self.workers, "ranks": readers}}
+        return super()._place() | {"workers": self.workers, "ranks": readers}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Take the readers' places, and find out whether the stream will continue exactly."""

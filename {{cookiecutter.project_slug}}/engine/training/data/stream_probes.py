@@ -6,14 +6,13 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from engine.errors import InputError
 from engine.process import forks
 from engine.training.data import streams
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, differing, sums_of, sums_of_batch
-from engine.training.data.loader import QuietDataLoader
 from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def divides_among_ranks(datasets: Datasets, split: str) -> bool:
 
 def divides_among_workers(datasets: Datasets, workers: int) -> bool:
     """Tell whether the training stream is sure to give each loader worker other samples."""
-    loader = QuietDataLoader(_Head(datasets, "train"), None, num_workers=workers, collate_fn=dict)
+    loader = DataLoader(_Head(datasets, "train"), None, num_workers=workers, collate_fn=dict)
     return bool(_differ(lambda: list(loader)))
 
 
@@ -77,7 +76,7 @@ def try_states(reader: streams.Reader, workers: int) -> list[str]:
     """Load each worker's saved state in a fork, and say whether it "fits", "differs" or "fails"."""
     trial = _Continuing(reader)
     if workers:
-        return list(QuietDataLoader(trial, None, num_workers=workers, collate_fn=str))
+        return list(DataLoader(trial, None, num_workers=workers, collate_fn=str))
     return forks.in_fork(lambda: list(trial), patient=True) or ["fits"]
 
 

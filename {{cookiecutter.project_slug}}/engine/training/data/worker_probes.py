@@ -1,19 +1,12 @@
 """Whether a loader worker would give the batches that the training process itself gives."""
 
-import inspect
 import pickle
-from collections.abc import Callable
-from typing import Any
-
-from torch.utils.data import Dataset
 
 from engine.process import forks
-from engine.task.base import defines
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import sums_of
-from engine.training.run import Position
+from engine.training.run import TrainingRun
 
-FOLLOWS_THE_RUN = "the batches depend on the step or the task's state, which a worker cannot see"
 UNPICKLABLE = "a worker cannot hand over a batch that does not pickle"
 
 
@@ -21,13 +14,11 @@ def why_no_workers(datasets: Datasets, split: str) -> str:
     """Read a small batch twice in a fork, as a worker would, and return what speaks against one."""
 
     def look() -> str:
-        has_read_the_state = _watch_state(datasets.task)
-        first = sums_of("batch", batch := datasets.head(split, 2))
-        if has_read_the_state():
-            return FOLLOWS_THE_RUN
+        batch = datasets.head(split, 2)
+        first = sums_of("batch", batch)
         try:
             pickle.dumps(batch)
-        except Exception:  # a worker would lose such a batch, and the run would wait for ever
+        except Exception:  # A worker would lose such a batch, and the run would wait for ever.
             return UNPICKLABLE
         is_same = split in datasets.streams or sums_of("batch", datasets.head(split, 2)) == first
         return "" if is_same else "the data set has a random generator or other state of its own"
@@ -38,28 +29,19 @@ def why_no_workers(datasets: Datasets, split: str) -> str:
     return "the data set cannot be read in a forked process" if why is None else why
 
 
-def _watch_state(task: Any) -> Callable[[], bool]:
-    """Return what tells whether the step, the epoch or the task's state has been read since."""
-    read, position = _watch(task), getattr(getattr(task, "run", None), "at", None)
-    moments = _watch(position) if isinstance(position, Position) else set()
-    if defines(task, "state_dict"):
-        read.clear()
-        task.state_dict()
-    values = {name: getattr(task, name, None) for name in set(read) - {"config", "info", "run"}}
-    state = {k for k, v in values.items() if not k.startswith("__") and not inspect.ismethod(v)}
-    is_in_the_data = any(isinstance(values[name], Dataset) for name in state)
-    read.clear()
-    moments.clear()
-    return lambda: is_in_the_data or bool(read & state or moments & {"step", "epoch"})
+def follows_the_step(datasets: Datasets, run: TrainingRun) -> bool:
+    """Tell whether a stream's first batch would be another one later in the run.
 
+    Its worker reads ahead by itself, and so cannot be told the step of each batch.
+    """
 
-def _watch(thing: Any) -> set[str]:
-    """Collect the names of the attributes that are read from now on. This is for a fork alone."""
-    names = set[str]()
+    def first_batch(step: int, epoch: int) -> object:
+        def look() -> object:
+            run.progress.step, run.progress.epoch = step, epoch
+            return sums_of("batch", datasets.head("train", 2))
 
-    def get(watched: object, name: str) -> Any:
-        names.add(name)
-        return object.__getattribute__(watched, name)
+        return forks.in_fork(look, patient=True)
 
-    thing.__class__ = type(type(thing).__name__, (type(thing),), {"__getattribute__": get})
-    return names
+    last = (run.progress.total_steps or 10**6) - 1, datasets.task.config.train.epochs - 1
+    early = first_batch(0, 0)
+    return early != first_batch(*last) and early == first_batch(0, 0)

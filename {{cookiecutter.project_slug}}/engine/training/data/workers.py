@@ -21,8 +21,9 @@ from engine.hardware import budget
 from engine.process import trees
 from engine.storage import files, scratch
 from engine.training.data.datasets import Datasets
-from engine.training.data.loader import PREFETCH, Loader
-from engine.training.data.worker_probes import FOLLOWS_THE_RUN, UNPICKLABLE, why_no_workers
+from engine.training.data.loader import Loader
+from engine.training.data.pool import PREFETCH
+from engine.training.data.worker_probes import UNPICKLABLE, why_no_workers
 from engine.training.devices import choosing, ranks
 
 log = logging.getLogger(__name__)
@@ -54,12 +55,10 @@ class WorkerTuner:
             return  # a full-batch graph relies on this: a worker cannot read its copy on the GPU
         if (asked := config.loader.num_workers) != "auto":
             loader.workers = asked
-            if (why := asked and why_no_workers(datasets, "train")) == UNPICKLABLE:
+            why = why_no_workers(datasets, "train") if asked else ""
+            if why == UNPICKLABLE:
                 raise InputError(f"Set loader.num_workers to 0, since {why}.")
-            if why == FOLLOWS_THE_RUN:
-                loader.workers = 0
-                log.warning(f"The loader gets no workers, since {why}.")
-            elif why:
+            if why:
                 log.warning(f"The result may depend on loader.num_workers, since {why}.")
             return
         beside_the_point = {"seed", "optim", "schedule", "train", "sweep", "slurm", "tracking"}
@@ -70,8 +69,7 @@ class WorkerTuner:
         if "train" in datasets.in_memory:
             known = 0, "since the data is in memory"
         elif why := max(ranks.gather(why_no_workers(datasets, "train"))):
-            overruling = ". A number for loader.num_workers overrules this"
-            known = 0, f"since {why}{'' if why == FOLLOWS_THE_RUN else overruling}"
+            known = 0, f"since {why}. A number for loader.num_workers overrules this"
         elif not (known := ranks.gather(self._remembered())[0]):
             # Workers come first. Once this process has read a sample, it may hold a file or a
             # connection that later forks would share.

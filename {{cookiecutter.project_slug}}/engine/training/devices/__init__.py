@@ -1,1 +1,1 @@
-"""Choosing devices, talking to the other ranks, and running out of memory."""
+"""Choosing devices, the strategies for several, precision, and running out of memory."""

@@ -1,6 +1,7 @@
 """Running out of memory: recognising it, and saying who holds the memory."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 
@@ -29,14 +30,20 @@ def is_oom(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def explained(advice: str = "") -> Iterator[None]:
+def explained() -> Iterator[None]:
     """Turn running out of memory into an `OutOfMemory`, in the process that knows its GPU."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
-        raise OutOfMemory(f"{explain(error)}\n{advice}".rstrip()) from None
+        raise explain(error) from None
+
+
+def free_unused() -> None:
+    """Free the tensors of a failed pass. Inside `except`, its traceback still holds them."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def explain(error: BaseException, when: str = "") -> OutOfMemory:

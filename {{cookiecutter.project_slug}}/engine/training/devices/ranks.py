@@ -1,10 +1,7 @@
 """What the ranks of one run say to each other. Alone, a process is rank 0 of 1."""
 
 import contextlib
-import itertools
 import os
-import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -88,32 +85,12 @@ def all_reduce_sum(value: float) -> float:
     return tensor.item()
 
 
-def agree(value: object) -> bool:
-    """Tell whether all ranks have the same value. It is cheap enough for every step."""
-    highest, negated_lowest = all_reduce_max(code := zlib.crc32(repr(value).encode()), -code)
-    return highest == -negated_lowest
-
-
-def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
-    """Do DDP's work for parameters that it does not handle. One that no rank used keeps None."""
-    used = all_reduce_max(*[p.grad is not None for p in parameters]) if parameters else []
-    dense = defaultdict(list)
-    for parameter in itertools.compress(parameters, used):
-        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        parameter.grad = own.div_(world_size())
-        dist.all_reduce(own) if own.is_sparse else dense[own.dtype].append(own)
-    for gradients in dense.values():  # one call for many tensors is much faster
-        dist.all_reduce(flat := torch.cat([each.flatten() for each in gradients]))
-        for each, summed in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
-            each.copy_(summed.view(each.shape))
-
-
 def barrier() -> None:
     """Wait until every rank is here."""
     all_reduce_max(0)
 
 
-def share(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     """Give all ranks rank 0's tensors, such as its BatchNorm statistics, which are those saved."""
     for tensor in tensors if world_size() > 1 else ():
         dist.broadcast(tensor.detach(), 0)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engine.errors import InputError, refuse_newer
-from engine.training import checkpoint
+from engine.training.checkpoints import checkpoint
 
 log = logging.getLogger(__name__)
 

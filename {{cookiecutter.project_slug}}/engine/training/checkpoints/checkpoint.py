@@ -16,6 +16,7 @@ from torch import Tensor
 
 from engine.errors import InputError, refuse_newer
 from engine.storage import files
+from engine.training.checkpoints import migrations
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -131,7 +132,7 @@ def load(path: Path) -> dict[str, Any]:
             "start a new run; train.init_from can take the weights of a checkpoint that is whole."
         ) from None
     refuse_newer(version, FORMAT_VERSION, path)
-    return state
+    return migrations.of_model(state)
 
 
 def load_best(run_dir: Path) -> dict[str, Any]:
@@ -142,9 +143,9 @@ def load_best(run_dir: Path) -> dict[str, Any]:
     return load(run_dir / "best.pt")
 
 
-def load_last(run_dir: Path) -> dict[str, Any] | None:
-    """Read a run's last.pt, or return None if it never reached its first checkpoint."""
+def load_last(run_dir: Path) -> dict[str, Any]:
+    """Read a run's last.pt. It gives nothing if the run never reached its first checkpoint."""
     # last.pt is always written first, so a best.pt without it means that it was lost.
     if (run_dir / "last.pt").exists() or (run_dir / "best.pt").exists():
         return load(run_dir / "last.pt")
-    return None
+    return {}

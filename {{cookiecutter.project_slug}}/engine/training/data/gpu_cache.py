@@ -24,7 +24,7 @@ SHARE = 0.25  # of the memory that is free beside a step; the rest is for other 
 BATCHES_PER_UPLOAD = 256  # whose row numbers travel together
 
 
-class Resident:
+class GpuCache:
     """Holds the device's copies of some splits' tables."""
 
     def __init__(self, tables: dict[str, Table], device: torch.device) -> None:

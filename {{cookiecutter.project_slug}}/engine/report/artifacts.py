@@ -21,7 +21,7 @@ Exhibit = dict[str, Any]
 
 
 def of_run(folder: Path) -> Iterator[Exhibit]:
-    """Yield the exhibits. Those with `test` set stay behind the page's switch for test scores."""
+    """Yield the artifacts. Those with `test` set stay behind the page's switch for test scores."""
     readers = {"confusion_matrix.csv": _confusion, "importances.json": _importances}
     readers |= {"out_of_fold.csv": _predictions, "test_predictions.csv": _predictions}
     for name, reader in {"media": _media, **readers}.items():

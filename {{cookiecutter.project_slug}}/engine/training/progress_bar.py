@@ -1,4 +1,4 @@
-"""A bar with an ETA on a terminal; in a log, a plain line now and then."""
+"""Shows a bar with an ETA on a terminal, and a plain line now and then in a log."""
 
 import datetime
 import logging
@@ -11,7 +11,7 @@ from engine.training.devices import ranks
 log = logging.getLogger(__name__)
 
 
-class Progress:
+class ProgressBar:
     """Shows how far training has come, on rank 0. A stream's `total` may be unknown."""
 
     def __init__(self, done: int, total: int | None, epochs: int) -> None:
@@ -37,18 +37,11 @@ class Progress:
         if self.bar:
             self.bar.start()
             self.bar.console.show_cursor(True)  # a kill would leave it hidden
-            sys.addaudithook(self._yield_to_debugger)
         return self
 
-    def _yield_to_debugger(self, event: str, _: object) -> None:
-        """Go on in plain lines from the first breakpoint, so that its prompt stays readable."""
-        if event in ("builtins.breakpoint", "pdb.Pdb"):
-            self.__exit__()
-
     def __exit__(self, *exception: object) -> None:
-        if bar := self.bar:
-            self.bar = None
-            bar.stop()
+        if self.bar:
+            self.bar.stop()
 
     def _eta(self, done: int) -> str:
         if self.total is None:

@@ -2,17 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer, Rprop
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from engine.config.sections import Config, Decay, TimedSchedule
+from engine.config.sections import Config, Constant, Decay, TimedSchedule
 from engine.errors import InputError
 from engine.task.base import Run, defines
 from engine.task.supervised import SupervisedHooks
-from engine.training import checkpoint, overrides
+from engine.training.checkpoints import checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Schedule:
         steps: int | None,
     ) -> None:
         """`steps` is the length of an epoch, if that is known."""
-        self.optimizers, self.run = optimizers, run
+        self.optimizers = optimizers
         self.schedulers = _build_schedulers(task, run, optimizers)
         self.factor = RateFactor(task.config, steps)
         # A flat schedule leaves the rates alone, for a task that sets them by hand.
@@ -87,17 +87,20 @@ class Schedule:
         """Tell whether a scheduler of the task's goes by validation."""
         return any(isinstance(each, ReduceLROnPlateau) for each in self.schedulers.values())
 
-    def updated(self, name: str) -> None:
-        """Step the task's scheduler for an optimizer that has just made an update."""
-        scheduler = self.schedulers.get(name)
-        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
-            if name not in self.ended:  # a further step would raise
+    def updated(self, names: Iterable[str]) -> None:
+        """Step the task's schedulers for the optimizers that have just made an update."""
+        for name in names:
+            scheduler = self.schedulers.get(name)
+            if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
+                continue
+            is_cycle = isinstance(scheduler, OneCycleLR)
+            if not is_cycle or scheduler.last_epoch < scheduler.total_steps:
+                scheduler.step()
+            elif name not in self.ended:  # A further step would raise.
+                self.ended.add(name)
                 log.warning(
                     "There are more updates than OneCycleLR has steps. Its last rate stays."
                 )
-            self.ended.add(name)
-        elif scheduler and not isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step()
 
     def validated(self, score: float, validations_since_best: int) -> None:
         """Reduce the rates if a plateau has lasted long enough."""
@@ -130,11 +133,8 @@ class Schedule:
         return {"reductions": self.factor.reductions, "rates": self.rates, "schedulers": schedulers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a saved state, once the run has its position."""
-        self.factor.reductions = state["reductions"]
-        if "rates" not in state:
-            self.start_step(self.run.step - 1, self.run.epoch)
-        self.rates = state.get("rates", self.rates)
+        """Continue from a saved state."""
+        self.factor.reductions, self.rates = state["reductions"], state["rates"]
         for name, scheduler in self.schedulers.items():
             length = getattr(scheduler, "total_steps", None)  # OneCycleLR fails beyond it
             scheduler.load_state_dict(state["schedulers"][name])
@@ -145,19 +145,17 @@ class Schedule:
 def _build_schedulers(task: SupervisedHooks, run: Run, optimizers: Any) -> dict[str, Any]:
     if not defines(task, "build_scheduler"):
         return {}
-    with overrides.watching(task, "schedule") as read:
-        given = {k: task.build_scheduler(each, run.total_steps) for k, each in optimizers.items()}
+    given = {k: task.build_scheduler(each, run.total_steps) for k, each in optimizers.items()}
     built = {name: each for name, each in given.items() if each is not None}
     place, mode = f"tasks/{task.config.task}: build_scheduler()", task.config.select.mode
     for scheduler in built.values():
         if not all(hasattr(scheduler, name) for name in ("step", "state_dict")):
-            raise InputError(f"{place} must give a torch scheduler or None. Or rename your own.")
+            raise InputError(f"{place} must give a torch scheduler or None.")
         if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
             raise InputError(
                 f"{place}: ReduceLROnPlateau gets select.metric, so set mode={mode!r}."
             )
         checkpoint.portable(scheduler.state_dict(), f"{place}: its state_dict()")
-    if len(built) == len(optimizers):
-        idle = overrides.set_keys(task.config.schedule, "schedule", read)
-        overrides.warn_of_idle_keys("build_scheduler", idle)
+    if len(built) == len(optimizers) and task.config.schedule != Constant():
+        log.warning(f"{place} sets the rates, so the engine does not apply the schedule section.")
     return built

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from engine.config.sections import Optim
 from engine.errors import InputError, did_you_mean
-from engine.training.groups import REST, Groups
+from engine.training.optim.groups import REST, Groups
 
 CLASSES = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 Named = list[tuple[str, nn.Parameter]]
@@ -25,7 +25,7 @@ def from_config(model: nn.Module, config: Optim, groups: Groups) -> Optimizer | 
     """
     check(config)
     named = [(n, p) for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()]
-    options = _options(config)
+    options = options_of(config)
     if config.name not in ("muon", "sparseadam"):
         decays = any(groups.strength(p, "weight_decay") for p in sparse_tables(model))
         if sparse_tables(model) and (decays or config.name not in ("sgd", "adagrad")):
@@ -47,7 +47,7 @@ def from_config(model: nn.Module, config: Optim, groups: Groups) -> Optimizer | 
 def _build(name: str, named: Named, config: Optim, groups: Groups, options: Any) -> Optimizer:
     sorted_into = defaultdict(list)
     for key, p in named:
-        # Frozen ones come last, so that a checkpoint without their names still numbers alike.
+        # Frozen ones come last, so the others have the same numbers with them as without.
         kind = groups.name_of.get(p, ""), not p.requires_grad, p in groups.exempt
         sorted_into[kind].append((key, p))
     parameter_groups = []
@@ -69,7 +69,7 @@ def _build(name: str, named: Named, config: Optim, groups: Groups, options: Any)
     return optimizer
 
 
-def _options(config: Optim) -> dict[str, Any]:
+def options_of(config: Optim) -> dict[str, Any]:
     """Return the class's arguments: `optim.args`, and the keys such as `optim.betas`."""
     own = {k: getattr(config, k) for k in type(config).model_fields if k not in Optim.model_fields}
     for key in config.args:
@@ -83,7 +83,7 @@ def check(config: Optim) -> None:
     """Refuse `optim.args` that the optimizer does not take, by trying them on a tiny matrix."""
     if not config.args:
         return
-    kind, options = CLASSES[config.name], _options(config)
+    kind, options = CLASSES[config.name], options_of(config)
     known = inspect.signature(kind).parameters.keys() - {"params", "lr", "weight_decay"}
     if unknown := sorted(config.args.keys() - known):
         raise InputError(
@@ -103,6 +103,16 @@ def sparse_tables(model: nn.Module) -> set[Any]:
     """Return the trainable embedding weights whose gradients are sparse."""
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     return {table.weight for table in tables if table.sparse and table.weight.requires_grad}
+
+
+def named(optimizers: dict[str, Optimizer], name: str | None) -> dict[str, Optimizer]:
+    """Return the optimizers that `Step.update` means by a name. Without one, it means all."""
+    if name is None:
+        return optimizers
+    if found := {k: v for k, v in optimizers.items() if f"{k}.".startswith(f"{name}.")}:
+        return found
+    known = ", ".join(optimizers) or "one without a name"
+    raise InputError(f"train_step() names the optimizer {name!r}; build_optimizer() gave {known}.")
 
 
 def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from engine.task import nested
-from engine.training import checkpoint
+from engine.training.checkpoints import checkpoint
 from engine.training.data.datasets import Datasets
 
 FILE = "example.pt"

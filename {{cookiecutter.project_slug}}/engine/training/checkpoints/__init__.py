@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. What a run puts into them is in training/saving.py."""

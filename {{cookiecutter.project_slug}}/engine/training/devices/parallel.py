@@ -1,0 +1,74 @@
+"""The interface between the step and the devices that it runs on.
+
+`Parallel` itself is the strategy for one device. Each other strategy is a subclass in a file of its
+own, which strategies.py names. Any wrapper stays in here, so all other code sees the bare model.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.config.sections import Hardware
+from engine.task.supervised import Loss
+
+_NOTHING = contextlib.nullcontext()
+
+
+class Parallel:
+    """Runs a model on one device."""
+
+    loss_scale = 1  # makes up for a strategy that averages gradients, where the step needs a sum
+
+    def __init__(self, model: nn.Module, hardware: Hardware, has_train_step: bool) -> None:
+        """A task's own `train_step` calls the model's parts, and so passes by any wrapper."""
+        self.model, self.has_train_step = model, has_train_step
+        self.device = next(model.parameters()).device
+        wrapped = self.wrap()
+        self.wrapped: Any = torch.compile(wrapped) if hardware.compile else wrapped
+
+    def wrap(self) -> nn.Module:
+        """Return the model in this strategy's wrapper."""
+        return self.model
+
+    def module_for(self, samples: int) -> Any:
+        """Return the module to call with so many samples."""
+        return self.wrapped
+
+    def gather_loss(self, loss: Loss) -> Loss:
+        """Return the loss of a micro-batch, from what the wrapped model's outputs gave."""
+        return loss
+
+    def before_update(self, optimizer_name: str | None) -> None:
+        """Get the devices ready for an update's forward passes."""
+
+    def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Return the context for one micro-batch's forward and backward pass."""
+        return _NOTHING
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Combine the gradients that the backward pass has left apart."""
+
+    def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+        """Scale the gradients down to a total norm."""
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def after_train_step(self) -> None:
+        """End a step in which the task has chosen the updates."""
+
+    def sum_count(self, count: float) -> float:
+        """Return the sum of a number over the ranks."""
+        return count
+
+    def sum_loss(self, loss: Tensor) -> Tensor:
+        """Return the sum of a loss over the ranks, without waiting for the device."""
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the whole model's state, under the bare model's names."""
+        return self.model.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load what `state_dict` returned, under any strategy."""
+        self.model.load_state_dict(state)
