@@ -18,6 +18,8 @@ endif
 # Running the template folder in place must leave nothing there to be copied into projects.
 export RUFF_NO_CACHE := true
 
+# The project's settings have ruff skip the engine, unless it is named.
+ENGINE := "$(TEMPLATE)/engine"
 LINT_IMPORTS = "$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache
 
 .PHONY: help setup wheels demo test test-slurm test-gpu lint generated bench soak
@@ -29,7 +31,7 @@ help:
 	@echo "make test-gpu   run the checks and a short benchmark on a GPU; CHECK_DEVICE=cpu tries their code"
 	@echo "make wheels     gather what test-gpu needs and a machine with no network lacks: HAVE=, PYTHON_VERSION="
 	@echo "make lint       ruff, mypy and the direction of imports"
-	@echo "make generated  update the JSON Schemas and the config reference"
+	@echo "make generated  update the config reference"
 	@echo "make bench      run the benchmarks; DEVICE=cuda compares with the peers on a GPU"
 	@echo "make soak       kill and resume training 1,000 times"
 	@echo "Each installs into .venv first. PYTHON= names the absolute path of another interpreter."
@@ -74,15 +76,13 @@ test-gpu: $(READY)
 		"$(PYTHON)" benchmarks/gpu_speed.py && exit $$checks
 
 lint: $(READY)
-	"$(PYTHON)" -m ruff check .
-	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m ruff check . $(ENGINE)
+	"$(PYTHON)" -m ruff format --check . $(ENGINE)
 	"$(PYTHON)" -m mypy
-	cd "$(TEMPLATE)" && "$(PYTHON)" -m mypy --cache-dir ../.mypy_cache
-	cd "$(TEMPLATE)" && $(LINT_IMPORTS)
-	cd "$(TEMPLATE)" && $(LINT_IMPORTS) ../pyproject.toml
+	cd "$(TEMPLATE)" && "$(PYTHON)" -m mypy --cache-dir ../.mypy_cache --config-file ../project-checks.toml
+	cd "$(TEMPLATE)" && $(LINT_IMPORTS) --config ../project-checks.toml
 
 generated: $(READY)
-	cd "$(TEMPLATE)" && "$(PYTHON)" -m engine.cli.make schema
 	PYTHONPATH="$(TEMPLATE)" "$(PYTHON)" tests/reference.py
 
 bench: $(READY)

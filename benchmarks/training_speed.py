@@ -28,6 +28,7 @@ from scratch import PEERS, harness, in_project, parse_arguments, timed
 sys.path.insert(0, str(harness.TEMPLATE))
 
 from engine.config.layers import read_layers
+from engine.config.load import parse
 from engine.hardware.budget import cpu_cores
 from engine.hardware.threads import COUNT_VARIABLES
 from engine.task.discovery import load_config, new_task
@@ -87,7 +88,7 @@ def peer(script: str, run: str, *keys: str, env: Mapping[str, str] = {}) -> Resu
 
 def share_data(config: str, *keys: str) -> str:
     """Our task's own splits, as tensors that a peer can use as they are. Returns the peers' key."""
-    task: Any = new_task(load_config(read_layers(Path(config), keys)[0]))
+    task: Any = new_task(load_config(parse(read_layers(Path(config), keys)[0])))
     data = {}
     for split, dataset in task.load_data().items():
         inputs, targets = torch.utils.data.default_collate(list(dataset))
@@ -223,7 +224,7 @@ def mlp() -> None:
         "ours without those two keys": partial(ours, "default", []),
         "Lightning": lightning,
     }
-    targets = {"Lightning": 3, "hand-tuned loop": 1 / 1.15}
+    targets = {"Lightning": 3, "hand-tuned loop": 0.9}
     compare("Small MLP (µs a step)", sides, args.repeats or 3, style=",.0f", targets=targets)
 
 

@@ -10,6 +10,17 @@ CHOICE = "{{ cookiecutter.tasks }}"
 OPTIONAL_TASKS = ["image", "graph", "reversi", "tabular"]
 SHARED = {"_files": {"graph", "image", "tabular"}}  # packages in tasks/, and who needs each
 PAGES = {"_files": "csv"}
+# Tools leave these in the template's folder when they are run there.
+CACHES = [f"{top}/**/__pycache__" for top in ("engine", "recipes", "tasks", "tests")]
+CACHES += [
+    "__pycache__",
+    ".*_cache",
+    ".hypothesis",
+    "*.egg-info",
+    "configs/schemas",
+    "data",
+    "runs",
+]
 
 
 def files_of(task: str) -> list[Path]:
@@ -23,15 +34,10 @@ def main() -> None:
     note = Path(".before-generation.json")
     existing = {Path(name) for name in json.loads(note.read_text())}
     note.unlink()
-    for top in (
-        "engine",
-        "recipes",
-        "tasks",
-        "tests",
-    ):  # left by running the template folder in place
-        for cache in list(Path(top).rglob("__pycache__")):
-            shutil.rmtree(cache)
-    shutil.rmtree("__pycache__", ignore_errors=True)
+    for pattern in CACHES:
+        for cache in list(Path().glob(pattern)):
+            if cache not in existing:
+                shutil.rmtree(cache)
 
     kept = {t for t in OPTIONAL_TASKS if CHOICE in (t, "all") or Path("tasks", t) in existing}
     unwanted = [task for task in OPTIONAL_TASKS if task not in kept]

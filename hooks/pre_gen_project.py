@@ -7,4 +7,5 @@ from pathlib import Path
 existing = [
     os.fspath(path) for top in ("tasks", "configs", "docs") for path in Path(top).rglob("*")
 ]
+existing += os.listdir()
 Path(".before-generation.json").write_text(json.dumps(existing))

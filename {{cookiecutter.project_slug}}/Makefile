@@ -39,7 +39,7 @@ help:
 	@echo "make doctor       show GPUs, budgets and leftover processes; try a step of CONFIG="
 	@echo "make task         copy the starter, or the recipe FROM=, to tasks/ and configs/ as NAME="
 	@echo "make schema       update the editor's completion after changing a task's keys"
-	@echo "make test, make test-gpu, make lint"
+	@echo "make test, make test-gpu, make lint; the last checks your code, not engine/"
 	@echo "make clean        remove caches; never runs or data"
 	@echo
 	@echo "For resume, evaluate, predict, export and report, RUN= defaults to the newest in runs/."
@@ -47,11 +47,19 @@ help:
 	@echo "PYTHON= uses an environment that you already have."
 	@echo "EXTRAS= adds to setup and wheels: EXTRAS=slurm,export."
 
+# A task that cannot be imported must not keep the other targets from running.
+SCHEMAS = -@"$(PYTHON)" -m engine.cli.make schema > /dev/null
+
 .venv/installed: pyproject.toml
 	@$(INSTALL) setup
+	$(SCHEMAS)
 
-setup wheels:
-	@$(INSTALL) $@
+setup:
+	@$(INSTALL) setup
+	$(SCHEMAS)
+
+wheels:
+	@$(INSTALL) wheels
 
 $(COMMANDS): $(READY)
 	@exec "$(PYTHON)" -m engine.cli.make $@
@@ -66,8 +74,7 @@ lint: $(READY)
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
-	"$(PYTHON)" -c "from importlinter.cli import lint_imports_command as main; main()"
 
 clean:
-	rm -rf __pycache__ .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf __pycache__ .mypy_cache .pytest_cache .ruff_cache
 	find engine recipes tasks tests -name __pycache__ -prune -exec rm -rf {} +

@@ -16,7 +16,7 @@ from pydantic import AliasChoices, Field, ValidationError, field_validator, mode
 from engine import Config, InputError, Section, Select
 from engine.config.annotations import json_schema
 from engine.config.layers import Layer, read_layers
-from engine.config.load import check_engine_keys, resolve, to_yaml
+from engine.config.load import parse, resolve, to_yaml
 from engine.config.sections import Train
 from harness import TEMPLATE
 from tasks.image.config import ImageConfig
@@ -266,7 +266,7 @@ def test_limits_are_stated(text, limit):
 
 def test_a_newer_format_is_refused_before_its_keys_are_judged():
     with pytest.raises(InputError, match="format_version is 2, and this engine reads up to 1"):
-        check_engine_keys([Layer("format_version: 2\ntask: starter\nnew: 1", "c.yaml", True)])
+        parse([Layer("format_version: 2\ntask: starter\nnew: 1", "c.yaml", True)])
 
 
 def test_a_config_is_frozen():
@@ -310,13 +310,12 @@ def test_any_text_gives_a_config_or_a_message(text):
             assert str(error).startswith(layer.place)
 
 
-def test_the_shipped_schemas_are_current_and_judge_like_the_engine():
+def test_the_schemas_judge_like_the_engine():
     from engine.config.project import task_names
     from engine.task.discovery import config_type, find_task
 
     for name in task_names():
-        schema = json.loads((TEMPLATE / "configs" / "schemas" / f"{name}.json").read_text())
-        assert schema == json_schema(config_type(find_task(name))), "run `make generated`"
+        schema = json.loads(json.dumps(json_schema(config_type(find_task(name)))))
         config = resolve(
             read_layers(TEMPLATE / "configs" / f"{name}.yaml")[0], config_type(find_task(name))
         )

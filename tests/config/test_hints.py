@@ -8,14 +8,14 @@ from engine import Config, InputError, Section
 from engine.config.annotations import dotted_keys
 from engine.config.hints import ADVICE, hint_for
 from engine.config.layers import Layer
-from engine.config.load import check_engine_keys, resolve
+from engine.config.load import parse, resolve
 from engine.script.config import ScriptConfig
 from harness import TEMPLATE
 
 
 def load(text, *overrides, kind=Config):
     layers = [Layer(f"task: starter\n{text}", "c.yaml", is_file=True), *map(Layer, overrides)]
-    check_engine_keys(layers)
+    parse(layers)
     return resolve(layers, kind)
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from engine import Config, InputError, Section
 from engine.config.layers import Layer, read_layers
-from engine.config.load import check_engine_keys, resolve, to_yaml
+from engine.config.load import parse, resolve, to_yaml
 
 
 class Own(Section):
@@ -103,7 +103,7 @@ def test_a_whole_hydra_config_is_pointed_to_base_and_a_tasks_own_defaults_stay()
         defaults: tuple[str, ...] = ()
 
     with pytest.raises(InputError, match=r"c.yaml:1: .*base: \["):
-        check_engine_keys([Layer("defaults:\n- model: big\nlr: 1", "c.yaml", True)])
+        parse([Layer("defaults:\n- model: big\nlr: 1", "c.yaml", True)])
     assert load("defaults: [a]", kind=Made).defaults == ("a",)
 
 

@@ -151,6 +151,7 @@ def test_records_that_the_caller_has_disabled_stay_away(caplog):
     assert caplog.messages == ["loud"]
 
 
-def test_a_function_can_still_configure_its_own_logging():
+def test_a_function_configures_logging_where_its_caller_has_not(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
     isolated(lambda: logging.basicConfig(filename="own.log") or logging.warning("here"))
     assert Path("own.log").read_text() == "WARNING:root:here\n"

@@ -2,6 +2,7 @@
 
 The archive holds a project generated from that commit, and small run and sweep folders that its
 own code wrote. The tests open them with today's engine, and resume them with both engines.
+It follows the newest release. An older archive was made by this file as it was then.
 """
 
 import os
@@ -38,15 +39,37 @@ schedule: {name: cosine, warmup_epochs: 1}
 train: {epochs: 3, accumulate: 2}
 hardware: {device: cpu, threads: 1}
 """
+# It relies on each default that has changed since.
+HABITS = """\
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset, random_split
+
+from engine import SupervisedTask
+
+
+class Habits(SupervisedTask):
+    def load_data(self):
+        x = torch.randn(60, 4)
+        train, val = random_split(TensorDataset(x, x.sum(1, keepdim=True)), [40, 20])
+        return {"train": train, "val": val, "test": val}
+
+    def build_model(self):
+        layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        return nn.Sequential(layer, nn.Sequential(nn.Linear(4, 1), nn.Dropout()).eval())
+
+    def loss(self, outputs, targets):
+        return nn.functional.mse_loss(outputs, targets)
+"""
 # Runs train.py, and sends it SIGTERM in its 7th optimizer step or after its first logged point.
 INTERRUPTING = """
 import itertools, os, runpy
-import engine
+from engine.training.run import TrainingRun as Run
 from torch.optim.optimizer import register_optimizer_step_post_hook
-steps, log = itertools.count(1), engine.Run.log
+steps, log = itertools.count(1), Run.log
 stop = lambda: os.kill(os.getpid(), 15)
 register_optimizer_step_post_hook(lambda *_: stop() if next(steps) == 7 else None)
-engine.Run.log = lambda *arguments: (log(*arguments), stop())
+Run.log = lambda *arguments: (log(*arguments), stop())
 runpy.run_path("train.py", run_name="__main__")
 """
 
@@ -66,16 +89,29 @@ def train_everything():
     Path("toy.yaml").write_text(TOY)
     command = ["train.py", "-c", "toy.yaml", "hardware.devices=2", "--run-dir"]
     python(*command, "runs/ranks-finished")
-    python(*command, "runs/ranks-interrupted", status=143, TOY_SIGNAL="train:14:15")
+    python(*command, "runs/ranks-interrupted", status=143, TOY_SIGNAL="SIGTERM in training pass 16")
 
     def sweep(name, config, *keys, **environment):
         folder = ["--sweep-dir", f"runs/{name}", "sweep.parallel=1"]
         python("sweep.py", "-c", config, *folder, *keys, **environment)
 
     # With batches of 8 a trial gets as far as the signal, and with 16 it ends before.
-    sweep("grid", "toy.yaml", "loader.batch_size=16,8", TOY_SIGNAL="train:20:15")
+    sweep("grid", "toy.yaml", "loader.batch_size=16,8", TOY_SIGNAL="SIGTERM in training pass 20")
     search = ["sweep={sampler: tpe, trials: 8, pruner: median}", "train.epochs=6"]
-    sweep("tpe", "toy.yaml", *search, "optim.eps=tag(log,interval(1e-3,10))", TOY_SLOW="0.01")
+    sweep(
+        "tpe",
+        "toy.yaml",
+        *search,
+        "optim.eps=tag(log,interval(1e-3,10))",
+        TOY_SECONDS_PER_PASS="0.01",
+    )
+    Path("tasks/habits.py").write_text(HABITS)
+    habits = "task: habits\nseed: 3\ntrain: {epochs: 3, ema: 0.8}\nloader: {batch_size: 8}\n"
+    Path("habits.yaml").write_text(habits + "hardware: {device: cpu, threads: 1}\n")
+    python("train.py", "-c", "habits.yaml", "--run-dir", "runs/habits-finished")
+    command = ["-c", INTERRUPTING, "-c", "habits.yaml", "--run-dir", "runs/habits-interrupted"]
+    python(*command, status=143)
+    sweep("habits", "habits.yaml", "loader.batch_size=8,16", "seed=1,2", "sweep.trials=1")
     rows = [f"{shop},{x},{x * slope % 17}" for slope, shop in enumerate("ab", 2) for x in range(60)]
     Path("sales.csv").write_text("\n".join(["shop,x,units", *rows, ""]))
     table = "data={name: csv, path: sales.csv, target: units, group: shop, folds: 2}"
@@ -100,7 +136,7 @@ def main(commit):
         subprocess.run(["tar", "-x", "-C", source], input=tree, check=True)
         answers = ["--no-input", "project_slug=project", "tasks=all"]
         python("-m", "cookiecutter", source, "-o", folder, *answers)
-        shutil.copy(source / "tests/tasks/toy.py", project / "tasks")
+        shutil.copy(source / "tests/fixture_tasks/toy.py", project / "tasks")
         os.chdir(project)
         os.environ |= {"PYTHONDONTWRITEBYTECODE": "1", "XDG_CACHE_HOME": str(folder / "cache")}
         train_everything()

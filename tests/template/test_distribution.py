@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import ROOT, generate, results
+from harness import ROOT, generate
 
 owners_of_modules = functools.cache(importlib.metadata.packages_distributions)
 
@@ -50,7 +50,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["git URL", "wheel", "pip from git"])
-def test_each_way_to_get_the_template_gives_a_project_that_trains_and_sweeps(cli, repository, way):
+def test_each_way_to_get_the_template_gives_the_same_project(repository, way):
     answers = ["--no-input", "-o", "out", "project_name=Far away", "tasks=all"]
     if way == "git URL":
         url = f"git+{repository.as_uri()}"
@@ -73,18 +73,21 @@ def test_each_way_to_get_the_template_gives_a_project_that_trains_and_sweeps(cli
     generate("expected", *answers[3:]).check_returncode()
     assert files_of("out/far_away") == files_of("expected/far_away")
 
-    cli.project = Path("out/far_away").absolute()
-    assert cli.train("starter", "run", "train.epochs=5").result["metrics"]["test/accuracy"] > 0.8
-    cli.sweep("starter", "sweep", "seed=1,2", "train.epochs=1")
-    assert [row["status"] for row in results(Path("sweep"))] == ["completed"] * 2
-
 
 @pytest.mark.parametrize("start", ["create", "link"])
-def test_cruft_brings_an_engine_fix_and_keeps_the_owners_work(cli, repository, start):
+def test_cruft_brings_fixes_to_the_engine_and_the_tasks_and_keeps_the_owners_work(
+    cli, repository, start
+):
     cruft, project = [sys.executable, "-m", "cruft"], Path("my_project").absolute()
-    template, schedule = repository / "{{cookiecutter.project_slug}}", "engine/training/schedule.py"
-    fixed = (template / schedule).read_text()
-    (template / schedule).write_text(fixed.replace("config.optim.lr", "config.optim.lr * 10"))
+    template = repository / "{{cookiecutter.project_slug}}"
+    faults = {
+        "engine/training/optim/optimizers.py": ("lr = config.lr *", "lr = 10 * config.lr *"),
+        "tasks/starter.py": ("< 0.8", "> 0.8"),
+    }
+    fixed = {name: (template / name).read_text() for name in faults}
+    for name, (right, wrong) in faults.items():
+        assert right in fixed[name]
+        (template / name).write_text(fixed[name].replace(right, wrong))
     (template / "engine/obsolete.py").touch()
     commit(repository)
     if start == "create":
@@ -96,17 +99,23 @@ def test_cruft_brings_an_engine_fix_and_keeps_the_owners_work(cli, repository, s
     (project / "configs/mine.yaml").write_text(
         "task: mine\noptim: {lr: 0.01}\ntrain: {epochs: 1}\n"
     )
-    for name in ("tasks/starter.py", "tasks/image/task.py", "configs/image.yaml"):
-        for folder, line in ((project, "# the owner's\n"), (template, "# the template's\n")):
-            (folder / name).write_text(line + (folder / name).read_text())
+    owners = {name: "# the owner's\n" for name in ("tasks/starter.py", "configs/image.yaml")}
+    for name, line in owners.items():
+        (project / name).write_text(line + (project / name).read_text())
     commit(project)
-    owners = files_of(project / "tasks"), files_of(project / "configs")
+    configs, mine = files_of(project / "configs"), (project / "tasks/mine.py").read_text()
+    assert "10 * config.lr" in (project / "engine/training/optim/optimizers.py").read_text()
 
-    (template / schedule).write_text(fixed)
+    for name, text in fixed.items():
+        (template / name).write_text(text)
+    (template / "configs/image.yaml").write_text("task: image\n")
     (template / "engine/obsolete.py").unlink()
     commit(repository)
     run(*cruft, "update", "--skip-apply-ask", cwd=project)
-    assert (files_of(project / "tasks"), files_of(project / "configs")) == owners
+    assert files_of(project / "configs") == configs
+    assert (project / "tasks/mine.py").read_text() == mine
+    merged = (project / "tasks/starter.py").read_text()
+    assert merged == owners["tasks/starter.py"] + fixed["tasks/starter.py"]
     assert not list(project.rglob("*.rej")) and not (project / "engine/obsolete.py").exists()
     run(*cruft, "check", cwd=project)
     cli.project = project
@@ -115,7 +124,7 @@ def test_cruft_brings_an_engine_fix_and_keeps_the_owners_work(cli, repository, s
 
 
 def test_cruft_updates_a_project_from_the_release(cli, repository):
-    archive = subprocess.run(["git", "archive", "c13cf92"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", "6ee6497"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the release's commit")
     (template := Path("template").absolute()).mkdir()
@@ -125,8 +134,10 @@ def test_cruft_updates_a_project_from_the_release(cli, repository):
     run(*cruft, "create", "--no-input", template, "--extra-context", '{"tasks": "all"}')
     shutil.copy(cli.project / "tasks/starter.py", cli.project / "tasks/mine.py")
     (cli.project / "configs/mine.yaml").write_text("task: mine\ntrain: {epochs: 1}\n")
+    settings = cli.project / "pyproject.toml"  # as the changelog says
+    settings.write_text(settings.read_text().replace('"tasks/[!_]*", ', ""))
     commit(cli.project)
-    cli.train("mine", "run", PYTHONDONTWRITEBYTECODE=1, fresh=True)
+    cli.train("mine", "run", PYTHONDONTWRITEBYTECODE=1)
 
     shutil.rmtree(repository / ".git")
     (template / ".git").rename(repository / ".git")
@@ -134,14 +145,33 @@ def test_cruft_updates_a_project_from_the_release(cli, repository):
     commit(repository.rename(template))
     run(*cruft, "update", "--skip-apply-ask", cwd=cli.project)
     generate("expected", "tasks=all").check_returncode()
-    for part in ("engine", "docs", "tests", "tasks/_files"):
+    for part in ("engine", "docs", "tests", "tasks/_files", "tasks/image"):
         assert files_of(cli.project / part) == files_of(Path("expected/my_project", part))
     assert not list(cli.project.rglob("*.rej"))
     assert "epoch 2/2" in cli.run("train.py", "--resume", "run", "train.epochs=2").err
     assert cli.train("tabular", "trees", "model.rounds=5").result["metrics"]
-    if (ROOT / ".mypy_cache").exists():  # from `make lint`; it spares mypy the reading of torch
-        shutil.copytree(ROOT / ".mypy_cache", cli.project / ".mypy_cache")
-    run("make", "lint", f"PYTHON={sys.executable}", cwd=cli.project)
+
+
+def test_a_projects_lint_checks_the_owners_code_and_not_the_engine():
+    generate(".", "tasks=starter").check_returncode()
+    project, lint = Path("my_project"), ["make", "lint", f"PYTHON={sys.executable}"]
+    with (project / "engine/training/loop.py").open("a") as file:
+        file.write("import os\nwrong: int = ''\n")
+    (project / "tasks/_shared.py").write_text("def half(x):\n    return x / 2\n")
+    mine = "from tasks._shared import half\nfrom tasks.starter import Starter\n\n\n"
+    mine += "class Mine(Starter):\n    def forward(self, model, x):\n        return half(x)\n"
+    (project / "tasks/mine.py").write_text(mine + '\n\nwrong: int = ""\n')
+    found = run(*lint, cwd=project, status=2)
+    assert "tasks/mine.py:10" in found and "Found 1 error" in found and "loop.py" not in found
+
+
+def test_caches_in_the_template_stay_out_of_a_project(repository):
+    generate("expected").check_returncode()
+    for name in (".ruff_cache/0.1/123", ".mypy_cache/a.json", "tasks/__pycache__/a.pyc", "data/b"):
+        (path := repository / "{{cookiecutter.project_slug}}" / name).parent.mkdir(parents=True)
+        path.write_bytes(b"\0\1")
+    run(sys.executable, "-m", "cookiecutter", "--no-input", repository)
+    assert files_of("my_project") == files_of("expected/my_project")
 
 
 @pytest.mark.parametrize("choice", json.loads((ROOT / "cookiecutter.json").read_text())["tasks"])
@@ -155,7 +185,6 @@ def test_each_choice_imports_only_what_it_declares(choice):
         return {re.sub("[-_.]", "", re.match(r"[\w.-]+", each)[0].lower()) for each in requirements}
 
     used, indirect = set(), {"scikitlearn", "openpyxl", "pyarrow"}  # its digits; pandas' readers
-    indirect.add("matplotlib")  # the release installed it, so users' tasks import it
     for path in Path("my_project").rglob("*.py"):
         folders = {"tests": "dev", "slurm": "slurm", "recipes": "recipes"}
         folders |= {"to_mlflow.py": "mlflow", "to_wandb.py": "wandb"}
@@ -179,11 +208,11 @@ def test_each_choice_imports_only_what_it_declares(choice):
 def test_a_projects_git_settings_keep_runs_out_and_check_each_commit(cli):
     generate(".", "tasks=starter").check_returncode()
     project = Path("my_project").absolute()
-    for name in ("runs/a/last.pt", "data/cache/b.pt", "weights.pt"):
+    for name in ("runs/a/last.pt", "data/cache/b.pt", "weights.pt", "model.onnx", "model.pt2"):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).touch()
     commit(project)
-    assert run("git", "ls-files", "*.pt", cwd=project) == "weights.pt\n"
+    assert run("git", "ls-files", "*.pt*", "*.onnx", cwd=project) == "weights.pt\n"
     (project / "tasks/mine.py").write_text("import os\n")
     commit(project)
     hooks = [sys.executable, "-m", "pre_commit", "run", "--all-files"]

@@ -8,7 +8,7 @@ import torch
 from engine import SupervisedTask, isolated
 from engine.cli import train
 from engine.config.layers import read_layers
-from engine.config.load import check_engine_keys
+from engine.config.load import parse
 from engine.config.project import PROJECT, task_names
 from engine.sweep.search.plan import Plan
 from engine.task.discovery import load_config, new_task
@@ -29,21 +29,24 @@ def test_every_config_validates(path):
         plan = Plan.from_arguments(layers, [])
         stacks = [layers + plan.overrides(point) for point in plan.corners()]
     for stack in stacks:
-        assert load_config(stack).task == check_engine_keys(stack).task
+        parsed = parse(stack)
+        assert load_config(parsed).task == parsed.engine.task
 
 
 @pytest.mark.parametrize("name", task_names())
 def test_every_task_trains_and_resumes_exactly(name, tmp_path):
-    """With configs/<task>.yaml, so keep that one small and offline."""
+    """An epoch has three steps here. It uses configs/<task>.yaml, so keep that one offline."""
     path = Path("configs", f"{name}.yaml")
     if not path.exists():
         pytest.skip(f"there is no {path}")
-    task = new_task(load_config(read_layers(path)[0]))
+    task = new_task(load_config(parse(read_layers(path)[0])))
     data = getattr(getattr(task.config, "data", None), "path", None)
     if data and not (Path(data).is_file() and Path(data).stat().st_size <= 2**20):
         pytest.skip(f"the data.path of {path} is no file of up to 1 MiB")
     first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu"]
-    first += ["train.epochs=1"] if isinstance(task, SupervisedTask) else []
+    if isinstance(task, SupervisedTask):
+        first += ["train={epochs: 1, steps_per_epoch: 3, eval_every_epochs: 1}"]
+        first += ["schedule.name=constant"]  # A decay could not be extended.
     train_py(*first)
     metrics = json.loads((tmp_path / "parts/run.json").read_text())["metrics"]
     assert math.isfinite(metrics[task.config.select.metric])

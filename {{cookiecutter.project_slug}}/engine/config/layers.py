@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from engine.config.project import is_script
 from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
@@ -15,6 +14,7 @@ from engine.errors import InputError, did_you_mean, refuse_all
 
 MAX_BYTES = 256 * 1024
 MAX_BASES = 16
+KEPT = "sweep.json"  # the place of a KEY=VALUE that keeps a stored sweep as it was
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,6 @@ class Layer:
     def __post_init__(self) -> None:
         if self.variables is not None:
             object.__setattr__(self, "variables", path_variables(self.text) | self.variables)
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Layer":
-        """Rebuild a stored layer. One without `variables` was written when $ meant nothing."""
-        return replace(cls(**record), variables=record.get("variables"))
 
 
 def read_layers(

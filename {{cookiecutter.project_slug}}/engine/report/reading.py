@@ -138,7 +138,7 @@ def _time(text: str | None) -> float | None:
 def read_sweep(path: Path, name: str) -> Sweep:
     record = (folder := SweepFolder(path)).record()
     first = _parsed(record["first_config"], folder.record_file)
-    group_key, tracking = record.get("group_key"), record.get("tracking", {})
+    group_key, tracking = record["group_key"], record["tracking"]
     texts = dict(layer["text"].split("=", 1) for layer in record["space"])
     spaces = {key: parse_space(text) for key, text in texts.items() if key != group_key}
     # A swept name, such as optim.name, decides which other keys its section has.
@@ -168,15 +168,15 @@ def read_sweep(path: Path, name: str) -> Sweep:
         peak_memory_mb=peak(trials),
         error=next((trial.error for trial in trials if trial.status == "damaged"), ""),
     )
-    skipped = record.get("skipped", {})
-    groups = {shown(group): skipped.get(group, "") for group in record.get("groups", [""])}
+    skipped = record["skipped"]
+    groups = {shown(group): skipped.get(group, "") for group in record["groups"]}
     space = {key: each for key, each in spaces.items() if each}
     return Sweep(about, trials, space, first["sweep.sampler"], group_key, groups)
 
 
 def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> Entry:
     """Describe a trial by its point, which is there even if it has never written a config."""
-    group_key, repeats = record.get("group_key"), record["seeds"]
+    group_key, repeats = record["group_key"], record["seeds"]
     point = {
         key: shown(text) if key == group_key else _typed(text, first.get(key))
         for key, text in trial.point.items()
@@ -209,7 +209,7 @@ def _sweep_status(folder: SweepFolder, statuses: set[str]) -> str:
     """A sweep counts as completed once no trial is left to run, whatever some of them met."""
     if folder.is_live():
         return "running"
-    if not folder.record().get("ended", "interrupted" not in statuses):  # older ones do not say
+    if not folder.record()["ended"]:
         return "interrupted"
     return "completed" if "completed" in statuses else "failed"
 

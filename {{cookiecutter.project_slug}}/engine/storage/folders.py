@@ -18,7 +18,7 @@ from engine.config import changes, syntax
 from engine.config.layers import Layer, merge, read_layers
 from engine.config.sections import Tracking
 from engine.errors import InputError
-from engine.storage import files, locks
+from engine.storage import files, locks, migrations
 
 SWEEP_FORMAT_VERSION = 1
 
@@ -133,6 +133,9 @@ class RunFolder(Folder):
     kind = "run"
     format_version = 1
 
+    def record(self) -> dict[str, Any]:
+        return migrations.of_run(super().record(), self.path)
+
     @property
     def config_file(self) -> Path:
         return self.path / "config.yaml"
@@ -200,6 +203,12 @@ class RunFolder(Folder):
     def is_finished(self) -> bool:
         """Tell whether `Task.finish` has run, which in a sweep it does for the winners only."""
         return self.record().get("finished") is not False
+
+
+def sweep_record(path: Path) -> dict[str, Any]:
+    """Return a folder's sweep.json, or nothing if it has none."""
+    record = files.read_record(path / "sweep.json", SWEEP_FORMAT_VERSION)
+    return record and migrations.of_sweep(record, path)
 
 
 def is_sweep(path: Path) -> bool:

@@ -14,7 +14,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from engine.config.direction import natural_mode
 from engine.config.project import task_module
 from engine.errors import InputError, Interrupted, RunError
 from engine.hardware import gpus
@@ -154,14 +153,7 @@ def _continuing(
     saved = folder.record()
     so_far = max((trial.number + 1 for trial in trials), default=0)
     plan = plan.continuing(Plan.from_record(saved), so_far, folder.path)
-    if not any(trial.has_progress() for trial in trials):
-        return plan, {}
-    select = saved["select"]
-    if not natural_mode(select["metric"]) and "select.mode" not in plan.written():
-        # An earlier engine guessed the direction of more names. The trials so far went by it.
-        log.info(f"This sweep ranks {select['metric']} by select.mode: {select['mode']}.")
-        plan = plan.with_key(f"select.mode={select['mode']}")
-    return plan, saved
+    return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
 def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Plan, SweepCheck]:

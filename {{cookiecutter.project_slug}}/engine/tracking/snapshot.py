@@ -10,7 +10,7 @@ import yaml
 
 from engine.storage import files
 from engine.storage.curves import scalars
-from engine.storage.folders import SWEEP_FORMAT_VERSION, RunFolder
+from engine.storage.folders import RunFolder, sweep_record
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,8 @@ def read(folder: RunFolder) -> Snapshot | None:
     config = yaml.safe_load(folder.config_file.read_bytes())
     above = folder.path.parent.parent
     is_trial = (folder.path / "trial.json").exists()
-    sweep = files.read_record(above / "sweep.json", SWEEP_FORMAT_VERSION) if is_trial else {}
-    # Earlier engines gave a run no id.
-    origin = [record["started"], record["cwd"], record["command"], is_trial and folder.path.name]
-    id = record.get("id") or digest(origin)
+    sweep = sweep_record(above) if is_trial else {}
+    id = record["id"]
     labels, group = _labels(id, config, folder.path), None
     if "id" in sweep:
         group = _labels(sweep["id"], sweep, above)

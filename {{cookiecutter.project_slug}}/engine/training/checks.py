@@ -20,7 +20,6 @@ from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints import checkpoint
 from engine.training.checkpoints.attributes import Attributes
-from engine.training.checkpoints.migrations import NO_ATTRIBUTES
 from engine.training.data import batch, example, micro_batches, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
@@ -91,7 +90,7 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
         attributes, buffers = Attributes(task, model), copy.deepcopy(dict(model.named_buffers()))
         with seeding.preserved(), run.curves.muted():
             seen = look(torch.device(run.device))
-        attributes.load_state_dict(NO_ATTRIBUTES)
+        attributes.reset()
         model.load_state_dict(buffers, strict=False)
     table, batches = seen
     if is_writer:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from engine.errors import Interrupted, Paused, RunError
+from engine.errors import Interrupted, Paused, RetryWithLessMemory, RunError
 from engine.process import stop
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
@@ -117,6 +117,9 @@ class Trainer:
                     except Interrupted:
                         self.saver.save_last()
                         ranks.barrier()  # If another rank exited now, rank 0 would be killed.
+                        raise
+                    except RetryWithLessMemory:
+                        self.saver.attributes.reset()  # Those of a class outlive this attempt.
                         raise
             return self._test()
 

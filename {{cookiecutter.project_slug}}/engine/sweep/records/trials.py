@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.syntax import parse_value, scalar
-from engine.storage import files
+from engine.storage import files, migrations
 from engine.storage.curves import Row, Tail, read_rows, scalars
-from engine.storage.folders import SWEEP_FORMAT_VERSION, Folder, RunFolder
+from engine.storage.folders import SWEEP_FORMAT_VERSION, Folder, RunFolder, sweep_record
 from engine.storage.status import FAILURES
 
 Point = dict[str, str]  # for each swept key, a value as it would be typed
@@ -97,6 +97,9 @@ class SweepFolder(Folder):
     kind = "sweep"
     format_version = SWEEP_FORMAT_VERSION
 
+    def record(self) -> dict[str, Any]:
+        return sweep_record(self.path)
+
     def trial_folder(self, number: int) -> RunFolder:
         return RunFolder(self.path / "trials" / str(number))
 
@@ -112,8 +115,9 @@ class SweepFolder(Folder):
 def read_trial(number: int, path: Path) -> Trial | None:
     if not (record := files.read_record(path / "trial.json", SweepFolder.format_version)):
         return None
+    record = migrations.of_trial(record)
     trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
-    trial.pause_after = record.get("pause_after")
+    trial.pause_after = record["pause_after"]
     trial.refresh()
     if trial.status in FAILURES:  # whoever should have counted it may not have lived to
         trial.failures = max(1, trial.failures)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from engine.config import changes, load, variants
-from engine.config.layers import Layer, merge, split_override
+from engine.config.layers import KEPT, Layer, merge, split_override
 from engine.config.sections import Config
 from engine.config.syntax import Node, parse_value, quoted
 from engine.errors import InputError, did_you_mean, refuse_all
@@ -204,10 +204,14 @@ class Plan:
 
     def continuing(self, saved: "Plan", trials_so_far: int, place: object) -> "Plan":
         """Return the plan to go on with, and refuse a change that would alter the trials."""
-        differences = changes.diff(saved.outline(), self.outline())
+        written = self.written()
+        kept = [each for each in saved.layers if each.place == KEPT]
+        kept = [each for each in kept if split_override(each.text)[0] not in written]
+        plan = Plan([*self.layers, *kept], self.space, self.found, self.shape)
+        differences = changes.diff(saved.outline(), plan.outline())
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
         changes.refuse_changes(differences, CHANGEABLE, place, advice)
-        plan = Plan(self.layers, self.space, saved.found, saved.shape)  # the same numbering
+        plan = Plan(plan.layers, self.space, saved.found, saved.shape)  # the same numbering
         if plan.trials >= trials_so_far:
             return plan
         log.info(f"{place} has begun trial {trials_so_far - 1}, so its total stays {saved.trials}.")
@@ -236,12 +240,15 @@ class Plan:
 
     @classmethod
     def from_record(cls, record: dict[str, Any], overrides: Sequence[str] = ()) -> "Plan":
-        layers, space = ([*map(Layer.from_record, record[part])] for part in ("layers", "space"))
+        layers, space = (
+            [replace(Layer(**each), variables=each["variables"]) for each in record[part]]
+            for part in ("layers", "space")
+        )
         swept = {split_override(layer.text)[0] for layer in space}
         if clash := [t for t in overrides if split_override(t)[0] in swept or _parse(Layer(t))]:
             raise InputError(f"{clash[0]}: a sweep's space cannot change. Start a new sweep.")
         layers += map(Layer, overrides)
-        return cls(layers, space, record.get("found"), record.get("shape", {}))
+        return cls(layers, space, record["found"], record["shape"])
 
 
 def _dimensions(space: list[Layer]) -> tuple[dict[str, Dimension], dict[str, Layer]]:

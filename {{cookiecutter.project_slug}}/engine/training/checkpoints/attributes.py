@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from engine.task.supervised import SupervisedHooks
-from engine.training.checkpoints import checksums, plain_values
+from engine.training.checkpoints import checksums, migrations, plain_values
 from engine.training.checkpoints.checksums import Key
 
 SMALL = 2**16  # elements of a value whose first content is kept, so that it can be put back
@@ -29,9 +29,8 @@ class Attributes:
         self.model, self.data = model, data
         self.owners: dict[str, object] = {"task": task, **dict(model.named_modules(prefix="model"))}
         seen = set(model.modules())
-        for name, value in vars(task).items():
-            if isinstance(value, nn.Module):  # such as a teacher, or a loss with buffers
-                self.owners.update(value.named_modules(seen, f"task.{name}"))
+        for name, module in checksums.modules_of(task).items():
+            self.owners.update(module.named_modules(seen, f"task.{name}"))
         self.built = self._present()
         self.versions = {key: checksums.version(value) for key, value in self.built.items()}
         self.copies = {}
@@ -89,6 +88,10 @@ class Attributes:
                 in_place = (owner, name) in state["in_place"] or isinstance(target, nn.Parameter)
                 if not (in_place and plain_values.fill(target, value)):
                     setattr(owners[owner], name, value)
+
+    def reset(self) -> None:
+        """Give all attributes the values that they were built with."""
+        self.load_state_dict(migrations.NO_ATTRIBUTES)
 
     def lost(self, state: Mapping[str, Any]) -> list[str]:
         """Return the attributes that could not be saved, and that differ from what they were."""

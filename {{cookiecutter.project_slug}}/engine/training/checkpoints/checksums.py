@@ -8,7 +8,7 @@ import random
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -41,7 +41,8 @@ def attributes_of(owners: Mapping[str, object]) -> dict[Key, Any]:
     """Return the attributes that the owners' own code has set. A cached property is no state."""
     found = {}
     for owner_name, owner in owners.items():
-        values, left_out = dict(getattr(owner, "__dict__", {})), set[str]()
+        values, left_out = _class_attributes(type(owner)), set[str]()
+        values.update(getattr(owner, "__dict__", {}))
         if isinstance(owner, nn.Module):
             values.update(owner.named_buffers(recurse=False))
             values.update(owner.named_parameters(recurse=False))
@@ -53,6 +54,28 @@ def attributes_of(owners: Mapping[str, object]) -> dict[Key, Any]:
             if name not in left_out and not isinstance(declared, cached_property):
                 found[owner_name, name] = value
     return found
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    """Return the values in a class's body that can change in place, such as a generator."""
+    return {k: v for base in reversed(kind.__mro__) for k, v in _changeable(base).items()}
+
+
+@cache
+def _changeable(kind: type) -> dict[str, Any]:
+    kinds = (list, dict, set, deque, Tensor, np.ndarray, nn.Module)
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if not name.startswith("__")
+        if isinstance(value, kinds) or generator_state(value) is not None or is_iterator(value)
+    }
+
+
+def modules_of(task: Task) -> dict[str, nn.Module]:
+    """Return the modules that a task holds itself, such as a teacher or a loss with buffers."""
+    found = attributes_of({"task": task})
+    return {name: value for (_, name), value in found.items() if isinstance(value, nn.Module)}
 
 
 def checksum(value: Any, places: int = THOROUGH) -> int:

@@ -45,6 +45,9 @@ class Batch(NamedTuple):
 
     def on(self, device: torch.device) -> tuple[Any, Any]:
         """Return the inputs and targets for one pass. On a GPU, that may change them in place."""
+        if type(self.inputs) is type(self.targets) is torch.Tensor and not self.is_on_device:
+            is_async = device.type == "cuda"  # The usual batch needs no walk through containers.
+            return self.inputs.to(device, None, is_async), self.targets.to(device, None, is_async)
         pair: tuple[Any, Any] = nested.to_device(self[:2], device, clone=self.is_on_device)
         return pair
 

@@ -14,6 +14,7 @@ from torch import nn
 from engine.errors import OutOfMemory, RetryWithLessMemory
 from engine.storage import files
 from engine.task.supervised import SupervisedHooks
+from engine.training.checkpoints.checksums import modules_of
 from engine.training.data.batch import Batch
 from engine.training.data.gpu_cache import GpuCache
 from engine.training.devices import memory, ranks
@@ -34,8 +35,7 @@ class MicroBatches:
         self.task, self.model, self.cache = task, model, cache
         self.asked = task.config.hardware.micro_batch
         self.reduced: int | None = None  # the size since memory has run out
-        on_task = [each for each in vars(task).values() if isinstance(each, nn.Module)]
-        modules = nn.ModuleList([model, *on_task]).modules()
+        modules = nn.ModuleList([model, *modules_of(task).values()]).modules()
         # Scripted and third-party BatchNorm layers have other classes, but the same buffers.
         norms = [module for module in modules if hasattr(module, "running_mean")]
         self.norms = [norm for norm in norms if not isinstance(norm, _PER_SAMPLE)]

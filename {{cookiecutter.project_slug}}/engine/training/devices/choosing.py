@@ -13,7 +13,7 @@ import torch
 from engine.config.sections import Config, Hardware
 from engine.errors import InputError
 from engine.hardware import budget, threads
-from engine.hardware.gpus import Gpu
+from engine.hardware.gpus import Gpu, has_driver
 from engine.process.request import under_torchrun
 from engine.training.devices import claims
 
@@ -124,6 +124,8 @@ def activate_device(placement: Placement, config: Config) -> torch.device:
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if not has_driver():  # Each optimizer step asks for CUDA, and NVML is slow to say no.
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if placement.device != "cuda":
         return torch.device(placement.device)
     index = int(os.environ["LOCAL_RANK"]) if placement.ranks > 1 else 0

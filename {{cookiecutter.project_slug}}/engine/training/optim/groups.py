@@ -14,6 +14,7 @@ from engine.errors import InputError
 log = logging.getLogger(__name__)
 
 REST = Group(match="*")  # the settings of the parameters in no group, whose group name is ""
+_NONE_FROZEN = contextlib.nullcontext(set[nn.Parameter]())
 
 
 class Groups:
@@ -65,10 +66,13 @@ class Groups:
             found[self.strength(parameter, "l2")].append(parameter)
         return {l2: members for l2, members in found.items() if l2}
 
-    @contextlib.contextmanager
-    def frozen(self, epoch: int) -> Iterator[set[nn.Parameter]]:
+    def frozen(self, epoch: int) -> contextlib.AbstractContextManager[set[nn.Parameter]]:
         """Hold the groups that are frozen in this epoch still, and give their parameters."""
         names = [k for k, g in self.config.groups.items() if g.frozen or epoch < g.frozen_epochs]
+        return self._holding_still(names) if names else _NONE_FROZEN
+
+    @contextlib.contextmanager
+    def _holding_still(self, names: list[str]) -> Iterator[set[nn.Parameter]]:
         parameters = [p for name in names for p in self.members[name] if p.requires_grad]
         norms = [m for m, name in self.norms.items() if name in names and m.training]
         try:
