@@ -142,7 +142,9 @@ def main(commit):
         train_everything()
         anonymise(project)
         shutil.rmtree("data")
-        with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz") as archive:
+        for report in Path().glob("runs/*/report.html"):  # It is large, and is written anew.
+            report.unlink()
+        with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz", preset=9) as archive:
             archive.add(project, "project")
 
 

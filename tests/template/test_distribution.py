@@ -99,7 +99,7 @@ def test_cruft_brings_fixes_to_the_engine_and_the_tasks_and_keeps_the_owners_wor
     (project / "configs/mine.yaml").write_text(
         "task: mine\noptim: {lr: 0.01}\ntrain: {epochs: 1}\n"
     )
-    owners = {name: "# the owner's\n" for name in ("tasks/starter.py", "configs/image.yaml")}
+    owners = dict.fromkeys(("tasks/starter.py", "configs/image.yaml"), "# the owner's\n")
     for name, line in owners.items():
         (project / name).write_text(line + (project / name).read_text())
     commit(project)
