@@ -137,7 +137,7 @@ def test_stored_layers_keep_the_variables_of_their_paths_and_no_others(monkeypat
     assert "cret" not in stored
 
     older = {"text": "task: t\noutput_dir: $WHO", "place": "c.yaml", "is_file": True, "cwd": "/p"}
-    assert resolve([Layer.from_record(older)], OwnConfig).output_dir == Path("/p/$WHO")
+    assert resolve([from_record(older)], OwnConfig).output_dir == Path("/p/$WHO")
 
 
 def test_a_sweep_over_paths_resumes_without_their_variables(cli, monkeypatch):

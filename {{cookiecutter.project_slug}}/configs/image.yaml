@@ -19,6 +19,7 @@ loader:
 optim:
   name: adam # or any class of torch.optim, such as adamw or sgd
   lr: 3e-3
+  weight_decay: 0 # for adamw too, unlike torch's 0.01
   l2: 0 # the explicit penalty l2 * sum(w^2); see docs/l2.md
 schedule:
   name: cosine # constant, cosine, linear, step or plateau

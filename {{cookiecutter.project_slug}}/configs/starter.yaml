@@ -8,5 +8,6 @@ loader:
 optim:
   name: adam # or adamw, sgd, rmsprop, muon: any of torch.optim
   lr: 1e-2
+  weight_decay: 0 # for adamw too, unlike torch's 0.01
 train:
   epochs: 20

@@ -106,4 +106,5 @@ class Finetune(SupervisedTask):
         return {"prediction": self.info["classes"][output.argmax()]}
 
     def export_notes(self) -> dict[str, Any]:
-        return {"inputs": f"Upright RGB images, after torchvision's {self.transform(False)}"}
+        inputs = f"Upright RGB images, after torchvision's {self.transform(False)}"
+        return {"inputs": inputs, "classes": self.info["classes"]}

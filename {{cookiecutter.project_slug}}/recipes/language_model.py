@@ -125,3 +125,6 @@ class LanguageModel(SupervisedTask):
             logits = self.infer(model, self.encode(text[-self.config.model.context :])[None])
             text += self.info["characters"][torch.multinomial(logits[0, -1].softmax(0), 1)]
         return text
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"characters": self.info["characters"]}  # A token is a place in these.

@@ -1,4 +1,5 @@
 task: link_prediction
+data_seed: null # each seed holds out other edges, as in the paper
 data:
   path: data/Cora # Planetoid's files: Cora, CiteSeer or PubMed
 model: {hidden: 32, latent: 16}

@@ -113,4 +113,5 @@ class TextClassifier(SupervisedTask):
         return {"prediction": self.info["classes"][label], "probability": probability.item()}
 
     def export_notes(self) -> dict[str, Any]:
-        return {"tokenizer": self.config.model.name, "max_length": self.config.data.max_tokens}
+        notes = {"tokenizer": self.config.model.name, "max_length": self.config.data.max_tokens}
+        return notes | {"classes": self.info["classes"]}

@@ -59,3 +59,6 @@ class Starter(SupervisedTask):
 
     def describe(self, output: Tensor) -> dict[str, Any]:
         return {"prediction": self.info["classes"][output.argmax()]}
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"inputs": "Points as x and y.", "classes": self.info["classes"]}

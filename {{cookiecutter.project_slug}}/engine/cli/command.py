@@ -72,10 +72,27 @@ def add_overrides(parser: argparse.ArgumentParser, help: str, name: str = "KEY=V
     parser.add_argument("overrides", nargs="*", default=[], metavar=name, help=help)
 
 
+def add_config(parser: Any, help: str) -> None:
+    names = "-c", "--config", "--train_cfg"
+    parser.add_argument(*names, type=path, action="append", metavar="CFG", help=help)
+
+
+def add_code_choice(parser: argparse.ArgumentParser) -> None:
+    """Add --saved-code and --new-code, as `code`."""
+    choice = parser.add_mutually_exclusive_group()
+    helps = {
+        "saved": "run the code in the folder, even if it is someone else's",
+        "new": "run today's code, not the copy in the folder",
+    }
+    for name, help in helps.items():
+        flag = f"--{name}-code"
+        choice.add_argument(flag, dest="code", action="store_const", const=name, help=help)
+
+
 def parse_with_source(parser: argparse.ArgumentParser, kind: str, argv: list[str]) -> Any:
     """Add the arguments that train.py and sweep.py share, and parse the command line."""
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("-c", "--config", "--train_cfg", type=path, metavar="CFG", help="YAML file")
+    add_config(source, "a YAML file; several are merged in order")
     source.add_argument("--resume", type=path, metavar="DIR", help=f"continue this {kind}")
     again = f"use this folder; the same command again continues the {kind}"
     parser.add_argument(f"--{kind}-dir", dest="dir", type=path, metavar="DIR", help=again)

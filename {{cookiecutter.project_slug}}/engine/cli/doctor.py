@@ -13,7 +13,7 @@ from engine.process import orphans
 def main(argv: list[str]) -> None:
     parser = command.parser_for("doctor.py", __doc__)
     add = parser.add_argument
-    add("-c", "--config", type=command.path, metavar="CFG", help="check its data, and try a step")
+    command.add_config(parser, "check its data, and try a step")
     add("--kill-orphans", action="store_true", help="end what this project's dead runs left")
     command.add_overrides(parser, "for the config")
     args = parser.parse_intermixed_args(argv)
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     if parsed:
         from engine.runner.checks import try_step
 
-        print(f"\n{args.config}", flush=True)
+        print("", *args.config, sep="\n", flush=True)
         for name, finding in try_step(parsed).items():
             print(f"  {name}: {finding}")
 

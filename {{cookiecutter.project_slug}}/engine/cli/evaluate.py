@@ -6,6 +6,7 @@ import sys
 from engine.cli import command
 from engine.config import layers, load
 from engine.process.request import is_other_rank
+from engine.runner.run_code import RunCode
 from engine.storage.files import to_json
 from engine.sweep.records.results import winning_run
 
@@ -15,13 +16,16 @@ def main(argv: list[str]) -> None:
     parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     command.add_overrides(parser, "loader, hardware or data.path")
+    command.add_code_choice(parser)
     args = parser.parse_intermixed_args(argv)
     folder = winning_run(args.dir)
-    load.parse(folder.saved_layers() + list(map(layers.Layer, args.overrides)))
+    code = RunCode([folder], args.code)
+    with code.active(), contextlib.redirect_stdout(sys.stderr):  # The task's output is no JSON.
+        saved = code.layers(folder)
+        load.parse(saved + list(map(layers.Layer, args.overrides)))
 
-    from engine.runner import saved_run
+        from engine.runner import saved_run
 
-    with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
-        metrics = saved_run.evaluate_run(folder, args.split, args.overrides)
+        metrics = saved_run.evaluate_run(folder, saved, args.split, args.overrides)
     if not is_other_rank():
         print(to_json(dict(metrics)))

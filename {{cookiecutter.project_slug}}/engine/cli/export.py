@@ -7,6 +7,7 @@ from pathlib import Path
 from engine.cli import command
 from engine.config import load
 from engine.errors import InputError
+from engine.runner.run_code import RunCode
 from engine.storage.files import to_json
 from engine.sweep.records.results import winning_run
 
@@ -21,18 +22,21 @@ def main(argv: list[str]) -> None:
     add("inputs", nargs="*", default=[], metavar="INPUT", help=own)
     kinds = ".onnx or .pt2 for the task's forward(); .safetensors or .pth for the bare weights"
     add("-o", "--output", type=command.path, metavar="FILE", required=True, help=kinds)
+    command.add_code_choice(parser)
     args = parser.parse_intermixed_args(argv)
     _check_output(args.output)
     folder = winning_run(args.dir)
-    parsed = load.parse(folder.saved_layers())
+    code = RunCode([folder], args.code)
+    with code.active(), contextlib.redirect_stdout(sys.stderr):  # The task's output is no JSON.
+        layers = code.layers(folder)
+        parsed = load.parse(layers)
 
-    from engine.export.start import export_run
-    from engine.runner.loading import reserve_gpus
+        from engine.export.start import export_run
+        from engine.runner.loading import reserve_gpus
 
-    reserve_gpus(parsed)
-    with contextlib.redirect_stdout(sys.stderr):  # what the task prints must not spoil the JSON
-        description = export_run(folder, args.output, args.inputs)
-    print(to_json({key: value for key, value in description.items() if key != "info"}))
+        reserve_gpus(parsed)
+        description = export_run(folder, layers, args.output, args.inputs)
+    print(to_json(description))
 
 
 def _check_output(output: Path) -> None:

@@ -11,6 +11,7 @@ from engine.cli import command
 from engine.config import layers, load
 from engine.errors import InputError
 from engine.process.streams import UTF8
+from engine.runner.run_code import RunCode
 from engine.storage import files, tables
 from engine.sweep.records.results import winning_runs
 
@@ -23,21 +24,24 @@ def main(argv: list[str]) -> None:
     add("-o", "--output", type=command.path, metavar="FILE", help="instead of stdout")
     settable = "a key of data, loader or hardware, such as the inputs' data.encoding"
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=settable)
+    command.add_code_choice(parser)
     args = parser.parse_intermixed_args(argv)
     key, runs = winning_runs(args.dir.absolute())
-    load.parse([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
+    code = RunCode(runs.values(), args.code)
     if args.output:
         _check_output(args.output, args.inputs)
 
-    from engine.runner.saved_run import predict_rows
+    with code.active(), contextlib.ExitStack() as stack:
+        load.parse([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
 
-    with contextlib.ExitStack() as stack:
+        from engine.runner.saved_run import predict_rows
+
         out = sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # for what the task prints
         # The header needs the columns of every row, so the rows wait in a file.
         spool = stack.enter_context(tempfile.TemporaryFile())
         columns, count = dict[str, None](), 0
-        for row in predict_rows(runs, key, args.inputs, args.set):
+        for row in predict_rows(runs, code, key, args.inputs, args.set):
             with files.writing(Path(tempfile.gettempdir())):
                 pickle.dump({name: _plain(value) for name, value in row.items()}, spool)
             columns, count = columns | dict.fromkeys(row), count + 1

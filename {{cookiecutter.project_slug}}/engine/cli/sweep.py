@@ -14,7 +14,7 @@ from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import current_sources
 from engine.sweep import start
 from engine.sweep.records.trials import SweepFolder
-from engine.sweep.saved_code import with_saved_code
+from engine.sweep.saved_code import copy_to_run, with_saved_code
 from engine.sweep.search.plan import Plan
 from engine.tracking.sending import require_clients
 
@@ -25,7 +25,7 @@ int(interval(1,9))  or one fixed value"""
 def main(argv: list[str]) -> None:
     parser = command.parser_for("sweep.py", __doc__)
     add = parser.add_argument
-    add("--new-code", action="store_true", help="go on with today's code, not the saved copy")
+    command.add_code_choice(parser)
     add("--retry-failed", action="store_true", help="run failed trials again, with today's code")
     add("--finish", action="store_true", help="end it with what it has: winners, models, report")
     command.add_overrides(parser, SPACES, "KEY=SPACE")
@@ -35,7 +35,8 @@ def main(argv: list[str]) -> None:
 
     folder = SweepFolder(args.dir.resolve()) if args.dir else None
     folder = start.existing(args.resume) if args.resume else folder
-    saved = folder.saved_code() if folder and not (args.new_code or args.retry_failed) else None
+    is_new = args.code == "new" or (args.retry_failed and not args.code)
+    saved = copy_to_run(folder, args.code == "saved") if folder and not is_new else None
     with project.importing_from(saved):
         originals: dict[Path, bytes] = {}
         if folder and args.resume:
@@ -47,7 +48,7 @@ def main(argv: list[str]) -> None:
         sources = current_sources() | sweeping.sources(start.scripts_of(plan))
         request = RunRequest(plan.layers, originals, provenance(), requirements(), sources)
         if folder and saved:
-            request = with_saved_code(request, folder, plan.config.task)
+            request = with_saved_code(request, folder, saved, plan.config.task)
         if args.dry_run:
             print(*start.planned_trials(plan, request, folder), sep="\n")
         else:

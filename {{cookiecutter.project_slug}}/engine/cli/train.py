@@ -48,6 +48,7 @@ def main(argv: list[str]) -> None:
     parsed = parse(layers)
     name = parsed.engine.task
     if args.dry_run:
+        parsed.warn_of_dropped_keys()
         return _dry_run(parsed, run_dir)
     if run_dir:
         RunFolder(run_dir).refuse_foreign()

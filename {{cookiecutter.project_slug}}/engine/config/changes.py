@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from engine.config.sections import Config, TimedSchedule
+from engine.config.migrations import BEFORE_VERSION_2
+from engine.config.sections import Config, Decay, TimedSchedule
 from engine.errors import InputError
 
 MOVABLE = ("hardware.*", "slurm.*", "tracking.*", "loader.num_workers", "data.path")
@@ -48,7 +49,25 @@ def continued(saved: Config, wanted: Config, place: object) -> Config:
         horizon = old.epochs or (saved.train.epochs if raised else None)
         kept["schedule"] = new.model_copy(update={"epochs": horizon})
         allowed.append("schedule.epochs")
-    config = wanted.model_copy(update=kept)
+    config = _with_migrated_keys(saved, wanted.model_copy(update=kept))
     advice = f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. For anything else"
     refuse_changes(diff(saved, config), allowed, place, f"{advice}, start a new run.")
+    end = config.schedule.epochs if isinstance(config.schedule, Decay) else None
+    if raised and end and end < config.train.epochs and not getattr(new, "final_factor", 0):
+        raise InputError(
+            f"The {new.name} schedule of {place} ends with epoch {end}, so further epochs would "
+            "learn at a rate of nearly 0. Start a new run with more train.epochs, and add "
+            f"train.init_from={place} to begin it from this one's weights."
+        )
     return config
+
+
+def _with_migrated_keys(saved: Config, wanted: Config) -> Config:
+    """Keep the values that a migration may have given the run, unless the user has set others."""
+    for key in BEFORE_VERSION_2:
+        name, _, field = key.rpartition(".")
+        old, new = (getattr(each, name) if name else each for each in (saved, wanted))
+        if field not in new.model_fields_set:
+            new = new.model_copy(update={field: getattr(old, field)})
+            wanted = wanted.model_copy(update={name: new}) if name else new
+    return wanted

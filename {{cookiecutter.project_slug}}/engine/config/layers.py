@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from engine.config import migrations
 from engine.config.project import is_script
 from engine.config.syntax import COMMAND_LINE, MAX_DEPTH, Node, parse_file, parse_value
 from engine.config.variables import HYDRA_KEYS, expand_path, path_variables
@@ -35,11 +36,11 @@ class Layer:
 
 
 def read_layers(
-    path: Path, overrides: Iterable[str] = (), content: bytes | None = None
+    path: Path | Sequence[Path], overrides: Iterable[str] = (), content: bytes | None = None
 ) -> tuple[list[Layer], dict[Path, bytes]]:
-    """Return the layers of a file and its bases, and the bytes that each file had when read.
+    """Return the layers of files and their bases, and the bytes that each file had when read.
 
-    With `content`, the file itself need not exist.
+    With `content`, the one file itself need not exist.
     """
     layers: list[Layer] = []
     originals: dict[Path, bytes] = {}
@@ -48,7 +49,7 @@ def read_layers(
         if os.path.realpath(path) in map(os.path.realpath, chain):
             cycle = " -> ".join(map(str, [*chain, path]))
             raise InputError(f"{asked_at}the bases form a cycle: {cycle}")
-        if os.path.realpath(path) in map(os.path.realpath, originals):
+        if chain and os.path.realpath(path) in map(os.path.realpath, originals):
             return  # a base that two others share counts once, or it would undo the first of them
         if len(originals) > MAX_BASES:
             raise InputError(f"{asked_at}more than the limit of {MAX_BASES} bases.")
@@ -60,7 +61,8 @@ def read_layers(
             add(file, f"{base.place}: base: ", [*chain, path])
         layers.append(layer)
 
-    add(Path(os.path.expanduser(path)), "", [])
+    for each in [path] if isinstance(path, str | Path) else path:
+        add(Path(os.path.expanduser(each)), "", [])
     return layers + [Layer(text) for text in overrides], originals
 
 
@@ -126,7 +128,8 @@ def _file_tree(layer: Layer, problems: list[str]) -> Node:
         refuse_all([*problems, f"{root.place}: a config holds `key: value` lines."])
     # Keys that start with x- are there to hold anchors.
     keys = {k: v for k, v in root.children.items() if k != "base" and not k.startswith("x-")}
-    return _with_variables(replace(root, value=keys), layer, saved="format_version" in keys)
+    root = migrations.of_file(replace(root, value=keys))
+    return _with_variables(root, layer, saved="format_version" in keys)
 
 
 def _override_tree(layer: Layer, tree: Node) -> Node:

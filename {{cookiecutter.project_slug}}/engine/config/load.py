@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from engine.config import direction, project, syntax
+from engine.config import direction, project, secrets, syntax
 from engine.config.layers import Layer, merge
 from engine.config.sections import FORMAT_VERSION, Config, Decay
 from engine.config.validate import validate
@@ -27,11 +27,19 @@ class Parsed:
         """Validate all of it, against the task's config class."""
         return resolve([], config_type, onto=self.tree)
 
+    def warn_of_dropped_keys(self) -> None:
+        """Name the keys of a file that the optimizer does not take, since its name has changed."""
+        optim, written = self.engine.optim, self.tree.children.get("optim")
+        for key, node in written.children.items() if written else ():
+            if key not in type(optim).model_fields and not node.saved:
+                log.warning(f"{node.place}: {optim.name} takes no {key}, so that is left out.")
+
 
 def parse(layers: Sequence[Layer]) -> Parsed:
     """Validate the engine's own sections, which is quick since it does not import the task."""
     problems: list[str] = []
     tree = merge(layers, problems)
+    secrets.remember(tree.data())
     if (version := tree.children.get("format_version")) and isinstance(version.data(), int):
         refuse_newer(version.data(), FORMAT_VERSION, version.place)
     task, known = tree.children.get("task"), project.task_names()
@@ -46,7 +54,9 @@ def parse(layers: Sequence[Layer]) -> Parsed:
 
 def resolve(layers: Sequence[Layer], config_type: type[C], onto: syntax.Node | None = None) -> C:
     problems: list[str] = []
-    config = validate(tree := merge(layers, problems, onto), config_type, problems)
+    tree = merge(layers, problems, onto)
+    config = validate(tree, config_type, problems)
+    secrets.remember(config.model_dump(mode="json", warnings=False))  # with the task's defaults
     if "mode" not in config.select.model_fields_set and not direction.natural_mode(
         config.select.metric
     ):
@@ -70,6 +80,10 @@ def check_saves(config: Config) -> None:
 def warn_of_surprises(config: Config) -> None:
     if config.optim.l2 and config.optim.weight_decay:
         log.warning("optim.l2 and optim.weight_decay are both set, so weights are penalised twice.")
+    if config.optim.name in ("adamw", "muon") and not config.optim.weight_decay:
+        log.info(
+            f"{config.optim.name} has no weight decay here, unlike torch's. See optim.weight_decay."
+        )
     schedule, epochs = config.schedule, config.train.epochs
     end = schedule.epochs if isinstance(schedule, Decay) and not schedule.final_factor else None
     if end and end < epochs:
@@ -84,6 +98,8 @@ def warn_of_surprises(config: Config) -> None:
 
 def to_yaml(config: Config) -> str:
     data = config.model_dump(mode="json")
-    first = [key for key in ("format_version", "task", "seed", "output_dir") if key in data]
+    first = [
+        key for key in ("format_version", "task", "seed", "data_seed", "output_dir") if key in data
+    ]
     own = [key for key in data if key not in Config.model_fields]
     return syntax.dump({key: data[key] for key in [*first, *own, *data]})

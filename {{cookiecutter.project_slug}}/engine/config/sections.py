@@ -9,7 +9,7 @@ from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, Posi
 
 from engine.config.direction import natural_mode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Auto = Literal["auto"]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -39,6 +39,8 @@ class Loader(Section):
     """For evaluation and prediction; null means batch_size."""
     num_workers: NonNegativeInt | Auto = "auto"
     """Loader processes for each rank. auto measures. It changes no result but a stream's."""
+    seed_generators: bool = True
+    """Seed the random generators that a data set or `augment` keeps for itself."""
 
 
 class Group(Section):
@@ -65,7 +67,7 @@ class Optim(Section):
     l2: NonNegativeFloat = 0.0
     """The explicit penalty l2 * sum(w^2), with any optimizer."""
     weight_decay: NonNegativeFloat = 0.0
-    """The optimizer's own weight_decay, which is decoupled for adamw, adafactor and muon."""
+    """The optimizer's own, decoupled for adamw, adafactor and muon. torch's adamw has 0.01."""
     exempt_bias_and_norm: bool = False
     """Leave biases and norm layers out of l2 and weight_decay."""
     args: dict[str, Any] = {}
@@ -80,7 +82,7 @@ class Optim(Section):
 
 
 class Adam(Optim):
-    name: Literal["adam", "adamw", "radam"] = "adam"
+    name: Literal["adam", "adamw", "adamax", "nadam", "radam", "sparseadam"] = "adam"
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """Decay rates of the two moment estimates."""
     eps: PositiveFloat = 1e-8
@@ -90,7 +92,7 @@ class Adam(Optim):
 class Sgd(Optim):
     name: Literal["sgd"] = "sgd"
     momentum: BelowOne = 0.0
-    """0.9 is usual."""
+    """0.9 is usual. This and the next keys have the defaults of torch's class."""
     nesterov: bool = False
     """Nesterov momentum."""
 
@@ -101,11 +103,31 @@ class Sgd(Optim):
         return self
 
 
+class Rmsprop(Optim):
+    name: Literal["rmsprop"] = "rmsprop"
+    momentum: BelowOne = 0.0
+    eps: PositiveFloat = 1e-8
+
+
+class Muon(Optim):
+    name: Literal["muon"] = "muon"
+    momentum: BelowOne = 0.95
+    nesterov: bool = True
+    eps: PositiveFloat = 1e-7
+
+
+class Adadelta(Optim):
+    name: Literal["adadelta"] = "adadelta"
+    eps: PositiveFloat = 1e-6
+
+
+class Adagrad(Optim):
+    name: Literal["adagrad"] = "adagrad"
+    eps: PositiveFloat = 1e-10
+
+
 class OtherOptim(Optim):
-    name: Literal[
-        "adadelta", "adafactor", "adagrad", "adamax", "asgd", "muon", "nadam", "rmsprop", "rprop",
-        "sparseadam",
-    ] = "rmsprop"  # fmt: skip
+    name: Literal["adafactor", "asgd", "rprop"] = "adafactor"
 
 
 class Schedule(Section):
@@ -164,6 +186,10 @@ class Train(Section):
     """Clip the gradient, with the l2 term in it, to this total norm."""
     ema: Factor | None = None
     """The decay of a moving average of the weights, which validation and best.pt then use."""
+    ema_warmup: bool = True
+    """Begin with a lower decay, so that the average soon forgets the first weights."""
+    ema_buffers: Literal["norms", "all"] = "norms"
+    """The buffers that are averaged too: norm layers' running statistics, or all."""
     patience: PositiveInt | None = None
     """Stop early after this many validations in a row without a new best."""
     eval_every_epochs: PositiveInt = 1
@@ -178,6 +204,8 @@ class Train(Section):
     """Keep the model of every such epoch, as epoch-N.pt."""
     init_from: Path | None = None
     """Start from the weights in this file, or from this run folder's best.pt."""
+    keep_eval_modes: bool = False
+    """A part that build_model leaves in evaluation mode stays there, even if it learns."""
     deterministic: bool = False
     """Use only repeatable GPU kernels. An exact resume on a GPU needs it."""
 
@@ -227,7 +255,7 @@ class Hardware(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """bf16 and fp16 train in mixed precision, fp16 with a loss scaler."""
     micro_batch: PositiveInt | Auto = "auto"
-    """The most samples in a rank's forward pass; auto is all. Running out of memory halves it."""
+    """The most samples in a rank's forward pass; auto is all. See docs/hardware.md."""
     tf32: bool = True
     """Allow TF32 in float32 training steps on GPUs that have it."""
     channels_last: bool = False
@@ -388,11 +416,13 @@ class Config(Section):
     task: str
     """A module or package in tasks/."""
     seed: Seed = 0
-    """All randomness derives from it."""
+    """All randomness in training derives from it."""
+    data_seed: Seed | None = 0
+    """Seeds load_data, so that every seed gets the same split; null means seed."""
     output_dir: Path = Path("runs")
     """Where new run and sweep folders go."""
     loader: Loader = Loader()
-    optim: Adam | Sgd | OtherOptim = Adam()
+    optim: Adam | Sgd | Rmsprop | Muon | Adadelta | Adagrad | OtherOptim = Adam()
     schedule: Constant | Decay | Stepwise | Plateau = Constant()
     train: Train = Train()
     select: Select = Select()

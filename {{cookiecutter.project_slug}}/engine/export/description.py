@@ -1,6 +1,5 @@
 """The JSON that goes with an exported file: its classes, and the form of its inputs and outputs."""
 
-import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,34 +16,26 @@ from engine.training.data.example import Examples
 
 KEY = "description"  # its name in a file's metadata
 FORMAT_VERSION = 1
-_MAX_ARRAY = 100_000  # values; a larger one in `info` is data, such as a graph's features
 
 
 def of_run(task: Task, folder: RunFolder) -> dict[str, Any]:
-    """Describe what every format has in common."""
+    """Describe what every format has in common. `info` may be private, so it stays out."""
     facts = {"format_version": FORMAT_VERSION, "task": task.config.task}
     facts["metrics"] = folder.record().get("metrics", {})
     if not isinstance(task, SupervisedHooks):
         return facts
-    info: dict[str, Any] = {}
-    for key, value in task.info.items():
-        with contextlib.suppress(TypeError):
-            info |= _as_json({key: value})
-    if isinstance(info.get("classes"), list):
-        facts["classes"] = info.pop("classes")
     try:
-        return facts | {"notes": _as_json(dict(task.export_notes())), "info": info}
+        notes = _as_json(dict(task.export_notes()))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"tasks/{task.config.task}: export_notes() must take no arguments and give a dict for "
-            f"JSON. If the name is for something else, rename your own. {error}"
-        ) from None
+        place = f"tasks/{task.config.task}: export_notes()"
+        raise InputError(f"{place} must give a dict for JSON. {error}") from None
+    classes = {"classes": notes.pop("classes")} if "classes" in notes else {}
+    return facts | classes | {"notes": notes}
 
 
 def _as_json(data: dict[str, Any]) -> Any:
     def as_list(value: Any) -> Any:
-        is_array = isinstance(value, Tensor | np.ndarray | np.generic)
-        if not is_array or np.prod(value.shape) > _MAX_ARRAY:
+        if not isinstance(value, Tensor | np.ndarray | np.generic):
             raise TypeError(f"It holds a {type(value).__name__}.")
         return np.asarray(value).tolist()
 

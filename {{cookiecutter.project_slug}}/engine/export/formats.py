@@ -26,11 +26,14 @@ class Traced(NamedTuple):
     save: Callable[[Path, dict[str, Any]], Runner]
 
 
-def trace_pt2(forward: Forward, case: Case, shapes: Any) -> Traced:
+def trace_pt2(forward: Forward, case: Case, shapes: Any, strict: bool) -> Traced:
     """Trace a model for torch.export.load."""
-    program = torch.export.export(forward, _arguments(case), dynamic_shapes=shapes, strict=False)
+    program = torch.export.export(forward, _arguments(case), dynamic_shapes=shapes, strict=strict)
     # The file keeps its example inputs, and real samples must not travel with the model.
     program.example_inputs = tuple(map(torch.zeros_like, _arguments(case))), {}
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It holds this machine's paths, and lines of code.
 
     def save(path: Path, facts: dict[str, Any]) -> Runner:
         buffer = io.BytesIO()  # on a full disk, torch's own writer would abort the process
@@ -48,10 +51,13 @@ def trace_pt2(forward: Forward, case: Case, shapes: Any) -> Traced:
     return Traced(program, save)
 
 
-def trace_onnx(forward: Forward, case: Case, shapes: Any) -> Traced:
+def trace_onnx(forward: Forward, case: Case, shapes: Any, strict: bool) -> Traced:
     """Trace a model, and translate it to ONNX."""
+    source: Any = forward
+    if strict:
+        source = torch.export.export(forward, _arguments(case), dynamic_shapes=shapes, strict=True)
     onnx = torch.onnx.export(
-        forward,
+        source,
         _arguments(case),
         input_names=list(case.inputs),
         output_names=list(case.outputs),

@@ -1,8 +1,13 @@
 """Where the inputs come from that a model is traced and checked with."""
 
+import contextlib
+import copy
 import itertools
 import logging
 from collections.abc import Sequence
+
+import torch
+from torch import nn
 
 from engine.errors import InputError, describe
 from engine.storage.folders import RunFolder
@@ -20,9 +25,27 @@ from engine.training.run import silent_run
 log = logging.getLogger(__name__)
 
 
-def find(task: SupervisedHooks, folder: RunFolder, given: Sequence[str]) -> Examples:
-    """Return batches of the INPUT arguments, or else of the run's example.pt, or of its data."""
-    return at_hand(task, folder, given) or _from_data(task, folder)
+def find(
+    task: SupervisedHooks, model: nn.Module, folder: RunFolder, given: Sequence[str]
+) -> Examples:
+    """Return batches of the INPUT arguments, or made-up ones, or else some of the run's data."""
+    examples = at_hand(task, folder, given)
+    if given or examples and example.shapes_suffice(examples) and _accepts(task, model, examples):
+        return examples
+    try:
+        return _from_data(task, folder)
+    except InputError:
+        if not examples:
+            raise
+        log.info("The data is not at hand, so the file is checked on made-up inputs.")
+        return examples
+
+
+def _accepts(task: SupervisedHooks, model: nn.Module, examples: Examples) -> bool:
+    with contextlib.suppress(Exception), torch.no_grad():
+        outputs = task.forward(model, copy.deepcopy(examples[max(examples)]))
+        return not any(each.isnan().any() for each in nested.tensors(outputs))
+    return False
 
 
 def at_hand(task: Task, folder: RunFolder, given: Sequence[str]) -> Examples:
@@ -44,7 +67,7 @@ def at_hand(task: Task, folder: RunFolder, given: Sequence[str]) -> Examples:
 
 
 def _from_data(task: SupervisedHooks, folder: RunFolder) -> Examples:
-    log.info(f"The run has no {example.FILE} to use, so a few samples are read from its data.")
+    log.info("A few samples are read from the run's data, to trace and to check the model.")
     trained_on = checkpoint.load_best(folder.path)["data"]
     reader = new_task(task.config)  # load_data must not change the task that is exported
     assert isinstance(reader, SupervisedHooks)

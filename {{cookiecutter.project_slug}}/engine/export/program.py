@@ -24,6 +24,10 @@ Facts = dict[str, Any]
 _LARGEST_PROBE = 4096
 
 
+class FixedSize(NotExportable):
+    """Says that a trace has made a constant of a size that is to be free."""
+
+
 def write(
     task: SupervisedHooks, model: nn.Module, examples: Examples, path: Path, facts: Facts
 ) -> tuple[Facts, str]:
@@ -51,7 +55,7 @@ def write(
     except NotExportable as error:
         raise InputError(
             f"The {task.config.task} task cannot be exported as {path.suffix}: {error}.\nNothing "
-            f"was written. An export takes today's code, so a fix needs no new training. {instead}"
+            f"was written. A fix needs no new training: export with --new-code. {instead}"
         ) from None
 
 
@@ -61,10 +65,19 @@ def _write(
     first, places = real[0], [place for axis in axes for place in axis.places]
     shapes = tuple({d: Dim.AUTO for n, d in places if n == name} for name in first.inputs)
     trace = formats.trace_onnx if path.suffix == ".onnx" else formats.trace_pt2
-    with explained("the trace failed"):
-        traced = trace(forward, first, {"tensors": shapes})
 
-    limits = {axis.name: _limits(traced.program, first, axis) for axis in axes}
+    def traced_with_limits(strict: bool) -> tuple[formats.Traced, dict[str, Any]]:
+        with explained("the trace failed"):
+            traced = trace(forward, first, {"tensors": shapes}, strict)
+        return traced, {axis.name: _limits(traced.program, first, axis) for axis in axes}
+
+    try:
+        traced, limits = traced_with_limits(strict=False)
+    except FixedSize as fixed:  # torch's strict tracer can do less, but it follows len(x).
+        try:
+            traced, limits = traced_with_limits(strict=True)
+        except NotExportable:
+            raise fixed from None
     tried = real + cases.instead_of_blank(forward, first)
     for axis in axes:
         sizes = _other_sizes(axis, axis.size(first), limits[axis.name])
@@ -104,13 +117,14 @@ def _limits(program: ExportedProgram, case: Case, axis: Axis) -> dict[str, Any]:
     least, most = 1, float("inf")
     for name, dimension in axis.places:
         size = values[names[name]].shape[dimension]
-        if isinstance(size, int) or size.node.expr.is_number:
-            raise NotExportable(
+        span = None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
+        is_fixed_batch = span and span.lower == span.upper and axis.name == "batch"
+        if isinstance(size, int) or size.node.expr.is_number or is_fixed_batch:
+            raise FixedSize(
                 f"the trace holds only for a {axis.name} of {axis.size(case)}, as when Python "
                 "loops over that dimension, or takes len(x) or int() of its size where x.shape[0] "
                 "would do. An RNN can have a free length in .onnx only"
             )
-        span = program.range_constraints.get(size.node.expr)
         if span and span.lower != span.upper:  # torch 2.11 gives an RNN's free length one value
             least = max(least, int(span.lower) if span.lower > 2 else 1)  # torch takes 2 for "any"
             most = min(most, float(span.upper))

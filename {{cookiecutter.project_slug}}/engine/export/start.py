@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from engine.config.layers import Layer
 from engine.config.project import is_script
 from engine.errors import InputError
 from engine.export import description, formats, inputs, program, weights
@@ -21,11 +22,13 @@ from engine.task.supervised import SupervisedHooks
 log = logging.getLogger(__name__)
 
 
-def export_run(folder: RunFolder, output: Path, given: Sequence[str]) -> dict[str, Any]:
+def export_run(
+    folder: RunFolder, layers: list[Layer], output: Path, given: Sequence[str]
+) -> dict[str, Any]:
     """Write a run's best model to `output`, and return the description that goes with it."""
     if output.suffix == ".onnx":
         formats.import_onnx()
-    task, model = open_run(folder)
+    task, model = open_run(folder, layers)
     name = task.config.task
     if is_script(name):
         raise InputError(
@@ -46,7 +49,7 @@ def export_run(folder: RunFolder, output: Path, given: Sequence[str]) -> dict[st
             weights.write(weights.of_run(task, model, folder), path, facts)
             checked = "It holds the run's weights, bit for bit"
         elif isinstance(task, SupervisedHooks):
-            examples = inputs.find(task, folder, given)
+            examples = inputs.find(task, model, folder, given)
             facts, checked = program.write(task, model, examples, path, facts)
         else:
             raise InputError(

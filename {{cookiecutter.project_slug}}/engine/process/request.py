@@ -38,6 +38,7 @@ class RunRequest:
     # The data that a sweep has prepared already, and what `Task.prepare` said of each.
     prepared: dict[str, str | None] = field(default_factory=dict)
     first_data: dict[str, Any] = field(default_factory=dict)  # as in runner/shared_data.py
+    init_checksums: dict[str, str | None] = field(default_factory=dict)  # by `train.init_from`
     pause_after: int | None = None  # so many validations, in successive halving
 
 
@@ -54,3 +55,5 @@ class SweepCheck:
     devices: int  # the most that a trial needs
     cores: int  # likewise
     validates_every: int | None  # epochs; None for a task that cannot pause and go on
+    eval_batch_size: int | None  # for all trials, where their batch sizes differ
+    init_checksums: dict[str, str | None]  # as in `RunRequest`

@@ -1,4 +1,4 @@
-"""Standard output and error that never fail the work, whatever becomes of the terminal."""
+"""Standard output and error that show no secret, and never fail the work if a terminal goes."""
 
 import contextlib
 import errno
@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from engine.config import secrets
+
 UTF8: Any = {"encoding": "utf-8", "errors": "surrogateescape"}  # for results, whatever the locale
 lost: list[OSError] = []  # why stdout did not take a result, unless its reader has simply gone
 
@@ -14,7 +16,13 @@ lost: list[OSError] = []  # why stdout did not take a result, unless its reader 
 class _Forgiving(io.FileIO):
     def write(self, data: Any) -> int:
         try:
-            return super().write(data)
+            plain = bytes(data)
+            masked = secrets.masked_bytes(plain)
+            if masked == plain:
+                return super().write(data)
+            while masked:
+                masked = masked[super().write(masked) :]
+            return len(plain)
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO, errno.EBADF):
                 with open(os.devnull, "wb") as nowhere:  # for the programs that a task starts

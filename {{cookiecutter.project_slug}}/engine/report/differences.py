@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from engine.config import secrets
 from engine.report import table
 from engine.report.entries import Entry, differing_keys
 from engine.storage import code
@@ -32,7 +33,10 @@ def _code_lines(one: Entry, two: Entry) -> Iterator[str]:
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     yield "The code changes:" if names else "The code is the same."
     for name in sorted(names, key=lambda name: name.startswith("engine/")):  # one's own first
-        a, b = (each.get(name, b"").decode(errors="replace").splitlines() for each in (old, new))
+        texts = [each.get(name, b"").decode(errors="replace") for each in (old, new)]
+        if not name.endswith(".py"):  # A program's config file may hold a token.
+            texts = secrets.masked(texts)
+        a, b = (secrets.masked_text(text).splitlines() for text in texts)
         lines = list(difflib.unified_diff(a, b, f"a/{name}", f"b/{name}", lineterm=""))
         yield from lines or [f"{name} differs only in its line ends, or is empty."]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from engine.config import secrets
 from engine.config.changes import flatten
 from engine.config.sections import FORMAT_VERSION, Select
 from engine.config.syntax import parse_value, scalar
@@ -119,7 +120,7 @@ def _parsed(text: str | bytes, place: Path) -> dict[str, Any]:
         config["select.mode"]  # near the end, so a file that is cut short lacks it
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise InputError(f"{place} is damaged. Restore it from a copy.") from None
-    return _apart(config, "config.")
+    return _apart(secrets.masked(config), "config.")
 
 
 def _metrics(found: Record) -> dict[str, float]:
@@ -140,7 +141,8 @@ def read_sweep(path: Path, name: str) -> Sweep:
     first = _parsed(record["first_config"], folder.record_file)
     group_key, tracking = record["group_key"], record["tracking"]
     texts = dict(layer["text"].split("=", 1) for layer in record["space"])
-    spaces = {key: parse_space(text) for key, text in texts.items() if key != group_key}
+    public = {k: text for k, text in texts.items() if k != group_key and not secrets.is_secret(k)}
+    spaces = {key: parse_space(text) for key, text in public.items()}
     # A swept name, such as optim.name, decides which other keys its section has.
     varying = tuple(key.removesuffix(".name") + "." for key in [*texts, "tracking"])
     fixed = {key: value for key, value in first.items() if not f"{key}.".startswith(varying)}
@@ -186,7 +188,9 @@ def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> E
         status=trial.status,
         run=trial.folder,
         started=_time(trial.started),
-        config=blank.config | {"seed": trial.seed} | _apart(flatten(point), "config."),
+        config=blank.config
+        | {"seed": trial.seed}
+        | _apart(secrets.masked(flatten(point)), "config."),
         metrics=_metrics(trial.metrics),
         seconds=trial.seconds,
         peak_memory_mb=trial.peak_memory_mb,

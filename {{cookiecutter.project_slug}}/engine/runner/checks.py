@@ -25,6 +25,7 @@ from engine.storage.scratch import temporary_folder
 from engine.task.base import Task, defines
 from engine.task.discovery import config_type, find_task, new_task
 from engine.task.supervised import SupervisedHooks
+from engine.training.checkpoints import init_from
 from engine.training.data import datasets, fingerprint
 from engine.training.devices import claims, memory
 from engine.training.devices.choosing import activate_device, choose_devices, torch_build
@@ -87,6 +88,10 @@ def check_sweep(
         sweeping.check(scripts)
     load.check_saves(configs[0])
     load.warn_of_surprises(configs[0])
+    for point in {
+        config.optim.name: p for config, (_, p) in zip(configs, points, strict=True)
+    }.values():
+        load.parse([*layers, *point]).warn_of_dropped_keys()
     if dry:
         return None
     prepared: dict[str, str | None] = {}
@@ -109,7 +114,23 @@ def check_sweep(
     devices, cores = map(max, zip(*(_needs(config, gpu_count) for config in configs), strict=True))
     first, select = load.to_yaml(configs[0]), configs[0].select
     every = configs[0].train.eval_every_epochs if issubclass(task_type, SupervisedHooks) else None
-    return SweepCheck(first, select, prepared, checksum, skipped, gpu_count, devices, cores, every)
+    starts = {config.train.init_from for config in configs}
+    init_checksums = {str(path): init_from.checksum(path) for path in starts if path}
+    eval_batch_size = _shared_eval_batch_size(task_type(configs[0]), configs)
+    if earlier:  # Its trials so far have gone by these.
+        init_checksums |= earlier["init_checksums"]
+        eval_batch_size = earlier["eval_batch_size"]
+    needs = gpu_count, devices, cores
+    return SweepCheck(
+        first, select, prepared, checksum, skipped, *needs, every, eval_batch_size, init_checksums
+    )
+
+
+def _shared_eval_batch_size(task: Task, configs: list[Config]) -> int | None:
+    """Return the smallest batch size, if the trials would otherwise validate on other batches."""
+    sizes = {config.loader.batch_size for config in configs if not config.loader.eval_batch_size}
+    has_batches = isinstance(task, SupervisedHooks) and not defines(task, "score")
+    return min(sizes) if has_batches and len(sizes) > 1 else None
 
 
 def check_optim(task: Task) -> None:

@@ -1,8 +1,6 @@
 """`engine.train`: what train.py does, as a function for notebooks and scripts."""
 
-import importlib
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,8 +44,4 @@ def train(
         trained = call_isolated(runner.train, (request,), None, saves_on_interrupt=True)
     except Interrupted:
         raise KeyboardInterrupt from None
-    # The task may have been edited since this process imported it. Load the code that has trained.
-    for name in [name for name in sys.modules if name.startswith(("tasks.", "recipes."))]:
-        del sys.modules[name]
-    importlib.invalidate_caches()
     return load_run(trained.path)

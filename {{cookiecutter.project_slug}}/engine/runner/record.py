@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch
 
-from engine.config import changes, load
+from engine.config import changes, load, secrets
 from engine.config.sections import Config
 from engine.errors import InputError, Interrupted, RunError, listed
 from engine.hardware import budget
@@ -108,7 +108,11 @@ class RunRecord:
         if inexact:
             log.warning(f"This resume is not exact: {', '.join(inexact)}.")
         provenance = self.request.provenance
-        entry = {"started": _timestamp(), "host": platform.node(), "changes": changed}
+        entry = {
+            "started": _timestamp(),
+            "host": platform.node(),
+            "changes": secrets.masked(changed),
+        }
         entry |= {k: v for k, v in provenance.items() if v != self.before.get(k)}
         if edited and self.last_saved:
             self.if_no_result = {"exact": is_exact, "resumes": [*self.before["resumes"], entry]}

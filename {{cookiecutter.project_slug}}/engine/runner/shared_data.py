@@ -14,15 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from engine.config import load
+from engine.config import load, project
 from engine.config.layers import Layer
 from engine.config.sections import Config
-from engine.errors import InputError
+from engine.errors import InputError, listed
 from engine.hardware.budget import MB
 from engine.process import forks
 from engine.process.request import RunRequest
 from engine.runner.prepare import data_key
-from engine.storage import files, status
+from engine.storage import code, files, status
 from engine.storage.scratch import temporary_folder
 from engine.task.base import Task
 from engine.task.discovery import find_task, new_task
@@ -51,7 +51,7 @@ def reference(config: Config, sums: Fingerprint) -> dict[str, Any]:
 def _key(config: Config) -> str:
     """Return what configs share if they are likely to have the same fingerprint."""
     if issubclass(find_task(config.task), SupervisedHooks):
-        return f"{data_key(config)}-{config.seed}"
+        return f"{data_key(config)}-{config.seed if config.data_seed is None else config.data_seed}"
     return f"{zlib.crc32(os.fsencode(_path(config) or '')):08x}"
 
 
@@ -86,6 +86,22 @@ def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None
         with files.writing(path):
             path.parent.mkdir(exist_ok=True)
         files.write_record(path, {"format_version": FORMAT_VERSION} | reference(config, sums))
+
+
+def require_same_resources() -> None:
+    """Raise if a file in configs/ that the task may read is not as the sweep has saved it."""
+    copy, today = project.current_code(), project.PROJECT
+    saved = code.resources({f"configs/{k}": v for k, v in _contents(copy / "configs").items()})
+    paths = {name: today / name for name in saved if (today / name).is_file()}
+    if edited := [name for name, path in paths.items() if path.read_bytes() != saved[name]]:
+        raise InputError(
+            f"{status.PROGRAM_CHANGED} in {listed(edited)}. To take it, add --new-code."
+        )
+
+
+def _contents(folder: Path) -> dict[str, bytes]:
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".py")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 @contextlib.contextmanager

@@ -42,7 +42,9 @@ def train(request: RunRequest, parsed: Parsed | None = None) -> RunFolder:
     log_to_stderr(logging.ERROR if is_other_rank() else logging.INFO)
     with contextlib.ExitStack() as stack:
         stack.enter_context(project.importing_from(request.sources))
-        config = load_when_free(parsed or parse(request.layers), request.run_dir)
+        parsed = parsed or parse(request.layers)
+        parsed.warn_of_dropped_keys()
+        config = load_when_free(parsed, request.run_dir)
         config = config.model_copy(update={"sweep": Sweep()}) if request.sweep_dir else config
 
         folder = RunFolder(request.run_dir.resolve()) if request.run_dir else None
@@ -105,6 +107,8 @@ def _prepare(request: RunRequest, task: Task, checksum: str | None) -> str | Non
     """Prepare the data unless the sweep has, check that it is the same, and return its checksum."""
     if isinstance(task, ScriptTask) and request.sweep_dir:
         sweeping.require_unchanged(task.config)
+    elif request.sweep_dir:
+        shared_data.require_same_resources()
     key = prepare.data_key(task.config)
     checksum = checksum or request.prepared.get(key)
     if checksum or key not in request.prepared:
@@ -170,7 +174,8 @@ def _fit(
                 if is_writer:
                     run.curves.on_write = run_record.tick
                     run = replace(run, on_data=partial(shared_data.require_same, request, config))
-                run = replace(run, pause_after=request.pause_after)
+                pinned = request.init_checksums.get(str(config.train.init_from))
+                run = replace(run, pause_after=request.pause_after, init_checksum=pinned)
                 metrics = dict(task.fit(run) or {})
                 if defines(task, "fit"):  # the shared loop sees to this itself
                     require_metric(config.select.metric, list(metrics))

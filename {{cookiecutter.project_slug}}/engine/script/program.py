@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from engine.script.command import config_file, named_file, path_of
 from engine.script.config import Script
-from engine.storage.sources import CODE, FILE_LIMIT, Sources
+from engine.storage.sources import CODE, FILE_LIMIT, Sources, is_ignored
 
 SAVED = "outside-program/"  # its folder in the saved code
 _SETS_VARIABLES = r"environ\[.*\] *=[^=]|environ\.(setdefault|update)\(|putenv\(|load_dotenv\("
@@ -118,4 +119,14 @@ def sources(script: Script) -> Sources:
         paths += Imports.of(path).files if path.suffix == ".py" and os.path.isfile(path) else [path]
     small = [p.resolve() for p in paths if os.path.isfile(p) and p.stat().st_size <= FILE_LIMIT]
     relative = {path: os.path.relpath(path, script.cwd.resolve()) for path in small}
-    return {SAVED + name.replace("../", "up/"): p.read_bytes() for p, name in relative.items()}
+    return {SAVED + name.replace("../", "up/"): _to_keep(p) for p, name in relative.items()}
+
+
+def _to_keep(path: Path) -> bytes:
+    return checksum_for(path.read_bytes()) if is_ignored(path) else path.read_bytes()
+
+
+def checksum_for(content: bytes) -> bytes:
+    """Return what is saved in place of a file that git ignores, as that may hold keys."""
+    digest = hashlib.sha256(content).hexdigest()
+    return f"# Git ignores this file, so it is not saved.\n# Its SHA-256 is {digest}\n".encode()

@@ -39,8 +39,9 @@ def command_line(config: ScriptConfig, run_dir: Path) -> str:
 def require_unchanged(config: ScriptConfig) -> None:
     """Raise unless the program is the one that the sweep has saved, since it runs in its place."""
     today = program.sources(config.script)
-    saved = {name: project.current_code() / name for name in today}
-    edited = [name for name, p in saved.items() if p.exists() and p.read_bytes() != today[name]]
+    paths = {name: project.current_code() / name for name in today}
+    saved = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+    edited = [k for k, then in saved.items() if today[k] not in (then, program.checksum_for(then))]
     if edited:
         names = listed([name.removeprefix(program.SAVED) for name in edited])
         raise InputError(f"{status.PROGRAM_CHANGED} in {names}. To take it, add --new-code.")

@@ -15,6 +15,7 @@ from engine.script.config import ScriptConfig
 from engine.script.watcher import Watcher
 from engine.storage import files
 from engine.storage.curves import read_rows
+from engine.storage.sources import is_ignored
 from engine.task.base import Run, Task
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,14 @@ class ScriptTask(Task):
                 "they lack the earlier points."
             )
         watcher = Watcher(command, run)
-        with stop.deferred():
-            status = watcher.run_program()
+        try:
+            with stop.deferred():
+                status = watcher.run_program()
+        finally:
+            if text and is_ignored(
+                path_of(self.config.script, config_file(self.config.script)).resolve()
+            ):
+                command.config_copy().unlink(missing_ok=True)  # It may hold keys.
         stop.check()
         ending = "\n".join(["The end of its output:", *(watcher.last_lines or ["(nothing)"])])
         if status:

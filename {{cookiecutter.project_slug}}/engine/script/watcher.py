@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 
+from engine.config import secrets
 from engine.process import stop, trees
 from engine.script.command import Command, path_of
 from engine.script.events import EventFiles
@@ -75,6 +76,7 @@ class Watcher:
                 del streams[pipe]
 
     def copy_to_log(self, data: bytes) -> None:
+        data = secrets.masked_bytes(data)
         with contextlib.suppress(OSError), RunFolder(self.run.dir).log_file.open("ab") as file:
             file.write(data)
             if not os.path.sameopenfile(file.fileno(), 2):  # as they are in a trial

@@ -20,7 +20,7 @@ from engine.config.sections import Tracking
 from engine.errors import InputError
 from engine.storage import files, locks, migrations
 
-SWEEP_FORMAT_VERSION = 1
+SWEEP_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from engine.config import secrets
 from engine.storage import files
 
 _LOGGERS = [logging.getLogger(name) for name in ("engine", "tasks", "recipes")]
@@ -22,6 +23,7 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
+        text = secrets.masked_text(text)
         with contextlib.suppress(OSError):  # a full disk or a closed terminal must not end a run
             if self.file:
                 self.file.write(f"{text}\n".encode(errors="backslashreplace"))

@@ -9,6 +9,9 @@ from typing import Any
 
 from engine.config.direction import natural_mode
 from engine.config.layers import KEPT
+from engine.config.migrations import BEFORE_VERSION_2
+from engine.config.project import PROJECT
+from engine.storage import signatures
 
 Record = dict[str, Any]
 
@@ -27,15 +30,36 @@ def of_trial(record: Record) -> Record:
     return {"pause_after": None} | record
 
 
+def is_own_unsigned(copy: Path, run: Record) -> bool:
+    """Tell whether a copy from before there were signatures is this user's, from this project.
+
+    It must have been on this disk before the engine that signs, which no sender can arrange.
+    """
+    is_earlier = copy.stat().st_ctime < Path(__file__).stat().st_ctime
+    return is_earlier and signatures.is_users(copy) and run.get("project") == str(PROJECT)
+
+
 def of_sweep(record: Record, folder: Path) -> Record:
-    """Return sweep.json with today's keys."""
-    if "shape" in record:
+    """Return sweep.json as version 2."""
+    if record["format_version"] >= 2:
         return record
-    # In the first release a $ in a path meant nothing, which a layer without variables keeps.
+    if "shape" not in record:
+        record = _of_first_release(record, folder)
+    # These come first, so that any value of the user's wins.
+    kept = [_kept(f"{key}={text}") for key, text in BEFORE_VERSION_2.items()]
+    new = {"format_version": 2, "layers": [*kept, *record["layers"]], "resumes": []}
+    return record | new | {"eval_batch_size": None, "init_checksums": {}}
+
+
+def _kept(text: str) -> Record:
+    return {"text": text, "place": KEPT, "cwd": "", "variables": None}
+
+
+def _of_first_release(record: Record, folder: Path) -> Record:
+    # There a $ in a path meant nothing, which a layer without variables keeps.
     parts = {k: [{"variables": None} | each for each in record[k]] for k in ("layers", "space")}
     if not natural_mode(record["select"]["metric"]):  # It also guessed more metrics' directions.
-        mode = f"select.mode={record['select']['mode']}"
-        parts["layers"].append({"text": mode, "place": KEPT, "cwd": "", "variables": None})
+        parts["layers"].append(_kept(f"select.mode={record['select']['mode']}"))
     runs = [path.read_bytes() for path in folder.glob("trials/*/run.json")]
     has_ended = not any(
         b'"status": "interrupted"' in run or b'"status": "running"' in run for run in runs

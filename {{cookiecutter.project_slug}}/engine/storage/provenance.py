@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from engine.config import secrets
 from engine.config.project import PROJECT
 from engine.hardware import budget
 
@@ -22,7 +23,7 @@ def provenance() -> dict[str, Any]:
         commit = changes = None  # this is a saved copy, of which the repository knows nothing
     packages = {name: version for name, (version, _) in _installed().items()}
     return {
-        "command": [Path(sys.executable).name, *sys.argv],
+        "command": secrets.masked([Path(sys.executable).name, *sys.argv]),
         "cwd": os.getcwd(),
         "project": str(PROJECT),
         "git": {"commit": commit, "dirty": None if changes is None else bool(changes)},
@@ -55,10 +56,16 @@ def _installed() -> dict[str, tuple[str, bool]]:
     """Return each package's version, and whether it came from a path or a URL."""
     found: dict[str, tuple[str, bool]] = {}
     for package in importlib.metadata.distributions():  # in the order of sys.path
-        if text := package.read_text("METADATA"):  # not this project's own egg-info
+        place = Path(str(package.locate_file(""))).resolve()
+        # An egg-info is a folder with PKG-INFO in it, or else that file itself.
+        text = next(filter(None, map(package.read_text, ("METADATA", "PKG-INFO", ""))), None)
+        if text and place != PROJECT:
             # `package.metadata` would parse every licence and README too, which delays each start.
             fields = re.findall(r"^(Name|Version): *(\S+)", text.partition("\n\n")[0], re.MULTILINE)
             about, is_own = dict(fields), package.read_text("direct_url.json") is not None
+            is_own |= not place.name.endswith("-packages") and (place / "setup.py").exists()
+            if about.keys() != {"Name", "Version"}:
+                continue
             name = re.sub(r"[-.]", "_", about["Name"].lower())
             found.setdefault(name, (about["Version"], is_own))
     return dict(sorted(found.items()))

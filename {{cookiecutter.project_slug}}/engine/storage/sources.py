@@ -26,7 +26,9 @@ SETTINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", "requirements.txt", ".giti
 RESOURCES = (".json", ".txt", ".html", ".css", ".js", ".jinja", ".j2")
 _NO_CODE = ("data", "runs", "wandb", "mlruns", "node_modules")  # at the project's top
 # A folder that holds one of these is an environment, a run or a sweep.
-_MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock", "run.json", "sweep.json"}
+_MARKS = {"pyvenv.cfg", "conda-meta", ".run.lock", ".sweep.lock"}
+# So is one with a record beside one of these, since a copy may have lost its hidden files.
+_RECORDS, _BESIDE_A_RECORD = {"run.json", "sweep.json"}, {"original", "train.log", "trials"}
 _FIRST = ("engine", "tasks", "recipes", "configs")
 
 
@@ -57,15 +59,18 @@ class _Walk:
         with contextlib.suppress(OSError), os.scandir(folder) as found:
             entries = list(itertools.islice(found, None if is_top else MAX_BARREN))
         names = {entry.name for entry in entries}
-        if (real := folder.resolve()) in around or (names & _MARKS and not is_top):
+        is_foreign = names & _MARKS or (names & _RECORDS and names & _BESIDE_A_RECORD)
+        real = folder.resolve()
+        if real in around or (is_foreign and not is_top):
             return
         if ".gitignore" in names:
             rules = [(folder, _spec(folder / ".gitignore")), *rules]
         has_python = any(name.endswith(".py") for name in names)
         self.barren = 0 if has_python else self.barren + len(entries)
-        has_settings = has_python or folder.is_relative_to(PROJECT / "configs")
-        kinds = CODE + (SETTINGS if has_settings else ())
+        kinds: tuple[str, ...] = CODE + (SETTINGS if has_python else ())
         kinds += RESOURCES if has_python and not is_top else ()
+        if folder.is_relative_to(PROJECT / "configs"):  # A task may read any file there.
+            kinds = () if folder.name == "schemas" else ("",)
         for entry in sorted(entries, key=lambda entry: (entry.name not in _FIRST, entry.name)):
             self.barren = 0 if is_top else self.barren
             if entry.name.startswith((".", "__pycache__")) and entry.name != ".gitignore":
@@ -81,16 +86,27 @@ class _Walk:
                 yield from [] if _is_ignored(entry.path, rules) else [Path(entry)]
 
 
+def is_ignored(path: Path) -> bool:
+    """Tell whether git ignores a file, inside the project or not. It needs no repository."""
+    rules = _rules_around(path.parent, outermost=len(path.parents) - 1)
+    return _is_ignored(str(path), [(path.parent, _spec(path.parent / ".gitignore")), *rules])
+
+
 def _rules_outside() -> Rules:
-    """Return the rules of the repository around the project, and the user's own for all."""
-    folders = [PROJECT, *PROJECT.parents]
-    depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    # Those that ignore the whole project, as in a scratch folder, do not count.
+    rules = _rules_around(PROJECT, outermost=0)
+    return [rule for rule in rules if not _is_ignored(f"{PROJECT}/train.py", [rule])]
+
+
+def _rules_around(inner: Path, outermost: int) -> Rules:
+    """Return the user's rules, and those up to the repository's top or else so many folders up."""
+    folders = [inner, *inner.parents]
+    depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), outermost)
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     own = Path(git("config", "--path", "core.excludesFile") or config / "git" / "ignore")
     rules = [(folder, _spec(folder / ".gitignore")) for folder in folders[1 : depth + 1]]
     rules += [(folders[depth], _spec(path)) for path in (folders[depth] / ".git/info/exclude", own)]
-    # Those that ignore the whole project, as in a scratch folder, do not count.
-    return [rule for rule in rules if not _is_ignored(f"{PROJECT}/train.py", [rule])]
+    return rules
 
 
 def _spec(path: Path) -> GitIgnoreSpec:

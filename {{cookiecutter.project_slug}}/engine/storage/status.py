@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from engine.config import secrets
 from engine.errors import Interrupted, OutOfMemory, Paused, RetryWithLessMemory, RunError, describe
 from engine.storage.folders import RunFolder
 
@@ -28,6 +29,7 @@ def completed(folder: RunFolder, metrics: dict[str, float], **fields: Any) -> No
 def ended(folder: RunFolder, status: str, error: str | None, **fields: Any) -> None:
     """Record any ending, if the disk allows. On a full one, the first error matters more."""
     status = "interrupted" if has_other_data(error) else status  # through no fault of its own
+    error = error and secrets.masked_text(error)
     with contextlib.suppress(RunError):
         record, fields = folder.record(), fields | {"status": status, "error": error}
         if record | fields != record:

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
+from engine.config import secrets
 from engine.config.syntax import NUMBER
 
 
@@ -17,6 +18,7 @@ def _cell(value: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
+    value = secrets.masked_text(value)
     if value.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(value):
         value = f"'{value}"
     return value.replace("\r", "\n")  # unquoted, a lone CR would start a row

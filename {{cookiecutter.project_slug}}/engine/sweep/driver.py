@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from engine.config.layers import Layer
 from engine.config.syntax import parse_value
 from engine.process import stop
 from engine.process.request import RunRequest, SweepCheck
@@ -179,6 +180,8 @@ class Driver:
     def request_of(self, number: int) -> TrialRequest:
         trial = self.trials[number]
         overrides = self.plan.overrides(trial.point, self.plan.locate(number)[2])
+        if size := self.checked.eval_batch_size:
+            overrides.insert(0, Layer(f"loader.eval_batch_size={size}"))
         run = replace(self.request, layers=[*self.plan.base, *overrides], cores=self.capacity.cores)
         run = replace(run, run_dir=trial.folder.path, pause_after=trial.pause_after)
         return base.request_for(trial, run)

@@ -2,25 +2,41 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from engine.errors import listed
 from engine.process.request import RunRequest
-from engine.storage import code
+from engine.script.program import SAVED
+from engine.storage import code, migrations
+from engine.storage.sources import current_sources
 from engine.sweep.records.trials import SweepFolder
 
 log = logging.getLogger(__name__)
 
 
-def with_saved_code(request: RunRequest, folder: SweepFolder, task: str) -> RunRequest:
-    """Return the request with the sweep's saved code in place of today's, if it has any.
+def copy_to_run(folder: SweepFolder, is_asked_for: bool) -> Path | None:
+    """Return the sweep's saved code, if it has any. Someone else's must have been asked for."""
+    copy = folder.saved_code()
+    if not copy or is_asked_for:
+        return copy
+    saved, first_trial = code.read(copy), folder.trial_folder(0).record()
+    is_unsigned = not code.is_signed(copy) and migrations.is_own_unsigned(copy, first_trial)
+    if is_unsigned or code.is_own(copy, saved):
+        return copy
+    today = current_sources()
+    own = {name: text for name, text in saved.items() if not name.startswith(SAVED)}
+    if edited := code.differences(code.with_current_engine(own, today), today, ""):
+        raise code.not_own(folder.path, edited)
+    return copy
+
+
+def with_saved_code(request: RunRequest, folder: SweepFolder, copy: Path, task: str) -> RunRequest:
+    """Return the request with the sweep's saved code in place of today's.
 
     The engine stays today's, since the driver and the trials must understand each other.
     """
-    if not (copy := folder.saved_code()):
-        return request
     saved, today = code.read(copy), request.sources
-    sources = {name: text for name, text in saved.items() if not name.startswith("engine/")}
-    sources |= {name: text for name, text in today.items() if name.startswith("engine/")}
+    sources = code.with_current_engine(saved, today)
     if edited := code.differences(sources, today, task):
         log.warning(
             f"Today's code differs in {listed(edited)}. The sweep goes on with its saved "

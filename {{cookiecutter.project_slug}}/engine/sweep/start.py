@@ -78,13 +78,16 @@ def sweep(
         record = {"host": platform.node(), "pid": os.getpid(), "select": dict(checked.select)}
         record |= {"first_config": checked.first_config, "checksum": checked.checksum}
         record["data"] = first_data.get("fingerprint", earlier.get("data", {}))
+        record |= {"eval_batch_size": checked.eval_batch_size}
+        record |= {"init_checksums": checked.init_checksums}
         record |= {"code": copy.name, "git": request.provenance["git"]}
+        record["resumes"] = _resumes(folder, copy, plan.config.task)
         record["id"] = saved.get("id") or folders.new_id()
         record["tracking"] = plan.config.tracking.labels(saved.get("tracking", {}))
         folder.update(**record, skipped=skipped, ended=False, **plan.to_record())
         request = replace(request, originals=folder.originals(), sources={})
         request = replace(request, sweep_dir=folder.path, prepared=checked.prepared)
-        request = replace(request, first_data=first_data)
+        request = replace(request, first_data=first_data, init_checksums=checked.init_checksums)
         deadline = time.monotonic() + (
             0 if finish else 60 * (plan.settings.max_minutes or math.inf)
         )
@@ -106,6 +109,16 @@ def sweep(
         except Exception as error:  # the results stand without it
             log.warning(f"The report could not be written; `make report` tries again. {error}")
         return outcome.result(driver, resume)
+
+
+def _resumes(folder: SweepFolder, copy: Path, task: str) -> list[dict[str, Any]]:
+    """Return the sweep's record of changes to its code, the engine's included."""
+    resumes, earlier = folder.record().get("resumes", []), folder.saved_code()
+    names = code.differences(code.read(earlier), code.read(copy), task) if earlier else []
+    if not earlier or not names:
+        return list(resumes)
+    change = {"earlier_code": earlier.name, "code": copy.name, "changed_files": names}
+    return [*resumes, change | {"trials_begun": len(folder.numbers())}]
 
 
 def _preload(plan: Plan, copy: Path) -> list[str]:
@@ -159,6 +172,8 @@ def _continuing(
 def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Plan, SweepCheck]:
     """Find the groups and check the points in child processes, since that imports the task."""
     try:
+        if not earlier:
+            plan.refuse_too_many()
         if plan.lacks_shape():
             layers = [*plan.base, *plan.overrides(next(plan.corners()))]
             shape = call(launcher, entry_points.FIND_SHAPE, layers, plan.choices, plan.keys)
@@ -167,6 +182,7 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
             layers = [*plan.base, *plan.overrides(next(plan.corners()))]
             found = call(launcher, entry_points.FIND_VALUES, layers, plan.settings.for_each)
             plan = Plan(plan.layers, plan.space, found, plan.shape)
+            plan.refuse_too_many()
         points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
         return plan, call(launcher, entry_points.CHECK_SWEEP, plan.base, points, dry, earlier)
     except ChildProcessError as error:

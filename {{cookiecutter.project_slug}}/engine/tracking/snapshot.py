@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from engine.config import secrets
 from engine.storage import files
 from engine.storage.curves import scalars
 from engine.storage.folders import RunFolder, sweep_record
@@ -40,7 +41,7 @@ def read(folder: RunFolder) -> Snapshot | None:
     record = folder.record()
     if "started" not in record or not folder.config_file.exists():
         return None
-    config = yaml.safe_load(folder.config_file.read_bytes())
+    config = secrets.masked(yaml.safe_load(folder.config_file.read_bytes()))
     above = folder.path.parent.parent
     is_trial = (folder.path / "trial.json").exists()
     sweep = sweep_record(above) if is_trial else {}

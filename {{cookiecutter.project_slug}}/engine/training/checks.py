@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 import math
 import warnings
@@ -11,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 import torchinfo
-from torch import nn
+from torch import Tensor, nn
 
 from engine.errors import InputError
 from engine.process import forks
 from engine.storage import files
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
-from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints import checkpoint, checksums
 from engine.training.checkpoints.attributes import Attributes
 from engine.training.data import batch, example, micro_batches, seeding
 from engine.training.data.datasets import Datasets
@@ -82,6 +83,7 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
     def look(device: torch.device) -> tuple[str, example.Examples]:
         table = summarize_model(task, model, datasets.example().inputs) if is_writer else ""
         _check_evaluation(datasets, model.to(device))
+        _check_loss(datasets, model)
         model.cpu()
         return table, example.to_store(datasets) if is_writer else {}
 
@@ -97,6 +99,76 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
         files.write_text(run.dir / "summary.txt", table)
     if batches:
         checkpoint.save(run.dir / example.FILE, {"batches": batches})
+
+
+def _check_loss(datasets: Datasets, model: nn.Module) -> None:
+    """Refuse a loss that compares each output with every target, as [n, 1] and [n] broadcast."""
+    task, example = datasets.task, datasets.example()
+    if not defines(task, "loss") or not isinstance(example.targets, Tensor):
+        return
+    inputs, targets = example.on(device_of(model))
+    with inferring(model):
+        outputs = task.forward(model, inputs)
+        if not isinstance(outputs, Tensor) or abs(outputs.dim() - targets.dim()) != 1:
+            return
+        if outputs.squeeze().shape != targets.squeeze().shape or not outputs.dim() * targets.dim():
+            return
+
+        def four(values: list[float], like: Tensor) -> Tensor:
+            return torch.stack([torch.full_like(like[0], value) for value in values])
+
+        def loss(*labels: float) -> float:
+            given = task.loss(four([0.1, 0.9, 0.3, 0.6], outputs), four([*labels], targets))
+            return float((given if isinstance(given, Tensor) else given["loss"]).mean())
+
+        try:
+            paired, swapped, other = loss(0, 1, 0, 1), loss(0, 0, 1, 1), loss(1, 1, 1, 1)
+        except Exception:  # It does not take made-up values.
+            return
+    if math.isclose(paired, swapped, rel_tol=1e-5) and not math.isclose(
+        paired, other, rel_tol=1e-5
+    ):
+        raise _broadcast(f"Outputs of {list(outputs.shape)} meet targets of {list(targets.shape)}.")
+
+
+@contextlib.contextmanager
+def refusing_broadcasts() -> Iterator[None]:
+    """Stop at that same mistake in a loss of torch's, which would only warn."""
+    rows, rest = r"\[([2-9]|\d\d+)", r"((?:, \d+)*)\]"
+    sizes = rf"{rows}{rest}.*\[\1, 1\2\]|{rows}, 1{rest}.*\[\3\4\]"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", rf"Using a target size .*?(?:{sizes})", UserWarning)
+        try:
+            yield
+        except UserWarning as error:
+            if not str(error).startswith("Using a target size"):
+                raise
+            raise _broadcast(f"{str(error).partition('. ')[0]}.") from None
+
+
+def _broadcast(shapes: str) -> InputError:
+    return InputError(
+        "The loss broadcasts: it compares each sample's output with all of the batch's targets, so "
+        f"the model would learn their mean. {shapes} Give them one shape, as with squeeze(1)."
+    )
+
+
+def refuse_weights_outside(task: SupervisedHooks, model: nn.Module) -> None:
+    """Refuse weights on the task that the last step gave gradients, and that nothing updates."""
+    own = set(model.parameters())
+    for (_, name), value in checksums.attributes_of({"task": task}).items():
+        items = value.values() if isinstance(value, dict) else value
+        for each in (
+            itertools.islice(items, 100) if isinstance(value, dict | list | tuple) else [value]
+        ):
+            weights = each.parameters() if isinstance(each, nn.Module) else [each]
+            outside = (w for w in weights if isinstance(w, nn.Parameter) and w not in own)
+            if any(weight.grad is not None for weight in outside):
+                raise InputError(
+                    f"tasks/{task.config.task}: self.{name} has weights that would never learn. "
+                    "Make it a part of the model that build_model() returns, and call it in that "
+                    "model's forward(). If it is to stay fixed, call .requires_grad_(False) on it."
+                )
 
 
 def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Evaluating: in full precision, with no graph, and each output moved to the CPU."""
 
 import contextlib
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.errors import InputError, Interrupted, did_you_mean
+from engine.errors import InputError, Interrupted, did_you_mean, listed
 from engine.process import stop
 from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import losses
+from engine.training.checkpoints.attributes import Attributes, restore_task
 from engine.training.data import fingerprint, seeding, stream_probes, workers
 from engine.training.data.batch import Batch, evaluation_order
 from engine.training.data.datasets import Datasets
@@ -22,6 +24,8 @@ from engine.training.data.loader import Loader
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices import ranks
 from engine.training.model import device_of, inferring
+
+log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 LossSums = dict[str, tuple[float, float]]  # for each name, the sum of mean * count, and of count
@@ -181,13 +185,16 @@ def require_metric(metric: str, known: Sequence[str]) -> None:
 
 
 def evaluate(
-    task: SupervisedHooks, model: nn.Module, split: str, trained_on: fingerprint.Fingerprint
+    task: SupervisedHooks, model: nn.Module, split: str, saved: Mapping[str, Any]
 ) -> dict[str, float]:
-    """Load the task's data and score a trained model on it, as evaluate.py does."""
+    """Load the task's data and score the model of a `saved` checkpoint, as evaluate.py does."""
     info, task.info = task.info, {}  # the checkpoint's, while `load_data` fills in today's
     datasets = Datasets(task)
-    fingerprint.recognise(datasets, trained_on)
-    task.info = info
+    fingerprint.recognise(datasets, saved["data"])
+    task.info, attributes = info, Attributes(task, model)
+    restore_task(task, attributes, saved)  # `load_data` may have set it back.
+    if lost := attributes.lost(saved["attributes"]):
+        log.warning(f"{listed(lost)} had changed in training, and no state_dict() has kept that.")
     with Loader(datasets, workers.for_evaluation(datasets, split), device_of(model)) as loader:
         metrics = Evaluator(loader, model).score(split)
     if not metrics:

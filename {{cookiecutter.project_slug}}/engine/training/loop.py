@@ -6,7 +6,6 @@ runs this same loop on its part of every batch, and only rank 0 writes files.
 
 import logging
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from engine.process import stop
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
-from engine.training.checkpoints import checkpoint, migrations
+from engine.training.checkpoints import checkpoint, init_from, migrations
 from engine.training.data import fingerprint
 from engine.training.data.batch import Batch
 from engine.training.data.datasets import Datasets
@@ -28,7 +27,7 @@ from engine.training.evaluation import Evaluator, require_metric
 from engine.training.model import inferring, new_model
 from engine.training.optim.ema import MovingAverage
 from engine.training.progress_bar import ProgressBar
-from engine.training.run import TrainingRun, progress_in
+from engine.training.run import TrainingRun
 from engine.training.saving import Saver
 from engine.training.step import Stepper
 
@@ -65,6 +64,8 @@ class Trainer:
             fingerprint.refuse_other_data(self.fingerprint, saved["data"])
             task.info = saved["info"]
         checks.check_task(datasets)
+        if not saved and self.config.train.init_from:
+            run.pin_init_from(init_from.checksum(self.config.train.init_from))
         self.model, kept_in_eval = new_model(datasets, saved.get("model"), run.dir)
 
         kind = StreamFeed if "train" in datasets.streams else IndexedFeed
@@ -80,7 +81,7 @@ class Trainer:
         self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache)
         if self.stepper.schedule.has_plateau():
             checks.require_validation(datasets, "ReduceLROnPlateau")
-        self.ema = MovingAverage(self.model, self.config.train.ema, self.progress.total_steps)
+        self.ema = MovingAverage(self.model, self.config.train)
         self.evaluator = Evaluator(feed.loader, self.model, self.stepper.weighting, kept_in_eval)
 
     def start(self) -> None:
@@ -99,7 +100,7 @@ class Trainer:
         self.start()
         train, progress = self.config.train, self.progress
         self.bar = ProgressBar(progress.step, progress.total_steps, train.epochs)
-        with self.feed.loader:
+        with self.feed.loader, checks.refusing_broadcasts():
             # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
             with stop.deferred(), self.bar:
                 self._after_validation()  # The last attempt may have been killed before it.
@@ -135,7 +136,9 @@ class Trainer:
                     self._same_on_all_ranks("after_step")
                     with torch.no_grad():
                         self.task.after_step(self.model)
-            self.ema.update()
+            self.ema.update(progress.step)
+            if is_last or not self.feed.steps_taken:
+                checks.refuse_weights_outside(self.task, self.model)
 
             self.bar.advance(progress.step, progress.epoch)
             if progress.step % self.config.train.log_every_steps == 0 and not is_last:
@@ -210,29 +213,14 @@ class Trainer:
         if not progress.best:
             metric = self.config.select.metric
             raise RunError(f"{metric} was never finite, so no model is the best.")
-        if not ranks.gather((self.run.dir / "best.pt").exists())[0]:
-            self._replace_lost_best()
-        metrics: dict[str, float] = progress.best["metrics"]
-        if self.datasets.has_validation:
-            log.info(f"The best model is that of epoch {progress.best['epoch']}.")
-        else:
-            log.info("There is no validation set, so best.pt is the last model.")
-        if progress.best_test:
-            return metrics | progress.best_test
         self.model.zero_grad()  # This frees their memory.
-        ranks.barrier()  # Rank 0 has finished writing.
-        best = checkpoint.load(self.run.dir / "best.pt")
-        self.stepper.parallel.load_state_dict(best["model"])
-        self.task.run = replace(self.run, progress=progress_in(best))  # as in evaluate.py
-        return metrics | self.evaluator.score("test")
-
-    def _replace_lost_best(self) -> None:
-        progress, scores = self.progress, self._validate() if self.datasets.has_validation else {}
-        self.run.note_inexact("The last model takes the place of the lost best.pt")
-        progress.best_test = _take_test_scores(scores)
-        progress.best = {"epoch": progress.epoch, "step": progress.step, "metrics": scores}
-        self.saver.save_last()
-        self.saver.save_if_best()
+        with self.saver.best_model():
+            if self.datasets.has_validation:
+                log.info(f"The best model is that of epoch {progress.best['epoch']}.")
+            else:
+                log.info("There is no validation set, so best.pt is the last model.")
+            metrics: dict[str, float] = progress.best["metrics"]
+            return metrics | (progress.best_test or self.evaluator.score("test"))
 
     def _training_row(self) -> dict[str, float]:
         recent = self.stepper.losses.take_mean("recent")

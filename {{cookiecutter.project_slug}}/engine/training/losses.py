@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 IGNORE_INDEX = -100  # torch's default for the targets that a loss leaves out
 BATCHES_SEARCHED = 100
+MAX_OVERFLOWS = 20  # in a row, with fp16
 RESERVED = {"lr", "l2", "recent_loss"}  # the engine has curves of these names under train/
 
 
@@ -111,10 +112,12 @@ class LossMeter:
     then summed step by step and rank by rank, which gives the same bits whenever it is done.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_scaler: bool = False) -> None:
+        """A loss scaler skips the update of a loss that has overflowed, so that ends no run."""
+        self.overflows_allowed = MAX_OVERFLOWS if has_scaler else 0
         self.unread: list[tuple[int, dict[str, Tensor], float]] = []
         # Sums of value * count, and of count: over the "epoch", since the last row ("recent"), and
-        # over the epoch for each "part <name>".
+        # over the epoch for each "part <name>". "overflows" counts those in a row.
         self.sums: dict[str, tuple[float, float]] = {}
 
     def add(self, step: int, losses: dict[str, Tensor], count: float) -> None:
@@ -130,13 +133,22 @@ class LossMeter:
         values = iter(torch.stack(flat).tolist())
         own = [{name: next(values) for name in losses} for _, losses, _ in unread]
         for (step, _, count), *by_rank in zip(unread, *ranks.gather(own), strict=True):
+            if self._has_overflowed(sum(each["loss"] for each in by_rank), step):
+                continue
             for name in dict.fromkeys(name for each in by_rank for name in each):
                 value = sum(each.get(name, 0.0) for each in by_rank)
-                if name == "loss" and not math.isfinite(value):
-                    raise diverged(f"The loss is {value} at step {step}")
                 for key in ("epoch", "recent") if name == "loss" else (f"part {name}",):
                     total, counted = self.sums.get(key, (0.0, 0.0))
                     self.sums[key] = (total + value * count, counted + count)
+
+    def _has_overflowed(self, loss: float, step: int) -> bool:
+        in_a_row = self.sums.pop("overflows", (0, 0))[0]
+        if math.isfinite(loss):
+            return False
+        if in_a_row >= self.overflows_allowed:
+            raise diverged(f"The loss is {loss} at step {step}")
+        self.sums["overflows"] = in_a_row + 1, 0
+        return True
 
     def take_mean(self, span: str) -> float:
         """Return the mean since it was last taken for this span, such as "recent"."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -16,8 +15,6 @@ from engine.training.data import seeding
 from engine.training.data.datasets import Datasets
 from engine.training.devices.precision import tf32
 
-log = logging.getLogger(__name__)
-
 
 def new_model(
     datasets: Datasets, saved: Mapping[str, Tensor] | None, run_dir: Path | None
@@ -26,8 +23,7 @@ def new_model(
     task = datasets.task
     seeding.reseed(task.config.seed, "model")
     model = task.build_model()
-    kept_in_eval = start_training(model)
-    warn_if_left_in_eval(model, kept_in_eval)
+    kept_in_eval = start_training(model, task.config.train.keep_eval_modes)
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         with seeding.preserved():
             inputs = datasets.without_trace(datasets.example).inputs
@@ -44,7 +40,8 @@ def rebuild(task: SupervisedHooks, weights: Mapping[str, Tensor], run_dir: Path)
     """Return a trained model in evaluation mode. It needs no data."""
     with torch.random.fork_rng(devices=[]):
         model = task.build_model()
-    start_training(model)  # it was saved so, which matters to an adapter that merges
+    # It was saved in training mode, which matters to an adapter that merges.
+    start_training(model, task.config.train.keep_eval_modes)
     _load_weights(model, weights, run_dir)
     model.eval()
     return model
@@ -63,13 +60,16 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-def start_training(model: nn.Module) -> set[nn.Module]:
+def start_training(model: nn.Module, keep_all: bool) -> set[nn.Module]:
     """Put a new model in training mode, and return the submodules that stay out of it.
 
-    Those are the ones that `build_model` left in evaluation mode inside a model that is training.
-    One that the model's own `train()` keeps there is not among them: that method decides.
+    Those are the parts that `build_model` left in evaluation mode and that have nothing to learn,
+    or with `keep_all` all such parts. What the model's own `train()` keeps there is its own affair.
     """
     left = {module for module in model.modules() if not module.training and model.training}
+    if not keep_all:
+        learning = [each for each in left if any(p.requires_grad for p in each.parameters())]
+        left -= {inner for each in learning for inner in each.modules()}
     model.train()
     kept = {module for module in left if module.training}
     _keep_in_eval(model, kept)
@@ -114,26 +114,3 @@ def inferring(model: nn.Module, kept: Collection[nn.Module] | None = None) -> It
             kept = kept if model.training else {module for module in kept if not module.training}
             model.train()
             _keep_in_eval(model, kept)
-
-
-def warn_if_left_in_eval(model: nn.Module, kept: Collection[nn.Module]) -> None:
-    """Name the submodules that learn without their dropout or their batch statistics."""
-    named: list[str] = []
-    for name, module in model.named_modules():
-        if module in kept and not name.startswith(tuple(f"{each}." for each in named)):
-            learns = any(parameter.requires_grad for parameter in module.parameters())
-            kinds = [k for m in module.modules() if m in kept for k in type(m).__mro__]
-            if learns and any(map(_depends_on_mode, kinds)):
-                named.append(name)
-    if named:
-        log.warning(
-            f"build_model() left {', '.join(named[:8])}{' and more' if named[8:] else ''} in "
-            "evaluation mode, so it learns with its dropout off, its norm statistics fixed and any "
-            "adapter merged, which then cannot learn. Pretrained models often arrive so. If that "
-            "is not meant, call .train() on it there."
-        )
-
-
-def _depends_on_mode(kind: type) -> bool:
-    overrides_train = "train" in vars(kind) and kind is not nn.Module
-    return overrides_train or "Dropout" in kind.__name__ or "Norm" in kind.__name__

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
-from engine.storage import locks, media
+from engine.storage import locks, media, status
 from engine.storage.curves import Curves
 from engine.storage.folders import RunFolder
 from engine.task.base import Run
@@ -42,6 +42,7 @@ class TrainingRun(Run):
     notes: RunFolder | None = None  # whose run.json takes the notes below; only rank 0 has it
     progress: Progress = field(default_factory=Progress)
     on_data: Callable[[Any], None] | None = None  # compares the data's fingerprint with a sweep's
+    init_checksum: str | None = None  # of `train.init_from`, as a sweep has found it
     pause_after: int | None = None  # so many validations, in a sweep with successive halving
 
     @property
@@ -89,6 +90,12 @@ class TrainingRun(Run):
         """Record in run.json what an `auto` has become."""
         if self.notes and (old := self.notes.record()["resolved"]) != old | resolved:
             self.notes.update(resolved=old | resolved)
+
+    def pin_init_from(self, checksum: str | None) -> None:
+        """Record which first weights the run has got. In a sweep they must be the sweep's."""
+        if self.init_checksum not in (None, checksum):
+            raise InputError(f"{status.DATA_CHANGED}. It differs in train.init_from's weights.")
+        self.note_resolved(init_from_sha256=checksum)
 
     def note_inexact(self, why: str) -> None:
         """Record that this resume will not end as an uninterrupted run does."""

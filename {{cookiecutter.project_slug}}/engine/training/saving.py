@@ -1,9 +1,12 @@
 """What goes into a run's checkpoints, and how the run continues from last.pt."""
 
+import contextlib
+import copy
 import logging
 import math
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 from engine.errors import listed
@@ -11,13 +14,15 @@ from engine.storage import files
 from engine.storage.curves import read_rows
 from engine.task.base import defines
 from engine.training.checkpoints import checkpoint
-from engine.training.checkpoints.attributes import Attributes
+from engine.training.checkpoints.attributes import Attributes, restore_task
+from engine.training.data import fingerprint
 from engine.training.data.feeds import Feed
 from engine.training.data.fingerprint import Fingerprint
 from engine.training.devices import ranks
 from engine.training.losses import diverged, is_finite
 from engine.training.model import in_eval, restore_modes
 from engine.training.optim.ema import MovingAverage
+from engine.training.run import progress_in
 from engine.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -26,10 +31,8 @@ log = logging.getLogger(__name__)
 class Saver:
     """Writes the checkpoints. All ranks call its methods together, and rank 0 writes."""
 
-    def __init__(
-        self, stepper: Stepper, feed: Feed, ema: MovingAverage, fingerprint: Fingerprint
-    ) -> None:
-        self.stepper, self.feed, self.ema, self.fingerprint = stepper, feed, ema, fingerprint
+    def __init__(self, stepper: Stepper, feed: Feed, ema: MovingAverage, data: Fingerprint) -> None:
+        self.stepper, self.feed, self.ema, self.fingerprint = stepper, feed, ema, data
         self.task, self.model, self.run = stepper.task, stepper.model, stepper.run
         self.progress, self.saved_at = self.run.progress, time.monotonic()
         self.attributes = Attributes(self.task, self.model, feed.datasets.parts)
@@ -61,9 +64,16 @@ class Saver:
             thawed_or_frozen = self._requires_grad().items() - self.requires_grad_as_built.items()
             state |= {"requires_grad": dict(thawed_or_frozen), "in_eval": in_eval(self.model)}
             state |= {"ema": self.ema.average} if self.ema.decay else {}
-            state |= {"task": self.task.state_dict()} if self.has_state else {}
+            state["is_best_model"] = self._is_as_scored_best() and not self.ema.decay
             checkpoint.save(self.run.dir / "last.pt", state)
         self.saved_at = time.monotonic()
+
+    def _is_as_scored_best(self) -> bool:
+        """Tell whether nothing has changed since the best epoch's validation."""
+        best, progress = self.progress.best, self.progress
+        has_hook_run = defines(self.task, "after_validation") and progress.pending_metrics is None
+        is_best = (best.get("step"), best.get("epoch")) == (progress.step, progress.epoch)
+        return is_best and not has_hook_run
 
     def save_if_best(self) -> None:
         """Write best.pt if the model is that of the best epoch."""
@@ -72,16 +82,36 @@ class Saver:
             self.save_model("best.pt", best["metrics"])
 
     def save_model(self, name: str, metrics: dict[str, float]) -> None:
-        """Write the model as it is validated, which with `train.ema` is the average."""
+        """Write the model and the task's state as they are validated, so with any average."""
         with self.ema.applied():
-            state = self._model_state() | {"metrics": metrics}
+            state = self._model_state() | {"attributes": self.attributes.state_dict()}
             state |= {key: getattr(self.progress, key) for key in ("epoch", "step", "total_steps")}
             if ranks.rank() == 0:
-                checkpoint.save(self.run.dir / name, state)
+                checkpoint.save(self.run.dir / name, state | {"metrics": metrics})
 
     def _model_state(self) -> dict[str, Any]:
-        weights = self.stepper.parallel.state_dict()
-        return {"model": weights, "info": self.task.info, "data": self.fingerprint}
+        state = {"model": self.stepper.parallel.state_dict(), "info": self.task.info}
+        state |= {"task": self.task.state_dict()} if self.has_state else {}
+        return state | {"data": self.fingerprint}
+
+    @contextlib.contextmanager
+    def best_model(self) -> Iterator[None]:
+        """Load best.pt, and give the task the state that it was scored with during the block."""
+        ranks.barrier()  # Rank 0 has finished writing.
+        best = checkpoint.load_best(self.run.dir)
+        last = {"attributes": self.attributes.state_dict(), "task": self.task.state_dict()}
+        last = copy.deepcopy(last)
+        self.stepper.parallel.load_state_dict(best["model"])
+        with self.feed.loader.during_hook():
+            restore_task(self.task, self.attributes, best)
+        self.task.run = replace(self.run, progress=progress_in(best))  # as in evaluate.py
+        versions = self.attributes.versions()
+        yield
+        # The task's own `fit` may go on, and expects to find what the run and the test have left.
+        tested = {k for k, now in self.attributes.versions().items() if now != versions.get(k)}
+        if self.has_state:
+            self.task.load_state_dict(last["task"])
+        self.attributes.load_state_dict(last["attributes"], but=tested)
 
     def _requires_grad(self) -> dict[str, bool]:
         return {name: p.requires_grad for name, p in self.model.named_parameters()}
@@ -116,38 +146,37 @@ class Saver:
         by_rank = [saved["attributes"], *saved["attributes_of_other_ranks"]]
         attributes = by_rank[ranks.rank() if len(by_rank) == ranks.world_size() else 0]
         with self.feed.loader.during_hook():
-            self.attributes.load_state_dict(attributes)
-            if self.has_state and "task" in saved:
-                self.task.load_state_dict(saved["task"])
+            restore_task(self.task, self.attributes, saved | {"attributes": attributes})
 
         if lost := max(ranks.gather(self.attributes.lost(attributes))):
             run.note_inexact(f"{listed(lost)} had changed, and no state_dict() has kept that")
         if self.stepper.micro_batch_size() != saved["micro_batch"]:
             run.note_inexact("The micro-batch has changed")
+        if fingerprint.has_other_times(self.fingerprint, saved["data"]):
+            run.note_inexact("The data's files have the same sizes, but all have other times")
         if progress.uses_total_steps and progress.total_steps != saved["total_steps"]:
             run.note_inexact("The task went by total_steps, which has changed")
 
     def _repair_folder(self, curve_rows: int) -> None:
-        """Finish a best.pt that a kill has cut off, and drop the curves that are past last.pt."""
-        progress = self.progress
-        has_hook_run = defines(self.task, "after_validation") and progress.pending_metrics is None
-        if progress.best.get("step") == progress.step and not has_hook_run:
+        """Make a best.pt that is lost or cut off again, and drop the curves past last.pt."""
+        if self._is_as_scored_best():
             self.save_if_best()
-        elif progress.best and ranks.rank() == 0 and self.feed.datasets.has_validation:
-            self._set_aside_damaged_best()
-        self.run.curves.rewind(read_rows(self.run.dir)[:curve_rows], progress.step)
+        elif self.progress.best and ranks.rank() == 0:
+            self._repair_best()
+        self.run.curves.rewind(read_rows(self.run.dir)[:curve_rows], self.progress.step)
 
-    def _set_aside_damaged_best(self) -> None:
-        """Training needs only last.pt, and a later epoch may well be the best."""
-        best = self.run.dir / "best.pt"
-        try:
-            if best.exists():
-                checkpoint.load(best)
+    def _repair_best(self) -> None:
+        path, epoch = self.run.dir / "best.pt", self.progress.best["epoch"]
+        with contextlib.suppress(checkpoint.Damaged):
+            if path.exists() and checkpoint.load(path)["epoch"] == epoch:
                 return
-        except checkpoint.Damaged:
-            with files.writing(best):
-                best.replace(best.with_suffix(".pt.damaged"))
-        log.warning(
-            f"best.pt is damaged or missing, so epoch {self.progress.best['epoch']}'s model is "
-            "lost. Unless a later one is better, the last model will take its place."
-        )
+        if path.exists():
+            with files.writing(path):
+                path.replace(path.with_suffix(".pt.damaged"))
+        try:
+            checkpoint.save(path, checkpoint.load_best(self.run.dir))
+        except checkpoint.Damaged:  # Training needs only last.pt.
+            log.warning(
+                f"best.pt is damaged or missing, so epoch {epoch}'s model is lost. Unless a later "
+                "one is better, the run will fail at its end."
+            )

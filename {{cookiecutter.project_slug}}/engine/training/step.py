@@ -57,7 +57,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(self.device.type) if is_fp16 else None
 
         self.micro_batches = TrainingBatches(task, model, gpu_cache)
-        self.weighting, self.losses = Weighting(task), LossMeter()
+        self.weighting, self.losses = Weighting(task), LossMeter(has_scaler=is_fp16)
         self.updates = 0  # so far in this step
         self.frozen: set[nn.Parameter] = set()  # by `optim.groups`, in this step
 

@@ -1,10 +1,12 @@
 """`SupervisedTask`, which joins the hooks of task/supervised.py to the loop."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -12,6 +14,7 @@ from engine.task.base import Run
 from engine.task.supervised import SupervisedHooks
 from engine.training import evaluation, loop, prediction
 from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints.attributes import Attributes, restore_task
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices.choosing import Placement
 from engine.training.devices.precision import tf32
@@ -49,18 +52,30 @@ class SupervisedTask(SupervisedHooks):
             return loop.Trainer(self, run).fit()
 
     def load_model(self, run_dir: Path) -> nn.Module:
-        """Rebuild the model in best.pt, and take `self.info` from there."""
+        """Rebuild the model in best.pt, and take `self.info` and the task's state from there."""
         saved = checkpoint.load_best(run_dir)
-        self.info, self._saved = saved["info"], {"data": saved["data"]}
+        self.info, weights = saved["info"], saved.pop("model")
         self.run = replace(silent_run(run_dir, Placement("cpu")), progress=progress_in(saved))
-        return rebuild(self, saved["model"], run_dir)
+        model, self._saved = rebuild(self, weights, run_dir), saved
+        self._restore_state(model)
+        return model
+
+    def _restore_state(self, model: nn.Module) -> None:
+        """Load the state that the model was scored with, on the device where the model is now."""
+        assert isinstance(self.run, TrainingRun)
+        self.run = replace(self.run, device=str(device_of(model)))
+        # The task's `load_state_dict` may also want to tell its data sets, which are not loaded.
+        with contextlib.suppress(AttributeError):
+            restore_task(self, Attributes(self, model), self._saved)
 
     def evaluate(self, model: nn.Module, split: str) -> Mapping[str, float]:
         """Score a model from `load_model` on a split of the data that it was trained with."""
         assert isinstance(self.run, TrainingRun)
         self.run = replace(self.run, device=str(device_of(model)))
-        return evaluation.evaluate(self, model, split, self._saved["data"])
+        return evaluation.evaluate(self, model, split, self._saved)
 
     def predict(self, model: nn.Module, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
         """Yield what `describe` makes of each sample from `read_inputs`."""
+        if device_of(model) != torch.device(self.run.device):
+            self._restore_state(model)
         return prediction.predict(self, model, inputs)

@@ -2,6 +2,7 @@
 
 import statistics
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,15 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
     root: Path
     files: Labelled
-    cached: Any  # uint8 [images, side, side, 3]
+    pixels: Callable[[], Any]  # gives the cache, which is no part of the data's fingerprint
     rows: dict[str, int]  # of each file there
     side: int
     reading: dict[str, Any]  # further arguments of read_image
+
+    @property
+    def cached(self) -> Any:
+        """uint8 [images, side, side, 3]"""
+        return self.pixels()
 
     def __len__(self) -> int:
         return len(self.files)

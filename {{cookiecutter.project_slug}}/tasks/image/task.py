@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ class ImageTask(SupervisedTask):
     splittable = True  # No sample's loss depends on the rest of its batch.
     augment_on_device = True
     has_data = False  # load_data sets it: a trained run that is opened needs no pretrained weights
+
+    @cached_property
+    def last_scored(self) -> list[Tensor]:
+        """The true and the predicted classes. Checkpoints leave a cached property out."""
+        return []
 
     def prepare(self) -> None:
         data = self.config.data
@@ -70,7 +76,7 @@ class ImageTask(SupervisedTask):
         cached, reading = cache.pixels(side, **self.reading()), self.reading()
         rows = {name: row for row, name in enumerate(cache.names)}
         return {
-            split: ImageFiles(data.path, files, cached, rows, side, reading)
+            split: ImageFiles(data.path, files, lambda: cached, rows, side, reading)
             for split, files in listing.splits.items()
         }
 
@@ -150,7 +156,7 @@ class ImageTask(SupervisedTask):
         return {"true": targets, "predicted": outputs.argmax(1)}
 
     def summarize(self, values: Mapping[str, Tensor]) -> dict[str, float]:
-        true, predicted = self.last_scored = values["true"], values["predicted"]
+        true, predicted = self.last_scored[:] = values["true"], values["predicted"]
         accuracy = (true == predicted).double().mean().item()
         return {"accuracy": accuracy, "f1": metrics.macro_f1(true, predicted)}
 
@@ -159,7 +165,9 @@ class ImageTask(SupervisedTask):
         scores = super().fit(run)  # which ends by scoring the test split
         if len(self.info["classes"]) <= metrics.MAX_CLASSES:
             scored = self.last_scored if "test/accuracy" in scores else self.score_val_again(run)
-            metrics.write_confusion(run.dir / "confusion_matrix.csv", *scored, self.info["classes"])
+            true, predicted = scored
+            path = run.dir / "confusion_matrix.csv"
+            metrics.write_confusion(path, true, predicted, self.info["classes"])
         return scores
 
     def score_val_again(self, run: Run) -> tuple[Tensor, Tensor]:
@@ -186,5 +194,6 @@ class ImageTask(SupervisedTask):
 
     def export_notes(self) -> dict[str, Any]:
         return how_to_read(self.info["image_side"], self.info["channels"], **self.reading()) | {
-            "output": "It has a score for each of the classes. Softmax gives their probabilities."
+            "output": "It has a score for each of the classes. Softmax gives their probabilities.",
+            "classes": self.info["classes"],
         }

@@ -77,11 +77,13 @@ class TabularConfig(Config):
         usual, own = Config(task=self.task).model_dump(), self.model_dump()
         hardware = ["precision", "micro_batch", "tf32", "channels_last", "compile"]
         idle = {"train": own["train"], "loader": own["loader"], "hardware": hardware}
+        # A saved config of an earlier format has other values for these.
+        migrated = {"seed_generators", "ema_warmup", "ema_buffers", "keep_eval_modes"}
         return [
             f"{section}.{key}"
             for section, keys in idle.items()
             for key in keys
-            if own[section][key] != usual[section][key]
+            if own[section][key] != usual[section][key] and key not in migrated
         ]
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from engine.storage.status import FAILURES
 
 Point = dict[str, str]  # for each swept key, a value as it would be typed
 Curve = dict[int, float]
+TRIAL_FORMAT_VERSION = 1
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Trial:
             self.folder.lock_file.touch()  # marks the folder as a run's
         record = {"point": self.point, "seed": self.seed, "failures": self.failures}
         record |= {"pause_after": self.pause_after} if self.pause_after else {}
-        version = {"format_version": SweepFolder.format_version}
+        version = {"format_version": TRIAL_FORMAT_VERSION}
         files.write_record(self.folder.path / "trial.json", version | record)
 
     def refresh(self) -> None:
@@ -113,7 +114,7 @@ class SweepFolder(Folder):
 
 
 def read_trial(number: int, path: Path) -> Trial | None:
-    if not (record := files.read_record(path / "trial.json", SweepFolder.format_version)):
+    if not (record := files.read_record(path / "trial.json", TRIAL_FORMAT_VERSION)):
         return None
     record = migrations.of_trial(record)
     trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])

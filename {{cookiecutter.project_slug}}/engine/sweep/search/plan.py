@@ -207,7 +207,7 @@ class Plan:
         written = self.written()
         kept = [each for each in saved.layers if each.place == KEPT]
         kept = [each for each in kept if split_override(each.text)[0] not in written]
-        plan = Plan([*self.layers, *kept], self.space, self.found, self.shape)
+        plan = Plan([*kept, *self.layers], self.space, self.found, self.shape)
         differences = changes.diff(saved.outline(), plan.outline())
         advice = f"A sweep can change {', '.join(CHANGEABLE)}. For anything else, start a new one."
         changes.refuse_changes(differences, CHANGEABLE, place, advice)
@@ -216,6 +216,16 @@ class Plan:
             return plan
         log.info(f"{place} has begun trial {trials_so_far - 1}, so its total stays {saved.trials}.")
         return plan.with_key(f"sweep.trials={saved.points}")
+
+    def refuse_too_many(self) -> None:
+        """Refuse a new sweep whose groups take it past the limit."""
+        points = self.points if self.settings.sampler == "grid" else 1
+        if (trials := points * len(self.groups) * len(self.repeats)) > MAX_GRID:
+            raise InputError(
+                f"With {len(self.groups):,} value(s) of sweep.for_each, this sweep has {trials:,} "
+                f"trials or more, past the limit of {MAX_GRID:,}. Narrow its grid, set "
+                "sweep.sampler to random or tpe, or sweep some of the values at a time."
+            )
 
     def with_key(self, override: str) -> "Plan":
         return Plan([*self.layers, Layer(override)], self.space, self.found, self.shape)

@@ -32,7 +32,7 @@ class Attributes:
         for name, module in checksums.modules_of(task).items():
             self.owners.update(module.named_modules(seen, f"task.{name}"))
         self.built = self._present()
-        self.versions = {key: checksums.version(value) for key, value in self.built.items()}
+        self.first_versions = self.versions()
         self.copies = {}
         for key, value in self.built.items():
             with contextlib.suppress(plain_values.NotPlain):
@@ -46,11 +46,16 @@ class Attributes:
         found = checksums.attributes_of(self.owners)
         return {key: value for key, value in found.items() if id(value) not in left_out}
 
+    def versions(self) -> dict[Key, object]:
+        """Return, for each attribute, something that changes with its value."""
+        return {key: checksums.version(value) for key, value in self._present().items()}
+
     def _changed(self) -> dict[Key, Any]:
         return {
             key: value
             for key, value in self._present().items()
-            if checksums.version(value) != self.versions.get(key) or checksums.is_iterator(value)
+            if checksums.version(value) != self.first_versions.get(key)
+            or checksums.is_iterator(value)
         }
 
     def state_dict(self, of_the_data: Collection[Key] = ()) -> dict[str, Any]:
@@ -66,11 +71,11 @@ class Attributes:
                 state["in_place"].append(key)
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], but: Collection[Key] = ()) -> None:
         """Give the attributes their saved values, and the rest those that they were built with."""
         device = next(self.model.parameters()).device
         for key, value in self._changed().items():
-            if key in state["values"] or key in state["checksums"]:
+            if key in state["values"] or key in state["checksums"] or key in but:
                 continue
             if key in self.copies:
                 plain_values.fill(self.built[key], plain_values.decoded(self.copies[key], device))
@@ -80,7 +85,7 @@ class Attributes:
                 setattr(self.owners[key[0]], key[1], self.built[key])
         owners = {**self.owners, **self.data}
         for (owner, name), stored in state["values"].items():
-            if owner in owners:
+            if owner in owners and (owner, name) not in but:
                 value, target = (
                     plain_values.decoded(stored, device),
                     getattr(owners[owner], name, 0),
@@ -98,6 +103,13 @@ class Attributes:
         present = checksums.attributes_of({**self.owners, **self.data})
         then = state["checksums"].items()
         return [".".join(key) for key, sum in then if checksums.checksum(present.get(key)) != sum]
+
+
+def restore_task(task: SupervisedHooks, attributes: Attributes, saved: Mapping[str, Any]) -> None:
+    """Give the task and its modules the state in a checkpoint."""
+    attributes.load_state_dict(saved["attributes"])
+    if "task" in saved:
+        task.load_state_dict(copy.deepcopy(saved["task"]))  # The task may keep it, and change it.
 
 
 def _size(value: Any) -> int:

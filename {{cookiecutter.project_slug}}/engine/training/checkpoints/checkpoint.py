@@ -136,11 +136,28 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def load_best(run_dir: Path) -> dict[str, Any]:
-    """Read a run's best.pt, or its last.pt if it has not validated yet."""
-    if not (run_dir / "best.pt").exists() and (run_dir / "last.pt").exists():
-        log.warning(f"{run_dir} has no best.pt yet, so this is last.pt.")
-        return load(run_dir / "last.pt")
-    return load(run_dir / "best.pt")
+    """Read a run's best.pt, or the very same model from another of its checkpoints."""
+    try:
+        return load(run_dir / "best.pt")
+    except InputError as error:
+        is_lost = isinstance(error, Damaged) or not (run_dir / "best.pt").exists()
+        if not is_lost or not (run_dir / "last.pt").exists():
+            raise
+        problem = str(error).partition(". Restore")[0].rstrip(".")
+    last = load(run_dir / "last.pt")
+    if not last["best"]:
+        log.warning(f"{run_dir} has not validated yet, so this is last.pt.")
+        return last
+    epoch = last["best"]["epoch"]
+    if (kept := run_dir / f"epoch-{epoch}.pt").exists():
+        return load(kept)
+    if last["is_best_model"]:
+        keys = ("model", "info", "data", "epoch", "step", "total_steps", "attributes", "task")
+        return {k: last[k] for k in keys if k in last} | {"metrics": last["best"]["metrics"]}
+    raise Damaged(
+        f"{problem}. No other checkpoint has the model of epoch {epoch}, which was the best. "
+        f"Restore the file from a copy, or train it again: python train.py -c {run_dir}/config.yaml"
+    )
 
 
 def load_last(run_dir: Path) -> dict[str, Any]:

@@ -30,9 +30,9 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEPTH = 6
 _OF_THE_ENGINE = {"config", "info", "run", "_groups", "_saved", "_inference_batches"}
 _OF_TORCH = set(vars(nn.Module()))
-# What is inside these is saved or compared elsewhere, or is no state of the training.
-_CLOSED = (Task, Run, nn.Module, nn.Parameter, Optimizer, LRScheduler, Dataset)
-_CLOSED += (type, FunctionType, MethodType, ModuleType, logging.Logger, io.IOBase)  # type: ignore[assignment]
+NO_STATE = (type, FunctionType, MethodType, ModuleType, logging.Logger, io.IOBase)
+# What is inside these is saved or compared elsewhere.
+_CLOSED = (*NO_STATE, Task, Run, nn.Module, nn.Parameter, Optimizer, LRScheduler, Dataset)
 
 Key = tuple[str, str]  # the name of an object, and that of its attribute
 

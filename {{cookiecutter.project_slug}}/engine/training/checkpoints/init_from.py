@@ -1,5 +1,7 @@
 """`train.init_from`: weights that other code saved, with whatever wrappers it used."""
 
+import contextlib
+import hashlib
 import logging
 import zipfile
 from collections import Counter
@@ -32,11 +34,25 @@ def init_from(model: nn.Module, path: Path) -> None:
     report = "".join(f"\n  {kind}: {_some(keys)}" for kind, keys in mismatches.items() if keys)
     if not fitting:
         raise InputError(f"train.init_from: nothing in {path} fits the model.{report}")
+    if (share := _share_found(model, fitting)) < 0.5:
+        raise InputError(
+            f"train.init_from: {path} has only {share:.0%} of the model's weights, apart from its "
+            f"last layer. To start from so few, load them in build_model().{report}"
+        )
     own.update(fitting)  # `own` also carries the modules' versions, which some insist on
     model.load_state_dict(own)
     source = f"{path}, without the prefix {prefix!r}" if prefix else path
     loaded = f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}.{report}"
     log.log(logging.WARNING if report else logging.INFO, loaded)
+
+
+def _share_found(model: nn.Module, found: Collection[str]) -> float:
+    """Return the share of the parameters' elements that were found. The last layer may be new."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    head = named[-1][0].rpartition(".")[0] if named else ""
+    body = {p for name, p in named if name.rpartition(".")[0] != head}
+    loaded = body & {p for name, p in named if name in found}
+    return sum(p.numel() for p in loaded) / sum(p.numel() for p in body) if body else 1.0
 
 
 def _fitting(given: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -61,8 +77,19 @@ def _common_prefix(given: Mapping[str, Tensor], own: Mapping[str, Any], path: Pa
     return best[0]
 
 
+def _file(path: Path) -> Path:
+    return path / "best.pt" if path.is_dir() else path
+
+
+def checksum(path: Path) -> str | None:
+    """Return the SHA-256 of the file that `train.init_from` means, if it can be read."""
+    with contextlib.suppress(OSError), _file(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
 def _read(path: Path) -> dict[str, Tensor]:
-    path = path / "best.pt" if path.is_dir() else path
+    path = _file(path)
     try:
         with path.open("rb") as file:
             start = file.read(64)

@@ -10,8 +10,8 @@ NO_ATTRIBUTES: dict[str, Any] = {"values": {}, "in_place": [], "checksums": {}}
 
 
 def of_model(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return any checkpoint with the keys that best.pt has today."""
-    return {"total_steps": None, "attributes": NO_ATTRIBUTES} | saved
+    """Return any checkpoint with the keys that using its model takes."""
+    return {"total_steps": None, "attributes": NO_ATTRIBUTES, "is_best_model": False} | saved
 
 
 def of_last(saved: dict[str, Any], run_dir: Path, batches: int, accumulate: int) -> dict[str, Any]:

@@ -68,11 +68,12 @@ def decoded(stored: Any, device: torch.device) -> Any:
     else:
         algorithm = getattr(np.random, content["bit_generator"])
         generator = getattr(np.random, kind)(algorithm())
-    _set_generator_state(generator, content)
+    set_generator_state(generator, content)
     return generator
 
 
-def _set_generator_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Give a generator the state that `generator_state` has returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -102,7 +103,7 @@ def fill(target: Any, value: Any) -> bool:
         pairs = zip(target, value, strict=True)
         return all(old == new if type(old) in SCALARS else fill(old, new) for old, new in pairs)
     elif (state := generator_state(value)) is not None:
-        _set_generator_state(target, state)
+        set_generator_state(target, state)
     else:
         return False
     return True

@@ -16,6 +16,7 @@ from engine.task.source import BatchSource
 from engine.task.supervised import SupervisedHooks
 from engine.training.data import streams
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts
+from engine.training.data.generators import OwnGenerators
 from engine.training.data.seeding import reseed
 from engine.training.devices import ranks
 
@@ -37,7 +38,8 @@ class Datasets:
     """Holds what the task's `load_data` gave. Index it with `BatchIndices` to get a `Batch`."""
 
     def __init__(self, task: SupervisedHooks) -> None:
-        reseed(task.config.seed, "data")
+        config = task.config
+        reseed(config.seed if config.data_seed is None else config.data_seed, "data")
         self.task = task
         self.splits: dict[str, Any] = dict(task.load_data())
         _check_splits(self.splits, task)
@@ -55,6 +57,7 @@ class Datasets:
         self.augments = defines(task, "augment")
         self.can_fork = True  # until reading the data in a fork has failed
         self.parts = {k: v for split, each in self.splits.items() for k, v in _parts(split, each)}
+        self.generators = OwnGenerators(task, self.splits, self.streams)
         self.changed_by_hooks: set[tuple[str, str]] = set()  # attributes of those parts
 
     def __str__(self) -> str:
@@ -88,7 +91,7 @@ class Datasets:
         """Collate a stream's samples, and augment them for training."""
         with streams.one_thread():
             reseed(self.task.config.seed, "collate", split, *position)
-            pair = nested.as_pair(self.task.collate(samples), "collate()")
+            pair = self._collated(samples, split, *position)
             pair = self._augmented(pair, *position) if split == "train" else pair
         return Batch(*pair, len(samples), len(samples))
 
@@ -135,7 +138,12 @@ class Datasets:
         if not self.augments:
             return pair
         reseed(self.task.config.seed, "augment", *position, device=device)
-        return nested.as_pair(self.task.augment(*pair), "augment()")
+        with self.generators.of_task("augment", *position):
+            return nested.as_pair(self.task.augment(*pair), "augment()")
+
+    def _collated(self, samples: list[Any], *position: object) -> tuple[Any, Any]:
+        with self.generators.of_task("collate", *position):
+            return nested.as_pair(self.task.collate(samples), "collate()")
 
     def read(self, indices: BatchIndices) -> tuple[Any, Any]:
         """Read and collate the samples, each under its own seed, without `augment`."""
@@ -144,12 +152,13 @@ class Datasets:
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[indices.split], []
         streams.set_epoch(dataset, indices.epoch)
-        for place, row in enumerate(indices.rows.tolist()):
-            reseed(
-                self.task.config.seed, indices.split, indices.epoch, row, *_repeat(indices, place)
-            )
-            samples.append(dataset[row])
-        return nested.as_pair(self.task.collate(samples), "collate()")
+        with self.generators.of_split(indices.split) as seed_own_generators:
+            for place, row in enumerate(indices.rows.tolist()):
+                position = indices.split, indices.epoch, row, *_repeat(indices, place)
+                reseed(self.task.config.seed, *position)
+                seed_own_generators(*position)
+                samples.append(dataset[row])
+        return self._collated(samples, *position)
 
 
 def _parts(name: str, dataset: object) -> Iterator[tuple[str, object]]:

@@ -1,4 +1,7 @@
-"""example.pt: the inputs of a few samples, with which export.py does without the data."""
+"""example.pt: the form of a few batches' inputs, with which export.py does without the data.
+
+It holds shapes and types, and no value, since people share run folders.
+"""
 
 import contextlib
 import functools
@@ -8,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from engine.task import nested
@@ -43,7 +47,7 @@ def to_store(datasets: Datasets) -> Examples:
 
 
 def load(run_dir: Path) -> Examples:
-    """Read a run's example.pt. It gives nothing if there is none, or its classes are gone."""
+    """Make batches of the form in example.pt. It gives nothing if that or its classes are gone."""
     if (run_dir / FILE).exists():
         batches = checkpoint.load(run_dir / FILE)["batches"]
         with contextlib.suppress(KeyError, AttributeError, TypeError):
@@ -55,16 +59,32 @@ def _encoded(data: Any) -> Any:
     """Turn each container into its class's name and its items, which plain torch.load opens."""
     if data is None:
         return None
-    if isinstance(data, Tensor) and not data.is_nested:
-        return data.detach().as_subclass(Tensor).to("cpu", copy=True)
+    if isinstance(data, Tensor) and not data.is_nested and data.layout == torch.strided:
+        return [data.dtype, *data.shape]
     if (items := nested.items_of(data)) is None or not all(type(k) in (str, int) for k in items):
         raise TypeError(type(data))
     kind = dict if type(data).__module__ == "collections" else type(data)
     return kind.__module__, kind.__qualname__, {key: _encoded(items[key]) for key in items}
 
 
+def _made_up(dtype: torch.dtype, shape: list[int]) -> Tensor:
+    fixed = torch.Generator().manual_seed(0)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.rand(shape, generator=fixed).to(dtype)
+    if dtype == torch.uint8:
+        return torch.randint(256, shape, generator=fixed, dtype=dtype)
+    return torch.ones(shape, dtype=dtype)  # One is a valid token, length and mask.
+
+
+def shapes_suffice(examples: Examples) -> bool:
+    """Tell whether made-up values do as well as real ones. Tokens and masks steer the code."""
+    return all(t.is_floating_point() or t.dtype == torch.uint8 for t in nested.tensors(examples))
+
+
 def _decoded(stored: Any) -> Any:
     """Rebuild containers only, and only of modules that the task has imported itself."""
+    if isinstance(stored, list):
+        return _made_up(stored[0], stored[1:])
     if not isinstance(stored, tuple):
         return stored
     module, name, encoded = stored

@@ -23,6 +23,7 @@ from engine.training.data.datasets import Datasets
 from engine.training.data.gpu_cache import GpuCache, movable_tables
 from engine.training.data.loader import Loader
 from engine.training.data.seeding import reseed
+from engine.training.data.worker_probes import HAS_STATE, why_no_workers
 from engine.training.data.workers import StepTime, WorkerTuner
 from engine.training.devices import ranks
 from engine.training.run import TrainingRun
@@ -154,6 +155,11 @@ class IndexedFeed(Feed):
             log.warning(
                 f"Only {largest} of {ranks.world_size()} ranks get work. See loader.batch_size."
             )
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Find out whether the data set goes on as it would have."""
+        if max(ranks.gather(why_no_workers(self.datasets, "train") == HAS_STATE)):
+            self.run.note_inexact("The data set gives another sample each time that it is asked")
 
     def _batch_indices(self) -> Sequence[BatchIndices]:
         if not self.indices:

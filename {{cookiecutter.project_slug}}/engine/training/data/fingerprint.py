@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import operator
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
+from engine.training.data import contents
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
 from engine.training.devices import ranks
@@ -50,6 +52,10 @@ def refuse_other_checksum(now: str | None, then: str | None) -> None:
 
 
 def _fingerprint(datasets: Datasets) -> Fingerprint:
+    # This comes first, since reading a sample may fill a cache or open a file.
+    whole = contents.parts_of(
+        {k: v for k, v in datasets.splits.items() if k not in datasets.streams}
+    )
     parts = sums_of("info", datasets.task.info)
     for split in datasets.streams if ranks.rank() == 0 else ():
         # Only the first sample of the first rank is the same however a stream divides itself.
@@ -64,18 +70,23 @@ def _fingerprint(datasets: Datasets) -> Fingerprint:
             second = _sample(datasets, split, groups, epoch=1)
         parts |= {name: sums for name, sums in first.items() if sums == second.get(name)}
         parts[f"{split} size"] = [size]
-    return parts
+    return parts | whole
 
 
 def differing(now: Fingerprint, then: Fingerprint) -> list[str]:
     """Return the parts that both fingerprints have, and in which they differ."""
-    return [part for part in then if part in now and not _same(now[part], then[part])]
+    return [part for part in then if part in now and not _same(part, now[part], then[part])]
+
+
+def has_other_times(now: Fingerprint, then: Fingerprint) -> bool:
+    """Tell whether files that are too large to read seem to have been copied, or all rewritten."""
+    return any(k.endswith(contents.TIMES) and now.get(k, v) != v for k, v in then.items())
 
 
 def refuse_other_data(now: Fingerprint, then: Fingerprint) -> None:
     """Raise if the parts that both fingerprints have differ. A changed test set only warns."""
     if trained_on := [part for part in differing(now, then) if not part.startswith("test")]:
-        what = ", ".join(dict.fromkeys(part.removesuffix(_INSIDE) for part in trained_on))
+        what = ", ".join(dict.fromkeys(part.partition(" (")[0] for part in trained_on))
         raise OtherData(what.replace("info", "the task's info (such as classes or files)"))
     if differing(now, then):  # no weight depends on it
         log.warning("The test set is other data than it was, so its metrics will not compare.")
@@ -139,8 +150,14 @@ def _inside(value: Any, depth: int = 3) -> Iterator[Any]:
             yield from _inside(leaf, depth - 1)
 
 
-def _same(now: Sums, then: Sums) -> bool:
+def _same(part: str, now: Sums, then: Sums) -> bool:
     """Compare sums. Floats get some slack, since another machine may round them differently."""
+    if part.endswith(contents.FLOATS):  # a random projection of the values, and their norm
+        return abs(now[0] - then[0]) <= 2e-6 * then[1] and math.isclose(
+            now[1], then[1], rel_tol=1e-6
+        )
+    if part.endswith(contents.TIMES):
+        return now == then or all(map(operator.ne, now, then))  # A copy has all times new.
     return len(now) == len(then) and all(
         a == b if isinstance(a, int) else math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-9)
         for a, b in zip(now, then, strict=True)

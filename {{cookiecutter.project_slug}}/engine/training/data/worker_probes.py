@@ -7,6 +7,7 @@ from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import sums_of
 from engine.training.run import TrainingRun
 
+HAS_STATE = "the data set has a random generator or other state of its own"
 UNPICKLABLE = "a worker cannot hand over a batch that does not pickle"
 
 
@@ -21,7 +22,7 @@ def why_no_workers(datasets: Datasets, split: str) -> str:
         except Exception:  # A worker would lose such a batch, and the run would wait for ever.
             return UNPICKLABLE
         is_same = split in datasets.streams or sums_of("batch", datasets.head(split, 2)) == first
-        return "" if is_same else "the data set has a random generator or other state of its own"
+        return "" if is_same else HAS_STATE
 
     if split in datasets.in_memory or split not in datasets.splits or not forks.SUPPORTED:
         return ""

@@ -1,43 +1,45 @@
-"""`train.ema`: an exponential moving average of the weights and buffers."""
+"""`train.ema`: an exponential moving average of the weights."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
+from engine.config.sections import Train
 from engine.training.losses import is_finite
 
-log = logging.getLogger(__name__)
+# The names of a layer's weight and of its singular vectors, in torch's two spectral norms.
+_SPECTRAL_NORMS = [
+    [f"parametrizations.weight.{name}" for name in ("original", "0._u", "0._v")],
+    ["weight_orig", "weight_u", "weight_v"],
+]
 
 
 class MovingAverage:
-    """Follows a model as torch's AveragedModel with `use_buffers` does, without a second module.
+    """Follows a model as torch's AveragedModel does, without a second module.
 
-    With no `decay` it does nothing, so the loop need not ask whether there is one.
+    Without `train.ema` it does nothing, so the loop need not ask whether there is one.
     """
 
-    def __init__(self, model: nn.Module, decay: float | None, total_steps: int | None) -> None:
-        self.model, self.decay = model, decay
-        self.average: dict[str, Tensor] = {}  # it begins as the weights after the first step
-        # Counters and masks that hold infinity are not averaged. Their present values serve.
-        weights = model.state_dict().items() if decay else ()
+    def __init__(self, model: nn.Module, config: Train) -> None:
+        self.model, self.decay, self.has_warmup = model, config.ema, config.ema_warmup
+        self.average: dict[str, Tensor] = {}  # It begins as the weights after the first step.
+        weights = model.state_dict().items() if self.decay else ()
         tensors = {k: v for k, v in weights if isinstance(v, Tensor) and not v.is_sparse}
         floats = {k: v for k, v in tensors.items() if v.is_floating_point() or v.is_complex()}
-        self.names = {k for k, v in floats.items() if is_finite(v)}
-        if decay and total_steps and (share := decay**total_steps) > 0.05:
-            log.warning(
-                f"After this run's {total_steps:,} steps, {share:.0%} of the average is still the "
-                "weights of the first. Lower train.ema."
-            )
+        self.names = {k for k, v in floats.items() if is_finite(v)}  # A mask may hold infinity.
+        if config.ema_buffers == "norms":  # An average of any other buffer may be meaningless.
+            buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+            self.names -= {k for k in buffers if not k.endswith(("running_mean", "running_var"))}
 
     def _live(self) -> dict[str, Tensor]:
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         return {name: tensor.detach() for name, tensor in named if name in self.names}
 
-    def update(self) -> None:
-        """Move the average towards the model's present weights."""
+    def update(self, step: int) -> None:
+        """Move the average towards the model's weights, which have taken so many steps."""
         if not self.decay:
             return
         averages, targets = [], []
@@ -47,21 +49,41 @@ class MovingAverage:
                 self.average[name] = live.clone()
             averages.append(self.average[name])
             targets.append(live)
-        torch._foreach_lerp_(averages, targets, 1 - self.decay)
+        decay = min(self.decay, (1 + step) / (10 + step)) if self.has_warmup else self.decay
+        torch._foreach_lerp_(averages, targets, 1 - decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average into the model for the length of the block."""
-        own = {k: v.to("cpu", copy=True) for k, v in self._live().items()} if self.average else {}
-        self._put(self.average)
+        if not self.average:
+            yield
+            return
+        live = {name: buffer.detach() for name, buffer in self.model.named_buffers()} | self._live()
+        values = self.average | self._singular_vectors(live)
+        own = {name: live[name].to("cpu", copy=True) for name in values}
+        for name, value in values.items():
+            live[name].copy_(value)
         try:
             yield
         finally:
-            self._put(own)
+            for name, value in own.items():
+                live[name].copy_(value)
 
-    def _put(self, values: dict[str, Tensor]) -> None:
-        for name, live in self._live().items() if values else ():
-            live.copy_(values[name])
+    def _singular_vectors(self, live: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return spectral norm's vectors for the averaged weights, by power iteration."""
+        found: dict[str, Tensor] = {}
+        for path, layer in self.model.named_modules():
+            for names in _SPECTRAL_NORMS:
+                weight, left, right = (f"{path}.{name}".lstrip(".") for name in names)
+                if weight in self.average and left in live and left not in self.average:
+                    rows = int(getattr(layer, "transposed", False))  # as in ConvTranspose2d
+                    matrix = self.average[weight].movedim(rows, 0).flatten(1)
+                    u = live[left].to(matrix.dtype)
+                    for _ in range(50):
+                        v = normalize(matrix.T @ u, dim=0)
+                        u = normalize(matrix @ v, dim=0)
+                    found |= {left: u, right: v}
+        return found
 
     def load(self, saved: dict[str, Tensor]) -> None:
         """Continue from the average in last.pt."""

@@ -103,8 +103,13 @@ def _set_learning(parameters: list[nn.Parameter], norms: list[nn.Module], learni
 def _biases_and_norms(model: nn.Module) -> Iterator[nn.Parameter]:
     for module in model.modules():
         is_norm = any("Norm" in kind.__name__ for kind in type(module).__mro__)
-        own = module.named_parameters(recurse=False)
-        yield from (parameter for name, parameter in own if is_norm or "bias" in name)
+        for name, parameter in module.named_parameters(recurse=False):
+            # A matrix is no norm's scale, though its layer may be called NormedLinear.
+            is_scale = parameter.squeeze().dim() <= 1 or isinstance(
+                module, nn.LayerNorm | nn.RMSNorm
+            )
+            if "bias" in name or is_norm and is_scale:
+                yield parameter
 
 
 def _outline(model: nn.Module, most: int = 30) -> str:
