@@ -159,12 +159,12 @@ def test_all_mistakes_come_at_once_with_file_line_and_nearest_key():
 
 
 def test_engine_mistakes_are_listed_without_importing_torch(project):
-    Path("c.yaml").write_text("task: image\noptim: {lrr: 1}\nlaoder: {batch_size: 3}\nmodel: {}")
+    Path("c.yaml").write_text("task: image\noptim: {lrr: 1}\nloader: {batch_sise: 3}\nmodel: {}")
     command = [sys.executable, "-X", "importtime", project / "train.py", "-c", "c.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "c.yaml:2: unknown key optim.lrr" in done.stderr
-    assert "c.yaml:3: unknown key laoder. Did you mean loader?" in done.stderr
+    assert "c.yaml:3: unknown key loader.batch_sise. Did you mean loader.batch_size?" in done.stderr
     assert "pydantic" in done.stderr and "torch" not in done.stderr
     assert os.listdir() == ["c.yaml"]
 
@@ -266,7 +266,7 @@ def test_limits_are_stated(text, limit):
 
 def test_a_newer_format_is_refused_before_its_keys_are_judged():
     with pytest.raises(InputError, match="format_version is 2, and this engine reads up to 1"):
-        parse([Layer("format_version: 2\ntask: starter\nnew: 1", "c.yaml", True)])
+        parse([Layer("format_version: 3\ntask: starter\nnew: 1", "c.yaml", True)])
 
 
 def test_a_config_is_frozen():

@@ -132,12 +132,12 @@ def test_stored_layers_keep_the_variables_of_their_paths_and_no_others(monkeypat
     stored = json.dumps(list(map(asdict, layers(text, "own.paths=[/home/$WHO]"))))
     monkeypatch.delenv("SCRATCH")
     monkeypatch.setenv("WHO", "bob")
-    config = resolve(list(map(Layer.from_record, json.loads(stored))), OwnConfig)
+    config = resolve([Layer(**each) for each in json.loads(stored)], OwnConfig)
     assert (config.output_dir, *config.own.paths) == (Path("/scratch"), Path("/home/ann"))
     assert "cret" not in stored
 
     older = {"text": "task: t\noutput_dir: $WHO", "place": "c.yaml", "is_file": True, "cwd": "/p"}
-    assert resolve([from_record(older)], OwnConfig).output_dir == Path("/p/$WHO")
+    assert resolve([Layer(**older, variables=None)], OwnConfig).output_dir == Path("/p/$WHO")
 
 
 def test_a_sweep_over_paths_resumes_without_their_variables(cli, monkeypatch):

@@ -195,7 +195,7 @@ class OwnOptimizerWithTheConfigsSchedule(Open):
 
 
 class MovingAverage(Open):
-    keys, tolerance, buffers = ["train.ema=0.8"], 1e-6, False
+    keys, tolerance, buffers = ["train.ema=0.5"], 1e-6, False
 
     def build_model(self):
         mask = torch.tensor([0, 0, 0, 0, 0, -torch.inf])
@@ -203,10 +203,11 @@ class MovingAverage(Open):
 
     def plain_start(self, model):
         super().plain_start(model)
-        average = swa_utils.get_ema_multi_avg_fn(0.8)
-        self.average = swa_utils.AveragedModel(
-            model, multi_avg_fn=average, use_buffers=self.buffers
-        )
+
+        def average(old, new, count):  # with the warm-up of TensorFlow's ExponentialMovingAverage
+            return old.lerp(new, 1 - min(0.5, (2 + int(count)) / (11 + int(count))))
+
+        self.average = swa_utils.AveragedModel(model, avg_fn=average, use_buffers=self.buffers)
 
     def plain_step(self, model, inputs, targets):
         super().plain_step(model, inputs, targets)

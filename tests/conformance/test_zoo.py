@@ -1,12 +1,7 @@
-"""Every case of the zoo ends with the plain loop's weights, buffers and metrics.
-
-With ZOO_ENGINE=released, the cases run on the release's engine instead of today's.
-"""
+"""Every case of the zoo ends with the plain loop's weights, buffers and metrics."""
 
 import functools
 import math
-import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +9,7 @@ import torch
 
 from conformance import plain_loop
 from conformance.zoo import CASES, Plain
-from harness import ROOT, history, on_two_ranks, record, weights
+from harness import history, on_two_ranks, record, weights
 
 RUN, EVERY_STEP = Path("run"), "train.checkpoint_every_steps=1"
 CONFIG = f"""\
@@ -42,12 +37,9 @@ def reaches_the_loader(case):
 
 
 @pytest.fixture
-def start(cli, request, name):
-    if os.environ.get("ZOO_ENGINE") == "released":
-        cli.project = request.getfixturevalue("released")
-        shutil.copy(ROOT / "tests/fixture_tasks/zoo.py", cli.project / "tasks")
+def start(cli, name):
     Path("zoo.yaml").write_text(CONFIG)
-    command = ["train.py", "-c", "zoo.yaml", "--run-dir", RUN]
+    command = ["train.py", "-c", "zoo.yaml", "--run-dir", RUN, *CASES[name].keys]
     return functools.partial(cli.start, *command, ZOO_CASE=name)
 
 

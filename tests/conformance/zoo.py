@@ -45,6 +45,7 @@ class Layer(nn.Module):
 
 
 class Plain:
+    keys = ()
     splittable = True
     learns_batch_statistics = False
     same_in_pieces = True  # if False the plain loop has to cut its batches too; if None, it cannot
@@ -156,15 +157,25 @@ class NormReleasedByTrain(PerBatch):
         return mlp(LateNorm(80).train())
 
 
-class BackboneLeftInEval(Plain):
+class PretrainedBackbone(PerBatch):
+    """It arrives in evaluation mode, and the textbook's train() ends that."""
+
+    learns_batch_statistics = True
+
     def build_model(self):
         return mlp(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout()).eval())
+
+
+class BackboneLeftInEval(Plain):
+    keys, build_model = ["train.keep_eval_modes=true"], PretrainedBackbone.build_model
 
     def start_epoch(self, model):
         model[1].eval()
 
 
 class AdapterInsideFrozenBackbone(Plain):
+    keys = ["train.keep_eval_modes=true"]
+
     def build_model(self):
         backbone = nn.Sequential(nn.BatchNorm1d(6)).requires_grad_(False).eval()
         return mlp(backbone.append(Adapter()))
@@ -214,6 +225,15 @@ class ThawedOnce(Plain):
 class FrozenAndThawedAgain(ThawedOnce):
     def build_model(self):
         return mlp(Thawing(True, {3: False, 12: True}))
+
+
+class FrozenBackboneWithNorm(Plain):
+    def build_model(self):
+        backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout())
+        return mlp(backbone.requires_grad_(False).eval())
+
+    def start_epoch(self, model):
+        model[1].eval()
 
 
 class FrozenForGood(Plain):
@@ -543,6 +563,7 @@ class ConnectionOpenedOnFirstUse(Plain):
 
 
 class DataSetWithItsOwnGenerator(Plain):
+    keys = ["loader.seed_generators=false"]
     same_on_ranks = resumes = with_workers = False
 
     def samples(self, split):

@@ -112,7 +112,7 @@ def test_the_releases_image_run_exports_under_the_releases_own_task(cli, release
     Image.fromarray(pixels).save("digit.png")
     (row,) = table(cli.run("predict.py", run, "digit.png"))
     scores = torch.export.load("model.pt2").module()(torch.tensor(pixels)[None, None])[0]
-    assert about["classes"][scores.argmax()] == row["prediction"]
+    assert str(scores.argmax().item()) == row["prediction"]
     assert scores.softmax(0).max().item() == pytest.approx(float(row["probability"]), abs=1e-5)
 
 
@@ -135,8 +135,7 @@ def test_a_whole_graph_is_refused_as_a_program_and_exports_its_weights(cli):
     cli.run("export.py", run, "-o", "model.safetensors")
     with safe_open("model.safetensors", "pt") as file:
         assert set(file.keys()) == set(weights(run, "best.pt"))
-        names = json.loads(file.metadata()["description"])["info"]["names"]
-    assert names == torch.load(run / "best.pt")["info"]["names"]
+        assert json.loads(file.metadata()["description"])["task"] == "graph"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from harness import like, on_two_ranks, weights
 
 
 def export(cli, name, **options):
-    return cli.run("export.py", "run", "-o", name, **options)
+    return cli.run("export.py", "run", "-o", name, "--new-code", **options)
 
 
 def shapes(forms):
@@ -86,7 +88,7 @@ def test_a_language_model_takes_shorter_texts_than_it_trained_on(cli):
     assert done.result["axes"]["length"] == {"min": 1, "max": 12} and "1 to 12 only" in done.err
     extra = {"description": ""}
     model = torch.export.load("model.pt2", extra_files=extra).module()
-    characters = json.loads(extra["description"])["info"]["characters"]
+    characters = json.loads(extra["description"])["notes"]["characters"]
     tokens = torch.tensor([[characters.index(each) for each in "to be, or no"]])
     torch.testing.assert_close(model(tokens[:, :3]), model(tokens)[:, :3])  # it is causal
 
@@ -215,9 +217,25 @@ def test_a_task_with_its_own_fit_exports_its_weights_only(cli, own):
     torch.testing.assert_close(model.state_dict(), torch.load("run/mine.pt"), rtol=0, atol=0)
 
 
-def test_another_use_of_the_hooks_name_trains_and_is_named_at_the_export(cli, own):
-    own(like("TiedWeights", "export_notes = 'mine'"))()
-    assert "rename your own" in export(cli, "model.pth", status=2).err
+def test_a_file_holds_no_info_no_sample_and_no_path(cli, own):
+    private = """
+    def load_data(self):
+        self.info |= {"patients": ["PATIENT-17"], "classes": ["ILLNESS-3"]}
+        return dict.fromkeys(["train", "val"], [(torch.full([4], 0.123456), 0)] * 8)
+
+    def export_notes(self):
+        return {"classes": ["a", "b", "c"], "unit": "mm"}
+    """
+    own(like("Plain", private))()
+    secrets = [b"PATIENT-17", b"ILLNESS-3", os.getcwd().encode(), sys.prefix.encode()]
+    secrets.append(np.float32(0.123456).tobytes())
+    for name in ("m.pt2", "m.onnx", "m.safetensors", "m.pth"):
+        about = export(cli, name).result
+        assert (about["classes"], about["notes"]) == (["a", "b", "c"], {"unit": "mm"})
+    with zipfile.ZipFile("m.pt2") as archive:
+        contents = [archive.read(name) for name in archive.namelist()]
+    contents += [path.read_bytes() for path in [*Path().glob("m.*"), Path("run/example.pt")]]
+    assert not [secret for secret in secrets if any(secret in each for each in contents)]
 
 
 def test_a_blank_example_does_not_hide_a_fault(cli, returning):

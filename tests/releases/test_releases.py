@@ -16,11 +16,10 @@ NEW_METRICS = ["val/f1", "test/f1"]  # which the release did not measure
 
 @pytest.fixture(scope="session")
 def projects(project, released, tmp_path_factory):
-    """`updated` is what `cruft update` leaves: today's engine under the release's own tasks."""
+    """`updated` has today's engine under the release's own tasks, as if an owner had written them."""
     updated = shutil.copytree(project, tmp_path_factory.mktemp("updated") / "project")
     shutil.rmtree(updated / "tasks")
-    shutil.copytree(released / "tasks", updated / "tasks", ignore=shutil.ignore_patterns("_files"))
-    shutil.copytree(project / "tasks" / "_files", updated / "tasks" / "_files")
+    shutil.copytree(released / "tasks", updated / "tasks")
     return {"released": released, "today": project, "updated": updated}
 
 

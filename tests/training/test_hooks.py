@@ -188,7 +188,7 @@ def test_a_backbone_that_a_hook_releases_stays_so_in_a_resume(own):
                 model[1].train()
     """
     train = own(like("BackboneLeftInEval", release))
-    train("train.epochs=1")
+    train("train={epochs: 1, keep_eval_modes: true}")
     train("train.epochs=3")
     assert weights(RUN)["1.1.num_batches_tracked"] == 10
 
@@ -240,10 +240,6 @@ def test_a_search_that_needs_scores_is_refused_without_validation(cli, own):
     keys = ["seed=0,1", "sweep.pruner=median"]
     done = cli.sweep("own", "sweep", *keys, status=2, PYTHONPATH=ROOT / "tests")
     assert "the trials have no score" in done.err
-
-
-def test_an_average_that_would_not_leave_the_first_weights_gets_a_warning(own):
-    assert "99% of the average is still" in own(like("Plain"))("train.ema=0.999").err
 
 
 def test_a_breakpoint_works_beside_the_progress_bar(cli, own):

@@ -222,7 +222,9 @@ def test_workers_are_refused_for_a_batch_that_does_not_pickle(own):
 
 
 def test_workers_for_a_data_set_with_its_own_generator_get_a_warning(own):
-    done = own(like("DataSetWithItsOwnGenerator"))("loader.num_workers=1")
+    done = own(like("DataSetWithItsOwnGenerator"))(
+        "loader={num_workers: 1, seed_generators: false}"
+    )
     assert "The result may depend on loader.num_workers" in done.err
 
 

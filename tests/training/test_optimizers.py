@@ -28,7 +28,7 @@ def test_every_optimizer_of_torch_that_needs_no_closure_has_a_name():
         ("name: rmsprop, args: {alpa: 0.9}", "Did you mean alpha?"),
         ("name: rmsprop, args: {alpha: -1}", "Invalid alpha"),
         ("name: rmsprop, args: {alpha: high}", "RMSprop refuses"),
-        ("name: rmsprop, momentum: 0.9", "try optim.args.momentum"),
+        ("name: asgd, alpha: 0.9", "try optim.args.alpha"),
         ("name: nadam, args: {lr: 0.1}", "set optim.lr alone"),
         ("eps: 0.1, args: {eps: 0.2}", "set optim.eps alone"),
         ("groups: {head: {lr_factor: 2}}", "missing key optim.groups.head.match"),

@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
@@ -37,7 +38,8 @@ class RunCode:
         if choice not in ("saved", "new", None):
             raise InputError(f'code must be "saved" or "new", got {choice!r}.')
         self.choice, today = choice, current_sources()
-        self.sources, *others = (_sources_for(folder, choice, today) for folder in folders)
+        self.guard = _Guard()
+        self.sources, *others = (self._sources_for(folder, today) for folder in folders)
         if any(code.differences(self.sources, other, "") for other in others):
             raise InputError("These runs were trained with different code. Add --new-code.")
         self.edited = code.differences(self.sources, today, "")  # since the run was trained
@@ -66,9 +68,11 @@ class RunCode:
         """Import this version during the block, in place of any other that is loaded."""
         others = _project_modules()
         # Today's code shares the caller's modules where it can, so that their classes are one.
-        is_apart = self.edited or self.modules or not all(map(self._is_current, others.values()))
+        is_apart = self.edited or self.modules or self.guard.refusals
+        is_apart = is_apart or not all(map(_is_current, others.values()))
         if is_apart:
             _swap(others, self.modules)
+        sys.meta_path.insert(0, self.guard)
         try:
             with project.importing_from(self.copy or self.sources):
                 yield
@@ -82,48 +86,68 @@ class RunCode:
             error.add_note(hint)
             raise
         finally:
+            sys.meta_path.remove(self.guard)
             if is_apart:
                 self.modules = _project_modules()
                 _swap(self.modules, others)
 
-    def _is_current(self, module: ModuleType) -> bool:
-        """Tell whether a loaded module was made from what its file holds now."""
-        path = Path(vars(module).get("__file__") or "")
-        if not path.is_file():
-            return not path.name  # A namespace package has no file.
-        if (source := getattr(vars(module).get("__loader__"), "source", None)) is not None:
-            return bool(source == path.read_bytes())
-        return path.stat().st_mtime < psutil.Process().create_time()
+    def _sources_for(self, folder: RunFolder, today: Sources) -> Sources:
+        folder.saved_layers()  # This refuses what is no run.
+        record, copy = folder.record(), folder.saved_code()
+        with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
+            if project.is_script(yaml.safe_load(folder.config_file.read_bytes())["task"]):
+                return today  # No code of the project's can load a program's model.
+        if self.choice == "new" or (not self.choice and "code" not in record):
+            return today  # A run of the first release has saved none.
+        if not copy:
+            raise InputError(f"The saved code of {folder.path} is missing. Add --new-code.")
+        saved = code.read(copy)
+        sources = code.with_current_engine(saved, today)
+        edited = code.differences(sources, today, "")
+        if not edited:
+            return today
+        if self.choice == "saved" or code.is_own(copy, saved):
+            return sources
+        if code.is_signed(copy):  # Today's code will do, as long as it needs none of those files.
+            error = code.not_own(folder.path, edited)
+            if not all(name.endswith(".py") for name in edited):
+                raise error
+            self.guard.refusals |= dict.fromkeys(edited, error)
+        elif migrations.is_own_unsigned(copy, record):
+            return sources
+        else:
+            log.warning(
+                f"The code has changed in {listed(edited)} since {copy} trained this run. That "
+                "copy has no signature, so today's is used. If you trust it, add --saved-code."
+            )
+        return today
 
 
-def _sources_for(folder: RunFolder, choice: Choice, today: Sources) -> Sources:
-    folder.saved_layers()  # This refuses what is no run.
-    record, copy = folder.record(), folder.saved_code()
-    with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
-        if project.is_script(yaml.safe_load(folder.config_file.read_bytes())["task"]):
-            return today  # No code of the project's can load a program's model.
-    if choice == "new" or (not choice and "code" not in record):  # The first release saved none.
-        return today
-    if not copy:
-        raise InputError(
-            f"The saved code of {folder.path} is missing. For today's, add --new-code."
-        )
-    saved = code.read(copy)
-    sources = code.with_current_engine(saved, today)
-    edited = code.differences(sources, today, "")
-    if not edited:
-        return today
-    if choice == "saved" or code.is_own(copy, saved):
-        return sources
-    if code.is_signed(copy):
-        raise code.not_own(folder.path, edited)
-    if migrations.is_own_unsigned(copy, record):
-        return sources
-    log.warning(
-        f"The code has changed in {listed(edited)} since {copy} trained this run. That copy has "
-        "no signature, so today's is used. If you trust it, add --saved-code."
-    )
-    return today
+class _Guard:
+    """Refuses the import of certain files of the project, and leaves all else to other finders."""
+
+    def __init__(self) -> None:
+        self.refusals: dict[str, InputError] = {}
+
+    def find_spec(self, name: str, *_: object) -> None:
+        stem = name.replace(".", "/")
+        for file, error in self.refusals.items():
+            # A folder that is no package may be on sys.path, but tasks/ and recipes/ are packages.
+            start = "" if file.startswith(("tasks/", "recipes/")) else "*"
+            if any(
+                fnmatchcase(f"/{file}", f"{start}/{stem}{end}") for end in (".py", "/__init__.py")
+            ):
+                raise error
+
+
+def _is_current(module: ModuleType) -> bool:
+    """Tell whether a loaded module was made from what its file holds now."""
+    path = Path(vars(module).get("__file__") or "")
+    if not path.is_file():
+        return not path.name  # A namespace package has no file.
+    if (source := getattr(vars(module).get("__loader__"), "source", None)) is not None:
+        return bool(source == path.read_bytes())
+    return path.stat().st_mtime < psutil.Process().create_time()
 
 
 def _project_modules() -> dict[str, ModuleType]:

@@ -250,10 +250,7 @@ class Plan:
 
     @classmethod
     def from_record(cls, record: dict[str, Any], overrides: Sequence[str] = ()) -> "Plan":
-        layers, space = (
-            [replace(Layer(**each), variables=each["variables"]) for each in record[part]]
-            for part in ("layers", "space")
-        )
+        layers, space = ([Layer(**each) for each in record[part]] for part in ("layers", "space"))
         swept = {split_override(layer.text)[0] for layer in space}
         if clash := [t for t in overrides if split_override(t)[0] in swept or _parse(Layer(t))]:
             raise InputError(f"{clash[0]}: a sweep's space cannot change. Start a new sweep.")
