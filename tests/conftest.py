@@ -2,6 +2,8 @@ import contextlib
 import gc
 import itertools
 import os
+import pickle
+import pty
 import shutil
 import subprocess
 import sys
@@ -13,7 +15,16 @@ from hypothesis import settings
 
 from engine.process.entry_points import TORCH
 from engine.process.launcher import Launcher
-from harness import ROOT, Command, project_with_test_tasks, released_project
+from harness import (
+    ROOT,
+    Command,
+    converse,
+    project_with_test_tasks,
+    released_project,
+    set_nohup,
+    until,
+)
+from unattended import Shell
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -64,16 +75,24 @@ def private_folders(tmp_path, tmp_path_factory, monkeypatch):
 class Cli:
     """Commands run in the test's own folder.
 
-    Importing torch takes seconds, so they are forks of a process that has it. With `fresh=True`
-    they are plain `python script.py`, and nobody cleans up after them.
+    Importing torch takes seconds, so they are forks of a process that has it, and what they leave
+    behind is ended with them. With `unattended=True`, or a `Shell`, it lives until the test ends.
+    With `fresh=True` they are plain `python script.py`, and nobody cleans up after them.
     """
 
     def __init__(self, project, warm, logs):
         self.project, self.warm, self.logs = project, warm, logs
         self.numbers = itertools.count()
         self.processes = []
+        self.requests = None
 
-    def start(self, script, *arguments, fresh=False, launcher=(), **environment):
+    def preload(self, *names):
+        """Import "module" or "module:name" once for the test's later commands, all unattended."""
+        os.mkfifo(pipe := self.logs / "requests")
+        self.warm.start("unattended:serve", names, pipe)
+        self.requests = pipe
+
+    def start(self, script, *arguments, fresh=False, unattended=False, launcher=(), **environment):
         argv = [str(self.project / script), *map(str, arguments)]
         environment = {name: str(value) for name, value in environment.items()}
         out, err = (self.logs / f"{next(self.numbers)}.txt" for _ in range(2))
@@ -86,13 +105,36 @@ class Cli:
                     stderr=stderr,
                     env=os.environ | environment,
                     start_new_session=True,
+                    preexec_fn=set_nohup,
                 )
                 self.processes.append(process)
                 return Command(process.pid, process.poll, out, err)
-        child = self.warm.start(
-            "harness:run_script", argv, output=(out, err), environment=environment
-        )
-        return Command(child.pid, lambda: self.warm.wait(0) or child.exit_status, out, err)
+        options = {"output": (out, err), "environment": environment}
+        if not (unattended or self.requests):
+            child = self.warm.start("harness:run_script", argv, **options)
+            return Command(child.pid, lambda: self.warm.wait(0) or child.exit_status, out, err)
+        shell = unattended if isinstance(unattended, Shell) else Shell()
+        pid, status = out.with_suffix(".pid"), out.with_suffix(".status")
+        if self.requests:
+            request = (argv, shell, pid, status), (out, err), os.environ | environment, os.getcwd()
+            self.requests.write_bytes(pickle.dumps(request))
+        else:
+            self.warm.start("unattended:keep", argv, shell, pid, status, **options)
+        until(lambda: pid.exists() or status.exists())
+        assert pid.exists(), err.read_text()
+        poll = lambda: int(status.read_text()) if status.exists() else None  # noqa: E731
+        return Command(int(pid.read_text()), poll, out, err)
+
+    def on_a_terminal(self, script, *arguments, typed=None, **environment):
+        """What a command that succeeds shows on stderr, or with `typed` on the whole terminal."""
+        ours, theirs = pty.openpty()
+        shell = Shell(dict.fromkeys([2] if typed is None else [0, 1, 2], theirs))
+        environment = {"TERM": "xterm", "COLUMNS": "120"} | environment
+        command = self.start(script, *arguments, unattended=shell, **environment)
+        shown = converse(ours, theirs, typed)
+        until(lambda: command.poll() is not None)
+        assert command.poll() == 0, shown
+        return shown
 
     def run(self, script, *arguments, status=0, **options):
         return self.start(script, *arguments, **options).wait(status)
@@ -107,12 +149,12 @@ class Cli:
         )
 
     def start_sweep(self, name, sweep_dir, *arguments, **options):
-        """Fresh by default, since a test that watches a sweep often kills it."""
+        """Unattended by default, since a test that watches a sweep often kills it."""
         arguments = ["-c", self.config(name), "--sweep-dir", sweep_dir, *arguments]
-        return self.start("sweep.py", *arguments, **{"fresh": True} | options)
+        return self.start("sweep.py", *arguments, **{"unattended": True} | options)
 
     def sweep(self, *arguments, status=0, **options):
-        return self.start_sweep(*arguments, **{"fresh": False} | options).wait(status)
+        return self.start_sweep(*arguments, **{"unattended": False} | options).wait(status)
 
     def close(self):
         self.warm.kill_all()

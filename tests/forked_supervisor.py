@@ -2,9 +2,11 @@
 
 A command that is a fork of the tests' warm process has torch already. So its supervisor is forked
 from it, and runs `python -m engine.process.supervisor` without the exec. It is still a process of
-its own, which imports the engine and the task anew from the folder that it was given.
+its own, which imports the engine and the task anew from the folder that it was given. The
+same goes for the children that such a supervisor would start as new interpreters.
 """
 
+import atexit
 import functools
 import gc
 import logging
@@ -23,16 +25,16 @@ def install():
     finders, plain_init = list(sys.meta_path), subprocess.Popen.__init__
 
     def init(self, args, *more, **options):
-        if is_warm_supervisor(args) and not has_native_threads():
+        if is_the_engines(args) and not has_native_threads():
             options["preexec_fn"] = functools.partial(run_module, args, options, finders)
         plain_init(self, args, *more, **options)
 
     subprocess.Popen.__init__ = init
 
 
-def is_warm_supervisor(args):
+def is_the_engines(args):
     is_module = isinstance(args, list) and args[:2] == [sys.executable, "-m"]
-    return is_module and args[2].endswith(".supervisor") and "torch" in args
+    return is_module and args[2].endswith((".process.supervisor", ".process.child"))
 
 
 def has_native_threads():
@@ -45,7 +47,8 @@ def run_module(args, options, finders):
     try:
         gc.freeze()  # a collected file of the parent's would close a number that is in use again
         gc.enable()
-        (kept,) = options["pass_fds"]
+        atexit._clear()
+        (kept,) = options.get("pass_fds", [2])
         os.closerange(3, kept)
         os.closerange(kept + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         signal.set_wakeup_fd(-1)

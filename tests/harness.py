@@ -8,6 +8,8 @@ import os
 import pty
 import runpy
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tarfile
@@ -19,6 +21,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 from PIL import Image
+
+import holding
 
 ROOT = Path(__file__).resolve().parents[1]
 TEMPLATE = ROOT / "{{cookiecutter.project_slug}}"
@@ -74,8 +78,16 @@ def switch_to(project):
     sys.path[:] = [project, *(p for p in sys.path if p != str(TEMPLATE))]
 
 
-def run_script(argv):
+def set_nohup(nohup=False):
+    """In a new process, which would otherwise ignore SIGHUP if the suite runs under nohup."""
+    if nohup or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+
+
+def run_script(argv, nohup=False):
     """In a fork of the warm process."""
+    set_nohup(nohup)
+    holding.install()
     switch_to(os.path.dirname(argv[0]))
     sys.argv[:] = argv
     runpy.run_path(argv[0], run_name="__main__")
@@ -105,6 +117,12 @@ class Command:
         assert self.poll() == status, f"exit status {self.poll()}\n{self.err}"
         return self
 
+    def until_held(self, file="held"):
+        """See holding.py."""
+        until(lambda: Path(file).exists() or self.poll() is not None)
+        assert self.poll() is None, self.err
+        return self
+
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 
@@ -115,6 +133,15 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return value
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """It refuses connections until a server takes it, and is given to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def on_two_ranks(start, status=0, **environment):
@@ -203,16 +230,23 @@ def on_a_terminal(*arguments, typed=None, **environment):
     """What a command that succeeds shows on stderr, or with `typed` input on the whole terminal."""
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"} | environment
-    command, shown = [sys.executable, *arguments], b""
+    command = [sys.executable, *arguments]
     others = subprocess.DEVNULL if typed is None else theirs
     process = subprocess.Popen(command, stdin=others, stdout=others, stderr=theirs, env=environment)
+    shown = converse(ours, theirs, typed)
+    assert process.wait() == 0, shown
+    return shown
+
+
+def converse(ours, theirs, typed):
+    """Type into a terminal, and return what it has shown by the time its command lets go of it."""
     os.write(ours, (typed or "").encode())
     os.close(theirs)
+    shown = b""
     with contextlib.suppress(OSError):  # how a pty says that its other end has closed
         while chunk := os.read(ours, 4096):
             shown += chunk
     os.close(ours)
-    assert process.wait() == 0, shown.decode()
     return shown.decode()
 
 

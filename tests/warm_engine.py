@@ -17,6 +17,7 @@ from types import CodeType
 
 import forked_supervisor
 import harness
+import unattended  # noqa: F401
 
 project = Path(os.environ["WARM_PROJECT"])
 compile_source = SourceFileLoader.source_to_code
