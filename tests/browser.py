@@ -16,17 +16,30 @@ def chromium():
 
 @contextlib.contextmanager
 def opened(browser, path, width=1400, height=900):
-    """Fails if the page logs an error, or asks for anything but itself."""
-    page = browser.new_page(viewport={"width": width, "height": height}, offline=True)
-    address, problems = Path(path).absolute().as_uri(), []
-    page.on("console", lambda line: line.type != "error" or problems.append(line.text))
-    page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda r: r.url.startswith((address, "data:")) or problems.append(r.url))
-    page.goto(address)
-    try:
+    """In a new tab, which takes seconds to compile plotly."""
+    with browser.new_page(offline=True) as tab, visited(tab, path, width, height) as page:
         yield page
+
+
+@contextlib.contextmanager
+def visited(tab, path, width=1400, height=900):
+    """Fails if the page logs an error, or asks for anything but itself."""
+    address, problems = Path(path).absolute().as_uri(), []
+    listeners = {
+        "console": lambda line: line.type != "error" or problems.append(line.text),
+        "pageerror": lambda error: problems.append(error.stack),
+        "request": lambda r: r.url.startswith((address, "data:")) or problems.append(r.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    try:
+        tab.set_viewport_size({"width": width, "height": height})
+        tab.goto(address)
+        yield tab
     finally:
-        page.close()
+        tab.goto("about:blank")
+        for event, listener in listeners.items():
+            tab.remove_listener(event, listener)
         assert not problems, problems
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from browser import chromium, draw_all, opened
+from browser import chromium, draw_all, visited
 from engine.cli import compare
 from engine.report import findings, reading
 from engine.report.page import write_report
@@ -22,11 +22,13 @@ PLACE_OF_RATE = "importances(state.group, state.group.rows).findIndex(([x]) => x
 
 
 @pytest.fixture(scope="module")
-def browser():
+def visit(tmp_path_factory):
+    """One tab opens a copy of each report at one address, and so compiles plotly only once."""
     if not shutil.which("chromium"):
         pytest.skip("chromium is not on the PATH")
     with chromium() as started:
-        yield started
+        tab, copy = started.new_page(offline=True), tmp_path_factory.mktemp("tab") / "report.html"
+        yield lambda path, *size: visited(tab, shutil.copy(path, copy), *size)
 
 
 def column(page, name):
@@ -59,11 +61,11 @@ def answers(space, trials, **options):
     return [answer for _, answer in findings.about(sweep.trials, sweep)]
 
 
-def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, browser):
+def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, visit):
     values = ",".join(f"'{text}'" for text in HOSTILE)
     cli.sweep("probe", SWEEP, f"probe.do={values},raise", "probe.x=10,0.3,-9")
     assert [row["probe.do"] for row in results(SWEEP)[:6:3]] == [HOSTILE[0], "'=1+1"]
-    with opened(browser, SWEEP / "report.html") as page:
+    with visit(SWEEP / "report.html") as page:
         assert column(page, "probe.x")[:12] == ["0.3"] * 4 + ["-9"] * 4 + ["10"] * 4
         for expected in (["-9", "0.3", "10"], ["10", "0.3", "-9"]):
             page.get_by_role("button", name="probe.x").click()
@@ -94,9 +96,9 @@ def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, browser):
 
 
 @pytest.mark.parametrize("width", [1400, 700])
-def test_with_14_keys_the_deciding_one_is_first_and_the_score_stays_in_view(browser, width):
+def test_with_14_keys_the_deciding_one_is_first_and_the_score_stays_in_view(visit, width):
     write_wide_sweep(SWEEP, 40)
-    with opened(browser, write_report(SWEEP), width) as page:
+    with visit(write_report(SWEEP), width) as page:
         assert plot(page, "Which keys").locator(".ytick").first.text_content() == "model.k9"
         assert "Which keys matter?\nmodel.k9 explains" in page.inner_text("#findings")
         page.locator("#table").evaluate("table => table.scrollTo(1e4, 0)")
@@ -110,9 +112,9 @@ def test_with_14_keys_the_deciding_one_is_first_and_the_score_stays_in_view(brow
         assert (scales["optim.lr"], scales["model.k0"]) == ("log", "linear")
 
 
-def test_a_selection_narrows_the_table_and_the_other_plots(browser):
+def test_a_selection_narrows_the_table_and_the_other_plots(visit):
     _, trials = write_wide_sweep(SWEEP, 40)
-    with opened(browser, write_report(SWEEP)) as page:
+    with visit(write_report(SWEEP)) as page:
         lines = plot(page, "All keys at once")
         box = lines.locator(".nsewdrag").bounding_box()
         x, middle = box["x"] + box["width"] * 9.5 / 15, box["y"] + box["height"] / 2
@@ -136,31 +138,31 @@ def test_a_selection_narrows_the_table_and_the_other_plots(browser):
         assert set(column(page, "name")) == high
 
 
-def test_the_first_keys_importance_is_the_effect_size_of_kruskal_wallis(browser):
+def test_the_first_keys_importance_is_the_effect_size_of_kruskal_wallis(visit):
     points = [{"a": a, "b": b} for a, b in itertools.product("xyz", range(8))]
     losses = [1.0 + "xyz".index(point["a"]) + point["b"] * 5 % 4 for point in points]
     write_sweep(
         SWEEP, {"a": "x,y,z"}, [({"a": p["a"]}, x) for p, x in zip(points, losses, strict=True)]
     )
     h = stats.kruskal(losses[:8], losses[8:16], losses[16:]).statistic
-    with opened(browser, write_report(SWEEP)) as page:
+    with visit(write_report(SWEEP)) as page:
         (share,) = plot(page, "Which keys").evaluate("plot => plot.data[0].x")
     assert share == pytest.approx((h - 2) / (24 - 3))
 
 
-def test_pruned_trials_appear_after_the_completed_ones(cli, browser):
+def test_pruned_trials_appear_after_the_completed_ones(cli, visit):
     keys = ["probe.x=0.3,1,2,3,4,5", "probe.epochs=9", "probe.seconds=0.1", "sweep.parallel=1"]
     cli.sweep("probe", SWEEP, *keys, "sweep.pruner=asha")
     statuses = [row["status"] for row in results(SWEEP)]
-    with opened(browser, SWEEP / "report.html") as page:
+    with visit(SWEEP / "report.html") as page:
         assert column(page, "status") == sorted(statuses) and "pruned" in statuses
         assert plot(page, "The best so far").locator(".scatterlayer .point").count() == 6
 
 
-def test_each_group_has_its_own_view_and_its_name_stays_whole(cli, browser):
+def test_each_group_has_its_own_view_and_its_name_stays_whole(cli, visit):
     names = ["007", "1e5", "1234567890.1234"]
     cli.sweep("shops", SWEEP, f"shop={','.join(names)},broken", "x=2,1", "sweep.for_each=shop")
-    with opened(browser, SWEEP / "report.html") as page:
+    with visit(SWEEP / "report.html") as page:
         assert page.locator("#groups td:first-child").all_text_contents() == [*names, "broken"]
         assert column(page, "name") == ["trial 4", "trial 0"]
         page.select_option("#group", label="1e5")
@@ -169,7 +171,7 @@ def test_each_group_has_its_own_view_and_its_name_stays_whole(cli, browser):
         assert "no such shop" in page.inner_text("#sections")
 
 
-def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, browser):
+def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, visit):
     run = Path(shutil.copytree(reference, "run"))
     (run / "media").mkdir()
     for step in range(9):
@@ -182,7 +184,7 @@ def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, browser)
     frame = pd.DataFrame(days | {"truth": [1, 2], "prediction": [3, 4], "baseline": [5, 6]})
     frame.to_csv(run / "out_of_fold.csv", index=False)
     (run / "test_predictions.csv").write_text("mine\n1\n")
-    with opened(browser, write_report(run)) as page:
+    with visit(write_report(run)) as page:
         assert plot(page, "val/loss").locator(".scatterlayer .point").count() == 4
         assert "007" not in page.inner_text("body")
         page.get_by_role("button", name="Show test results").click()
@@ -199,12 +201,12 @@ def test_a_runs_view_shows_its_curves_and_what_its_task_left(reference, browser)
         assert all(x in text for x in ("step 8", HOSTILE[0], "task: toy", "cannot be shown"))
 
 
-def test_the_releases_folders_and_their_comparison_open(released, browser):
+def test_the_releases_folders_and_their_comparison_open(released, visit):
     runs = Path(shutil.copytree(released / "runs", "runs"))
     compare.main(["-o", "all.html"])
     names = ["for_each", "tpe", "tabular-finished", "tabular-interrupted"]
     for path in ["all.html", *(write_report(runs / name) for name in names)]:
-        with opened(browser, path) as page:
+        with visit(path) as page:
             draw_all(page)
             assert column(page, "status") and "damaged" not in page.inner_text("body")
 
@@ -276,15 +278,15 @@ def test_progress_counts_points_and_not_their_seeds():
     assert answers({"x": "interval(0, 1)"}, trials, seeds=3)[1].startswith("Yes. The last 2 of 8")
 
 
-def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(browser):
+def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(visit):
     trials = [({"x": 1}, 3.0), ({"x": 1}, 0.0), ({"x": 2}, 2.0), ({"x": 2}, 2.0)]
     write_sweep(SWEEP, {"x": "1,2"}, trials, seeds=2)
     record = SWEEP / "trials" / "0" / "run.json"
     record.write_text(record.read_text().replace("test/loss", "Accuracy/Test"))
     compare.main([str(SWEEP), "--where", "seed=0", "-o", "part.html"])
-    with opened(browser, write_report(SWEEP)) as page:
+    with visit(write_report(SWEEP)) as page:
         assert column(page, "mean of its point") == ["1.500 ± 2.121"] * 2 + ["2.000 ± 0.000"] * 2
-    with opened(browser, "part.html") as page:
+    with visit("part.html") as page:
         assert column(page, "name") == ["trial 2", "trial 0"]
         assert "Accuracy/Test" not in page.inner_text("body")
 
