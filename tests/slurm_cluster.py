@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import until
+from harness import reserved_port, until
 
 PATH = f"{os.environ['PATH']}:/usr/sbin"
 PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch")
@@ -53,17 +53,13 @@ def slurm(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextlib.contextmanager
 def running():
     """Sets SLURM_CONF, so that no command reaches any other cluster."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        host, ports = socket.gethostname().partition(".")[0], [free_port() for _ in range(3)]
+        host = socket.gethostname().partition(".")[0]
+        ports = [stack.enter_context(reserved_port()) for _ in range(3)]
         text = CONFIG.format(host=host, ports=ports, folder=folder, user=getpass.getuser())
         (folder / "slurm.conf").write_text(text)
         (folder / "key").write_bytes(os.urandom(64))

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import holding
 import slurm_cluster
 from engine import InputError
 from engine.slurm.queue import Queued
@@ -17,6 +18,7 @@ from harness import assert_same_run, config_of, open_gates, record, results, unt
 from slurm_cluster import slurm
 
 ON_SLURM = ["sweep.backend=slurm", "slurm.poll_seconds=0.3"]
+MID_EPOCH = "train.checkpoint_every_steps=7"  # which is then the third save
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +44,16 @@ def submissions(folder):
     return len(list(Path(folder).rglob("*_submitted.pkl")))
 
 
-def is_training(run):
-    return Path(run, "last.pt").exists() and record(Path(run))["status"] == "running"
+@pytest.fixture
+def held(cli, gated):
+    """Lets jobs of the toy task wait in their second epoch until they are signalled."""
+    shutil.copy(holding.__file__, cli.project)
+    with (cli.project / "tasks/toy.py").open("a") as file:
+        file.write("\nimport holding\nholding.install()\n")
+
+
+def set_time_limit(job, minutes):
+    slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
 
 
 def preempt(node):
@@ -64,11 +74,11 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
     assert asked == "main 2 3000M 7:00 a $(b)"
 
     until(lambda: record(trials[0])["status"] == "completed")  # with no driver at all
-    second = cli.start("sweep.py", "--resume", "my sweep", fresh=True)
+    second = cli.start("sweep.py", "--resume", "my sweep", unattended=True)
     job_of(trials[3])
     os.kill(second.pid, signal.SIGKILL)
     assert f"trial 1 is still Slurm job {ids[1]}" in second.wait(-9).err
-    third = cli.start_sweep("probe", "my sweep", *keys, fresh=False)
+    third = cli.start_sweep("probe", "my sweep", *keys)
     until(lambda: "trial 2 is still" in third.err and (trials[2] / "deaf").exists())
     slurm("scancel", ids[1])
     psutil.Process(record(trials[2])["pid"]).parent().parent().kill()  # the job's own process
@@ -89,36 +99,32 @@ def test_a_sweep_survives_its_driver_and_records_cancelled_and_vanished_jobs(cli
     assert third.result["best"]["run"] == str(trials[0].absolute())
 
 
-def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, cluster, reference):
-    """Three at once, since they mostly wait. Slurm warns the first after 30 to 60 s."""
-    timed = cli.train(
-        "toy",
-        "timed",
-        "--submit",
-        "slurm.minutes=2",
-        "slurm.options.nodelist=one",
-        TOY_SECONDS_PER_TRAINING_PASS=1.7,
-    )
+def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(
+    cli, cluster, held, reference
+):
+    """Three at once, since they mostly wait. Slurm looks at the time limits every 30 s."""
+    keys = ["slurm={minutes: 20, save_seconds: 300}", "slurm.options.nodelist=one", MID_EPOCH]
+    timed = cli.train("toy", "timed", "--submit", *keys, HOLD_AT_SAVE=3, HELD_FILE="held-timed")
     again = cli.run("train.py", "--resume", "timed", "--submit")
     assert again.result["job"] == timed.result["job"] and submissions("timed") == 1
-    keys = [*ON_SLURM, "sweep.seeds=[0]", "slurm.options.nodelist=two"]
+    keys = [*ON_SLURM, "sweep.seeds=[0]", "slurm.options.nodelist=two", MID_EPOCH]
     sweeps = [
         cli.start_sweep(
-            "toy",
-            partition,
-            *keys,
-            f"slurm.partition={partition}",
-            TOY_SECONDS_PER_TRAINING_PASS=0.4,
-            fresh=False,
+            "toy", name, *keys, f"slurm.partition={name}", HOLD_AT_SAVE=3, HELD_FILE=f"held-{name}"
         )
-        for partition in ("main", "fragile")  # one requeues what it preempts, and one cancels it
+        for name in ("main", "fragile")  # one requeues what it preempts, and one cancels it
     ]
     runs = [Path("timed"), Path("main/trials/0"), Path("fragile/trials/0")]
-    until(lambda: all(map(is_training, runs[1:])))
+    until(Path("held-timed").exists)
+    set_time_limit(timed.result["job"], 5)  # so that only its seconds to save are left
+    for sweep, name in zip(sweeps, ("main", "fragile"), strict=True):
+        sweep.until_held(f"held-{name}")
     preempt("two")
+    until(lambda: "Stopped" in (runs[0] / "train.log").read_text())
+    set_time_limit(timed.result["job"], 20)
     for sweep in sweeps:
         sweep.wait()
-    until(lambda: record(runs[0])["status"] == "completed", 150)
+    until(lambda: record(runs[0])["status"] == "completed")
     for run in runs:
         assert_same_run(run, reference)
         assert record(run)["resumes"] and record(run)["exact"]
@@ -127,17 +133,13 @@ def test_jobs_that_are_preempted_or_out_of_time_go_on_to_identical_weights(cli, 
     assert list(map(submissions, runs)) == [1, 1, 2]
 
 
-def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks(cli, cluster):
-    keys = ["--submit", "slurm.nodes=2"]
-    id = cli.train(
-        "toy",
-        "nodes",
-        *keys,
-        GLOO_SOCKET_IFNAME="lo",
-        SQUEUE_PARTITION="urgent",
-        TOY_SECONDS_PER_TRAINING_PASS=0.1,
-    ).result["job"]
-    until(lambda: is_training("nodes"))
+def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks(
+    cli, cluster, held
+):
+    keys = ["--submit", "slurm.nodes=2", MID_EPOCH]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "SQUEUE_PARTITION": "urgent", "HOLD_AT_SAVE": 3}
+    id = cli.train("toy", "nodes", *keys, **variables).result["job"]
+    until(Path("held").exists)
     slurm("scancel", "--signal=USR1", id)
     cli.train("toy", "local", "hardware.devices=2")
     until(lambda: record(Path("nodes"))["status"] == "completed")
@@ -198,9 +200,7 @@ def test_queued_and_requeued_jobs_run_the_saved_code(cli, cluster, gated, monkey
     monkeypatch.chdir(cli.project)  # where today's code would be the first that Python finds
     held = ["slurm.options.hold=true"]
     job = cli.train("gated", "run", "--submit", *held).result["job"]
-    sweep = cli.start_sweep(
-        "gated", "sweep", "gate=1", "sweep.seeds=[0]", *ON_SLURM, *held, fresh=False
-    )
+    sweep = cli.start_sweep("gated", "sweep", "gate=1", "sweep.seeds=[0]", *ON_SLURM, *held)
     jobs = [job, job_of("sweep/trials/0")]
     gated("tasks/gated.py", "ONES = 1", "ONES = 2")
     gated("engine/slurm/job.py", "log = ", "raise SystemExit(3); log =")
@@ -219,7 +219,7 @@ def test_a_job_that_finds_other_data_stops_the_sweep(cli, cluster, gated):
     Path("rows").mkdir()
     Path("rows/a.csv").write_text("1")
     sweep = cli.start_sweep(
-        "gated", "s", "gate=0,1,2", "data.path=rows", *ON_SLURM, "sweep.parallel=1", fresh=False
+        "gated", "s", "gate=0,1,2", "data.path=rows", *ON_SLURM, "sweep.parallel=1"
     )
     until(Path("waiting-0").exists)
     Path("rows/b.csv").write_text("2")
