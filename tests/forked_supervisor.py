@@ -62,7 +62,7 @@ def run_module(args, options, finders):
             logging.getLogger(name).handlers.clear()
         _parents_modules = forget_the_project()
         sys.meta_path[:] = finders
-        sys.path[:] = [os.getcwd(), *(path for path in sys.path if path.startswith(LIBRARIES))]
+        sys.path[:] = [os.getcwd(), *(path for path in sys.path if str(path).startswith(LIBRARIES))]
         sys.path_importer_cache.clear()
         sys.argv[:] = args[2:]
         runpy.run_module(args[2], run_name="__main__", alter_sys=True)

@@ -13,13 +13,13 @@ import time
 from pathlib import Path
 
 
-def install():
+def install() -> None:
     if "HOLD_AT_SAVE" not in os.environ:
         return
     number, saves = int(os.environ["HOLD_AT_SAVE"]), itertools.count(1)
     held, gate = Path(os.environ.get("HELD_FILE", "held")).absolute(), Path("open-held").absolute()
 
-    def hook(event, arguments):
+    def hook(event: str, arguments: tuple[object, ...]) -> None:
         is_save = event == "os.rename" and str(arguments[1]).endswith("last.pt")
         if is_save and next(saves) == number and not held.exists():
             held.touch()

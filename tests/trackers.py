@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import json
 import os
-import socket
 import struct
 import subprocess
 import sys
@@ -106,11 +105,6 @@ def _records(path):
         if kind in (1, 4):  # a whole record, or its last piece
             yield Record.FromString(pieces)
             pieces = b""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @contextlib.contextmanager

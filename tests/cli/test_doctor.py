@@ -7,9 +7,8 @@ from harness import alive, until
 
 
 def start_with_helpers(cli, name):
-    process = cli.start(
-        "train.py", "-c", cli.config("probe"), "--run-dir", name, "probe.do=deaf", fresh=True
-    )
+    arguments = ["-c", cli.config("probe"), "--run-dir", name, "probe.do=deaf"]
+    process = cli.start("train.py", *arguments, unattended=True)
     until(Path(name, "deaf").exists)
     return process, [int(pid) for pid in Path(name, "helpers").read_text().split()]
 

@@ -4,10 +4,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import (
-    on_a_terminal,
-)
-
 RUN = Path("run")
 
 
@@ -37,10 +33,8 @@ def test_a_mistake_exits_2_without_a_traceback_or_a_folder(cli, override, messag
     assert not os.listdir()
 
 
-def test_a_terminal_gets_a_bar_with_an_eta(project):
-    shown = on_a_terminal(
-        project / "train.py", "-c", project / "toy.yaml", TOY_SECONDS_PER_PASS="0.01"
-    )
+def test_a_terminal_gets_a_bar_with_an_eta(cli):
+    shown = cli.on_a_terminal("train.py", "-c", cli.config("toy"), TOY_SECONDS_PER_PASS=0.01)
     assert "━" in shown and "ETA" in shown
 
 

@@ -93,7 +93,9 @@ def test_our_own_processes_are_not_counted_as_others():
 @pytest.mark.parametrize(("platform", "threads"), [("linux", 2), ("darwin", 1)])
 def test_lightgbm_keeps_to_one_thread_on_macos(platform, threads):
     code = f"""
-import lightgbm, numpy, os, runpy, sys, unittest.mock
+import os, runpy, sys, unittest.mock
+sys.modules.update(dict.fromkeys(["matplotlib", "pandas", "sklearn"]))  # LightGBM does without them
+import lightgbm, numpy
 for name in ("columns", "folds", "rows"):  # which would import torch
     sys.modules[f"tasks.tabular.{{name}}"] = unittest.mock.Mock()
 sys.platform, before = {platform!r}, len(os.listdir("/proc/self/task"))

@@ -71,7 +71,8 @@ if os.path.exists("sweep/sweep.json"):
 
 def test_what_a_warm_process_imports_leaves_the_driver_alone(driver):
     names = ", ".join(sorted(LEAVE_THE_DRIVER_ALONE - {"engine"}))
-    code = f"import {names}, torch._dynamo; open('driver/log', 'x'); import torch_geometric"
+    code = f"import gc, os; gc.disable(); import {names}, torch._dynamo; open('driver/log', 'x')"
+    code += "; import torch_geometric; os._exit(0)"
     environment = driver | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     assert masks() == {"every card"}  # by torch_geometric

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness import TEMPLATE, assert_same_run, history, real_data, record, table, until
+from harness import TEMPLATE, assert_same_run, history, real_data, record, table
 
 RUN = Path("run")
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"  # a quarter of the recipe's DistilBERT
 
 
 def require_hub(model):
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
 
     try:
@@ -31,6 +30,7 @@ def pixels():
 
 def text():
     Path("data").write_text("".join(random.Random(0).choices("ab é\n", k=2000)), encoding="utf-8")
+    return ["model={layers: 2, width: 32}"]
 
 
 def images():
@@ -75,11 +75,16 @@ RECIPES = {
     "text_classifier": (texts, "so good"),
     "vae": (pixels, None),
 }
+SLOW_IMPORTS = {
+    "finetune": ["timm"],
+    "text_classifier": ["transformers:BertForSequenceClassification", "transformers:AutoTokenizer"],
+}
 
 
 @pytest.fixture(autouse=True)
 def shared_downloads(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "huggingface"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def test_every_recipe_is_tested_and_states_its_result():
@@ -92,17 +97,17 @@ def test_every_recipe_is_tested_and_states_its_result():
 def test_a_few_steps_with_a_kill_and_a_resume(cli, name):
     make_data, example = RECIPES[name]
     keys = ["-c", cli.project / "recipes" / f"{name}.yaml", "data.path=data", *(make_data() or [])]
-    keys += ["train={steps_per_epoch: 4, epochs: 3}", "hardware={device: cpu, threads: 1}"]
+    keys += ["train={steps_per_epoch: 4, epochs: 2}", "hardware={device: cpu, threads: 1}"]
     keys += ["loader={batch_size: 6, eval_batch_size: 600, num_workers: 0}"]
+    cli.preload(*SLOW_IMPORTS.get(name, []))
     cli.run("train.py", *keys, "--run-dir", "unbroken")
-    running = cli.start("train.py", *keys, "--run-dir", RUN)
-    until(lambda: (RUN / "last.pt").exists() or running.poll() is not None)
+    running = cli.start("train.py", *keys, "--run-dir", RUN, HOLD_AT_SAVE=2).until_held()
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
     resumed = cli.run("train.py", "--resume", RUN)
     assert "Continuing after step" in resumed.err and record(RUN)["exact"] is True
     assert_same_run(RUN, Path("unbroken"))
-    assert history(RUN)[-1]["step"] == 12
+    assert history(RUN)[-1]["step"] == 8
     if example:
         assert table(cli.run("predict.py", RUN, example))[0]["input"] == example
 

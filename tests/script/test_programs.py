@@ -179,7 +179,7 @@ def test_an_edit_to_the_program_stops_the_sweep_until_it_is_taken(cli, program):
     main = """
         import os, pathlib, sys, time
         os.environ["OMP_NUM_THREADS"] = "3"
-        import helper, torch
+        import helper, numpy
         pathlib.Path("started").touch()
         while not os.path.exists("open-1"): time.sleep(0.01)
         print("loss:", helper.X)
@@ -192,7 +192,7 @@ def test_an_edit_to_the_program_stops_the_sweep_until_it_is_taken(cli, program):
     Path("app/helper.py").write_text("X = 22")
     open_gates(1)
     assert "program has changed in app/helper.py" in running.wait(2).err
-    assert "fresh interpreter, because it sets variables before it imports torch" in (
+    assert "fresh interpreter, because it sets variables before it imports numpy" in (
         (SWEEP / "trials/0/train.log").read_text()
     )
     cli.run("sweep.py", "--resume", SWEEP, "--new-code")

@@ -22,11 +22,11 @@ from harness import (
     real_data,
     record,
     table,
-    until,
     weights,
 )
 from tasks.graph import ogb_files, planetoid
 from tasks.graph.sources import load_graph
+from unattended import Shell
 
 pytestmark = pytest.mark.usefixtures("data_cache")
 
@@ -103,11 +103,8 @@ def test_ogb_files_give_the_graph_that_ogbs_own_loader_gives(name, ogb, monkeypa
 def test_ogb_runs_twice_with_stdin_closed_and_leaves_its_files_alone(cli, ogb, name, metric):
     (ogb / f"ogbn_{name}/RELEASE_v1.txt").unlink()  # without it, ogb's loader asks and deletes
     before = contents(ogb)
-    closing = [
-        "-c",
-        "import os, sys; os.close(0); os.execv(sys.executable, sys.orig_argv[:1] + sys.argv[1:])",
-    ]
-    first = cli.train(f"graph_{name}", "first", "data.path=ogb", *SMALL, launcher=closing)
+    closed = Shell({0: None})
+    first = cli.train(f"graph_{name}", "first", "data.path=ogb", *SMALL, unattended=closed)
     second = cli.train(f"graph_{name}", "second", "data.path=ogb", *SMALL)
     assert "Converting" in first.err and "Converting" not in second.err
     assert first.result["metrics"] == second.result["metrics"] and contents(ogb) == before
@@ -245,13 +242,13 @@ def test_multi_label_targets_with_gaps_a_given_split_and_no_features(cli, own):
 
 def test_a_killed_run_on_parts_resumes_exactly_with_other_workers(cli, ogb):
     keys = [*PROTEINS, "model.dropout=0.3", "model.batch_norm=true", "optim.l2=1e-3"]
-    keys += ["train.epochs=12", "train.checkpoint_every_steps=3", "train.eval_every_epochs=6"]
+    keys += ["train.epochs=6", "train.checkpoint_every_steps=3", "train.eval_every_epochs=3"]
     cli.train("graph_proteins", "whole", *keys)
-    running = cli.start("train.py", "-c", cli.config("graph_proteins"), "--run-dir", "parts", *keys)
-    until(lambda: "epoch 2/" in running.err)
+    command = ["train.py", "-c", cli.config("graph_proteins"), "--run-dir", "parts", *keys]
+    running = cli.start(*command, HOLD_AT_SAVE=4).until_held()
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
-    assert torch.load("parts/last.pt")["epoch"] < 12
+    assert torch.load("parts/last.pt")["epoch"] < 6
     cli.run("train.py", "--resume", "parts", "loader.num_workers=1")
     assert_same_run(Path("whole"), Path("parts"))
 

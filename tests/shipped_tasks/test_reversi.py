@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine import InputError
-from harness import assert_same_run, config_of, history, record, table, until, weights
+from harness import assert_same_run, config_of, history, record, table, weights
 from tasks.reversi import board
 from tasks.reversi.games import Games
 from tasks.reversi.matches import greedy_player, play_match, random_player
@@ -233,10 +233,10 @@ def test_move_lists_may_leave_passes_out():
 def test_kill_and_resume_is_bit_identical_with_memory_games_and_both_networks(cli):
     keys = [*TINY, "optim.l2=1e-4", "train={checkpoint_every_steps: 4, accumulate: 2, epochs: 5}"]
     cli.train("reversi", "whole", *keys)
-    last = Path("parts/last.pt")
-    for epoch, signum in [(1, signal.SIGKILL), (2, signal.SIGTERM), (3, signal.SIGKILL)]:
-        running = cli.start("train.py", "-c", cli.config("reversi"), "--run-dir", "parts", *keys)
-        until(lambda step=15 * epoch: last.exists() and torch.load(last)["step"] > step)
+    command = ["train.py", "-c", cli.config("reversi"), "--run-dir", "parts", *keys]
+    for attempt, signum in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGKILL]):
+        held = f"held-{attempt}"  # each gets a little further than an epoch
+        running = cli.start(*command, HOLD_AT_SAVE=7, HELD_FILE=held).until_held(held)
         os.kill(running.pid, signum)
         running.wait(-9 if signum == signal.SIGKILL else 143)
     cli.run("train.py", "--resume", "parts")

@@ -38,7 +38,8 @@ def sweep(once):
     limits = "sweep={timeout: 4, grace_seconds: 0.5, memory_limit_mb: 1000, output_limit_mb: 5}"
     with once() as cli:
         seen = SimpleNamespace(folder=Path("sweep").absolute())
-        driver = cli.start_sweep("probe", seen.folder, f"probe.do={','.join(CAUSES)}", limits)
+        faults = f"probe.do={','.join(CAUSES)}"
+        driver = cli.start_sweep("probe", seen.folder, faults, limits, fresh=True)
         until(lambda: "trial 5 failed" in driver.err)
         seen.daemon_survived = helpers_alive(seen.folder, "daemon")
         seen.libraries = Path(f"/proc/{driver.pid}/maps").read_text()

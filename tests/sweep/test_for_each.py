@@ -40,7 +40,7 @@ def test_a_dry_run_lists_the_values_that_the_task_finds(cli):
 
 def test_a_finish_that_fails_or_is_stopped_loses_no_trial_and_a_resume_makes_up_for_it(cli):
     Path("finish").write_text("hang")
-    sweep, winner = cli.start_sweep("shops", "sweep", "x=2,1", fresh=False), Path("sweep/trials/1")
+    sweep, winner = cli.start_sweep("shops", "sweep", "x=2,1"), Path("sweep/trials/1")
     until(lambda: "final model" in sweep.err)
     os.kill(sweep.pid, signal.SIGTERM)
     sweep.wait(143)

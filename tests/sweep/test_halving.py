@@ -59,7 +59,7 @@ def test_nan_is_the_worst_and_a_failed_trial_gives_up_its_place():
 def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli, reference):
     rates = "optim.lr=0.0001,0.02,0.001,0.00003"
     keys = [rates, "sweep={pruner: asha, reduction: 2, parallel: 1, keep_checkpoints: 2}"]
-    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.03)
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_TRAINING_PASS=0.03)
     until(lambda: "paused at rung 2" in sweep.err and (trial(2) / "run.json").exists())
     os.kill(sweep.pid, signal.SIGKILL)
     sweep.wait(-9)
@@ -101,7 +101,7 @@ def test_a_task_that_cannot_resume_is_stopped_at_the_rungs(cli):
 
 def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, reference):
     keys = ["optim.lr=0.0001,0.02,0.0003,0.001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
-    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05, fresh=False)
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05)
     until(lambda: "trial 1 paused" in sweep.err)
     os.kill(sweep.pid, signal.SIGINT)
     assert f"--resume {SWEEP.absolute()} --finish" in sweep.wait(130).err
@@ -114,8 +114,9 @@ def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, r
 
 def test_finish_goes_on_with_a_leader_that_was_stopped_between_two_rungs(cli, reference):
     keys = ["optim.lr=0.02,0.0001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
-    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.1, fresh=False)
-    until(lambda: "trial 1 paused" in sweep.err and len(losses(0)) > 1)
+    keys += ["train.checkpoint_every_steps=7"]  # the leader's third save is then in epoch 3
+    sweep = cli.start_sweep("toy", SWEEP, *keys, HOLD_AT_SAVE=3).until_held()
+    assert "trial 1 paused" in sweep.err and len(losses(0)) > 1
     os.kill(sweep.pid, signal.SIGINT)
     sweep.wait(130)
     assert column("status") == ["interrupted", "paused"]

@@ -24,7 +24,8 @@ def column(name):
 @pytest.mark.parametrize("start", ["fork", "fresh"])
 def test_edits_and_a_switch_of_branch_reach_no_trial(cli, gated, start):
     first = commit(cli.project)
-    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1", ONE_BY_ONE, f"sweep.start={start}")
+    keys = ["gate=0,1", ONE_BY_ONE, f"sweep.start={start}"]
+    sweep = cli.start_sweep("gated", SWEEP, *keys, fresh=start == "fresh")
     until(Path("waiting-0").exists)
     gated("helper.py", "1", "2")
     gated("engine/runner/train.py", "log = ", "raise SystemExit; log =")
@@ -97,14 +98,11 @@ def add_images(numbers):
 
 def test_added_images_stop_a_sweep_until_they_are_gone(cli):
     add_images(range(80))
-    keys = ["data={name: folder, path: images, size: 8}", "train.epochs=8", ONE_BY_ONE]
-    sweep = cli.start_sweep(
-        "image", SWEEP, *keys, "seed=0,1,2", "loader.num_workers=0", fresh=False
-    )
-    until((SWEEP / "trials/0/last.pt").exists)
-    os.kill(sweep.pid, signal.SIGSTOP)
+    keys = ["data={name: folder, path: images, size: 8}", "train.epochs=1", ONE_BY_ONE]
+    keys += ["seed=0,1,2", "loader.num_workers=0"]
+    sweep = cli.start_sweep("image", SWEEP, *keys, HOLD_AT_SAVE=1).until_held()
     add_images(range(80, 160))
-    os.kill(sweep.pid, signal.SIGCONT)
+    open_gates("held")
     assert "The sweep's data has changed. It differs in" in sweep.wait(2).err
     assert column("status") == ["completed", "interrupted"] and (SWEEP / "report.html").exists()
     assert "other data" in cli.run("sweep.py", "--resume", SWEEP, status=2).err
@@ -131,7 +129,7 @@ def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
     open_gates(0, 2, 3)
     keys = ["gate=0,2,1,3", "data.path=rows", ONE_BY_ONE, "sweep.seeds=[0,1]"]
     cli.sweep("gated", SWEEP, *keys, "sweep.trials=1")
-    sweep = cli.start_sweep("gated", SWEEP, *keys, "sweep.trials=4", fresh=False)
+    sweep = cli.start_sweep("gated", SWEEP, *keys, "sweep.trials=4")
     until(Path("waiting-1").exists)
     Path("rows/a.csv").write_text("1,3")
     open_gates(1)
@@ -142,7 +140,7 @@ def test_a_general_tasks_files_are_watched_but_not_its_cache(cli, gated):
 def test_a_billion_trials_start(cli):
     keys = ["probe.x=interval(0,1)", "sweep.sampler=random", "sweep.trials=1000000000"]
     assert cli.sweep("probe", SWEEP, *keys, "--dry-run").out.endswith("and 999,990,000 more\n")
-    sweep = cli.start_sweep("probe", SWEEP, *keys, fresh=False)
+    sweep = cli.start_sweep("probe", SWEEP, *keys)
     until(lambda: "[3/1000000000 done" in sweep.err)
     os.kill(sweep.pid, signal.SIGTERM)
     sweep.wait(143)

@@ -15,7 +15,6 @@ from harness import (
     alive,
     assert_same_run,
     edit_starter,
-    on_a_terminal,
     record,
     results,
     until,
@@ -37,11 +36,10 @@ def statuses():
     return [row["status"] for row in results(SWEEP)]
 
 
-def test_the_image_grid_runs_six_trials_in_six_processes(cli):
-    space = ["optim.lr=choice(0.01,0.001)", "model.layers=range(1,4)"]
-    done = cli.run(
-        "train.py", "-c", cli.config("image"), "-m", *space, "train.epochs=2", fresh=True
-    )
+def test_the_image_grid_forks_six_trials_that_equal_runs_alone_with_two_threads(cli):
+    keys = ["optim.lr=choice(0.01,0.001)", "model.layers=range(1,4)"]
+    keys += ["train.epochs=1", "hardware.threads=2"]
+    done = cli.run("train.py", "-c", cli.config("image"), "-m", *keys, fresh=True)
     sweep = Path(done.result["sweep"])
     rows = results(sweep)
     assert list(rows[0]) == [
@@ -59,15 +57,11 @@ def test_the_image_grid_runs_six_trials_in_six_processes(cli):
     assert cli.run("evaluate.py", sweep).result["test/loss"] == pytest.approx(
         record(winner)["metrics"]["test/loss"], rel=1e-5
     )
-    threads = f"hardware.threads={record(winner)['resolved']['threads']}"
-    cli.run("train.py", "-c", sweep / "best.yaml", "--run-dir", "alone", threads, fresh=True)
-    assert_same_run(Path("alone"), winner)
-
-
-def test_a_forked_trial_with_two_threads_equals_a_run_alone(cli):
-    cli.sweep("image", SWEEP, "seed=choice(1)", "hardware.threads=2", "train.epochs=1", fresh=True)
-    cli.run("train.py", "-c", trial(0) / "config.yaml", "--run-dir", "alone", fresh=True)
-    assert_same_run(Path("alone"), trial(0))
+    assert record(winner)["resolved"]["threads"] == 2
+    cli.run("train.py", "-c", sweep / "best.yaml", "--run-dir", "alone", fresh=True)
+    cli.run("train.py", "-c", winner / "config.yaml", "--run-dir", "again")
+    for run in ("alone", "again"):
+        assert_same_run(Path(run), winner)
 
 
 def test_a_finished_trial_with_a_lingering_thread_counts_and_harms_no_other(cli):
@@ -82,9 +76,9 @@ def test_a_trial_that_wrecks_its_own_folder_costs_only_itself(cli):
     assert statuses() == ["failed", "failed", "completed"]
 
 
-def test_a_terminal_gets_a_live_table_that_keeps_users_text_as_text(project):
+def test_a_terminal_gets_a_live_table_that_keeps_users_text_as_text(cli):
     space = ["probe.do='[/red]',a,b", "probe.seconds=0.3", "sweep.parallel=1"]
-    shown = on_a_terminal(project / "sweep.py", "-c", project / "probe.yaml", *space)
+    shown = cli.on_a_terminal("sweep.py", "-c", cli.config("probe"), *space)
     assert re.search(r"rank 1 .*probe.do=\[/red\]", shown) and "running" in shown
     assert re.search(r"━.*1/3 done, ETA", shown)
 
@@ -265,7 +259,7 @@ def test_trials_that_fall_behind_are_pruned(cli):
 
 
 def test_an_import_that_makes_forking_unsafe_leads_to_fresh_interpreters(cli):
-    done = cli.sweep("probe", SWEEP, "probe.x=choice(1)", PROBE_IMPORT="threads", fresh=True)
+    done = cli.sweep("probe", SWEEP, "probe.x=choice(1)", PROBE_IMPORT="threads")
     assert "fresh interpreters" in done.err and "importing tasks.probe starts threads" in done.err
     assert statuses() == ["completed"]
 

@@ -22,7 +22,6 @@ from harness import (
     record,
     results,
     table,
-    until,
     users_environment,
     weights,
 )
@@ -53,8 +52,7 @@ def type_in(cli, line):
     """Run one line, and return its output. Forks of the warm process spare the import of torch."""
     program, *words = shlex.split(line, comments=True)
     if line.endswith("# Ctrl-C"):
-        sweep = cli.start(*words, fresh=True)
-        until(lambda: sweep.poll() is not None or list(Path(words[-1]).glob("trials/*/last.pt")))
+        sweep = cli.start(*words, unattended=True, HOLD_AT_SAVE=2).until_held()
         os.killpg(sweep.pid, signal.SIGINT)  # as a terminal does
         return sweep.wait(130).out
     if program == "python":

@@ -15,7 +15,17 @@ import trackers
 from engine.errors import InputError
 from engine.tracking.follower import QUIET_CLIENTS
 from engine.tracking.sending import require_clients
-from harness import alive, assert_same_run, contents, on_two_ranks, record, results, until
+from harness import (
+    alive,
+    assert_same_run,
+    contents,
+    on_two_ranks,
+    open_gates,
+    record,
+    reserved_port,
+    results,
+    until,
+)
 from trackers import curves_in, curves_of, in_mlflow, in_wandb
 
 RUN, SWEEP = Path("run"), Path("sweep")
@@ -40,6 +50,12 @@ def nothing_leaves_this_machine(monkeypatch, tmp_path):
     assert not asked
 
 
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
+
+
 def start_toy(cli, *keys, **environment):
     return cli.start("train.py", "-c", cli.config("toy"), "--run-dir", RUN, *keys, **environment)
 
@@ -62,7 +78,7 @@ def assert_is_a_copy(tracked, run):
 
 
 def test_a_killed_run_goes_on_as_the_same_run_with_each_step_once(cli, reference):
-    first = start_toy(cli, BOTH, "tracking.tags=[007]", fresh=True, **HANG)
+    first = start_toy(cli, BOTH, "tracking.tags=[007]", unattended=True, **HANG)
     until(lambda: "hanging" in first.out and first.err.count("Sending to") == 2)
     until(lambda: [run.curves for run in in_mlflow()] == [curves_in(RUN)])
     assert curves_in(RUN)["train/recent_loss"][-1][0] == 12
@@ -100,12 +116,15 @@ def test_a_run_of_the_release_is_sent_later_then_moved_and_renamed_without_a_dup
     assert record(moved) == before
 
 
-def test_a_halving_search_is_grouped_and_reaches_a_server_that_was_down(cli):
-    port = trackers.free_port()
+def test_a_halving_search_is_grouped_and_reaches_a_server_that_was_down(cli, port):
     uri = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
     keys = ["optim.lr=0.0001,0.02,0.001", "sweep={pruner: asha, parallel: 1}"]
     keys += ["tracking.name=1e5", "tracking.tags=[007,b]"]
-    done = cli.sweep("toy", SWEEP, *keys, BOTH, TOY_SECONDS_PER_PASS=0.05, **uri)
+    keys += ["train.checkpoint_every_steps=7"]  # so only the promoted trial saves three times
+    done = cli.start_sweep("toy", SWEEP, *keys, BOTH, HOLD_AT_SAVE=3, **uri).until_held()
+    until(lambda: "Cannot send" in done.err and len(list(Path("wandb").glob("offline-run-*"))) == 3)
+    open_gates("held")
+    done.wait()
     assert [row["status"] for row in results(SWEEP)] == ["pruned", "completed", "pruned"]
     assert labels_of(SWEEP) == {"name": "1e5", "tags": ["007", "b"]}
     assert done.err.count("Cannot send") == 1 and "has reached wandb" not in done.err
@@ -132,7 +151,9 @@ def test_online_wandb_gets_only_the_rows_that_it_lacks(cli):
     with trackers.serving(server) as url:
         online = {"WANDB_MODE": "online", "WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
         online["WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"] = 1
-        first = start_toy(cli, "tracking={send_to: [wandb], tags: [a]}", **HANG, **online)
+        first = start_toy(
+            cli, "tracking={send_to: [wandb], tags: [a]}", unattended=True, **HANG, **online
+        )
         until(lambda: "hanging" in first.out and curves_of(server.rows) == curves_in(RUN))
         kill(first)
         id = server.run["name"]
@@ -165,7 +186,7 @@ def test_trackers_that_hang_are_given_up_and_leave_no_process(cli, reference):
 
     with trackers.serving(hang) as url:
         online = {"WANDB_MODE": "online", "WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
-        run = start_toy(cli, BOTH, "task=held", fresh=True, MLFLOW_TRACKING_URI=url, **online)
+        run = start_toy(cli, BOTH, "task=held", unattended=True, MLFLOW_TRACKING_URI=url, **online)
         until(lambda: len(asked) == 2)
         family = run.descendants()
         assert "wandb-core" in {each.name() for each in family}
