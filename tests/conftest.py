@@ -34,6 +34,14 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all the libraries that the tests import
 
 
+@pytest.fixture(scope="session", autouse=True)
+def signing_key(tmp_path_factory):
+    """One key for all commands of the session, and not the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def project(tmp_path_factory):
     return project_with_test_tasks(tmp_path_factory.mktemp("generated"))

@@ -16,7 +16,7 @@ NEW_METRICS = ["val/f1", "test/f1"]  # which the release did not measure
 
 @pytest.fixture(scope="session")
 def projects(project, released, tmp_path_factory):
-    """`updated` has today's engine under the release's own tasks, as if an owner had written them."""
+    """`updated` has today's engine under the release's tasks, as if an owner had written them."""
     updated = shutil.copytree(project, tmp_path_factory.mktemp("updated") / "project")
     shutil.rmtree(updated / "tasks")
     shutil.copytree(released / "tasks", updated / "tasks")

@@ -27,7 +27,7 @@ def two_ranks(project, warm, tmp_path_factory):
 
 def start(cli, **options):
     return cli.start(
-        "train.py", "-c", cli.config("toy"), "--run-dir", RUN, TWO, fresh=True, **options
+        "train.py", "-c", cli.config("toy"), "--run-dir", RUN, TWO, unattended=True, **options
     )
 
 

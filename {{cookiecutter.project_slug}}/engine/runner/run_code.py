@@ -68,7 +68,7 @@ class RunCode:
         """Import this version during the block, in place of any other that is loaded."""
         others = _project_modules()
         # Today's code shares the caller's modules where it can, so that their classes are one.
-        is_apart = self.edited or self.modules or self.guard.refusals
+        is_apart = bool(self.edited or self.modules or self.guard.refusals)
         is_apart = is_apart or not all(map(_is_current, others.values()))
         if is_apart:
             _swap(others, self.modules)
