@@ -74,8 +74,10 @@ def run_module(args, options, finders):
 
 def forget_the_project():
     """Remove and return the modules that lie in the folders of the parent's code."""
-    project = sys.modules["engine.config.project"]
-    folders = tuple(f"{folder}{os.sep}" for folder in (project.CODE, *project.roots()))
+    project = sys.modules.get("engine.config.project")  # The first release has none.
+    roots = project.roots() if project else ()
+    code = os.path.dirname(*sys.modules["engine"].__path__)
+    folders = tuple(f"{folder}{os.sep}" for folder in (code, *roots))
     files = {
         name: getattr(each, "__dict__", {}).get("__file__") for name, each in sys.modules.items()
     }

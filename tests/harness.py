@@ -56,9 +56,9 @@ def project_with_test_tasks(folder):
     return project
 
 
-def released_project(folder):
-    """The first release's project, with its folders in runs/."""
-    with tarfile.open(ROOT / "tests" / "releases" / "c13cf92.tar.xz") as archive:
+def released_project(folder, commit="c13cf92"):
+    """A release's project, with its folders in runs/. By default it is the first."""
+    with tarfile.open(ROOT / "tests" / "releases" / f"{commit}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     compileall.compile_dir(project := Path(folder) / "project", quiet=1)
     return project

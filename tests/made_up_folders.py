@@ -31,6 +31,7 @@ def write_run(path, keys=None, metrics=None, curve=(), hours_ago=1, **record):
     (path / "config.yaml").write_text(config_text(keys or {}))
     started = datetime.datetime.now().astimezone() - datetime.timedelta(hours=hours_ago)
     about = {"format_version": 1, "status": "completed", "metrics": metrics or {}, "seconds": 2.0}
+    about |= {"id": str(path)}
     about |= {"started": started.isoformat(), "peak_memory_mb": 500.0, "versions": VERSIONS}
     (path / "run.json").write_text(json.dumps(about | record, indent=2))
     rows = [
@@ -51,7 +52,7 @@ def write_sweep(path, space, trials, sampler="random", seeds=1, epochs=3):
         trial = {"point": {key: str(value) for key, value in point.items()}, "failures": 0}
         trial |= {"format_version": 1, "seed": number % seeds}
         (folder / "trial.json").write_text(json.dumps(trial))
-    record = {"format_version": 1, "select": {"metric": "val/loss", "mode": "min"}, "seeds": seeds}
+    record = {"format_version": 2, "select": {"metric": "val/loss", "mode": "min"}, "seeds": seeds}
     record["first_config"] = config_text(trials[0][0] | {"sweep.sampler": sampler})
     record["space"] = [{"text": f"{key}={text}"} for key, text in space.items()]
     Path(path, "sweep.json").write_text(json.dumps(record))

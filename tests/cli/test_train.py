@@ -60,3 +60,10 @@ def test_train_py_leaves_a_notebooks_signal_handlers_as_they_were(cli):
         "toy", RUN, launcher=["-c", IN_A_NOTEBOOK], TOY_SIGNAL="SIGTERM in training pass 3"
     )
     assert "Continuing after step 2" in done.err
+
+
+def test_several_config_files_merge_in_order(cli):
+    Path("a.yaml").write_text("task: starter\nseed: 1\noptim: {lr: 0.5}")
+    Path("b.yaml").write_text("seed: 2")
+    merged = yaml.safe_load(cli.run("train.py", "-c", "a.yaml", "-c", "b.yaml", "--dry-run").out)
+    assert (merged["seed"], merged["optim"]["lr"]) == (2, 0.5)

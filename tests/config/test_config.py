@@ -265,7 +265,7 @@ def test_limits_are_stated(text, limit):
 
 
 def test_a_newer_format_is_refused_before_its_keys_are_judged():
-    with pytest.raises(InputError, match="format_version is 2, and this engine reads up to 1"):
+    with pytest.raises(InputError, match="format_version is 3, and this engine reads up to 2"):
         parse([Layer("format_version: 3\ntask: starter\nnew: 1", "c.yaml", True)])
 
 

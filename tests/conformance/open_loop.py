@@ -85,6 +85,7 @@ class RmsPropWithArguments(Open):
 
     def plain_start(self, model):
         options = {"alpha": 0.9, "centered": True, "weight_decay": DECAY}
+        options["momentum"] = 0.9  # from the base config's SGD
         self.optimizers, self.schedulers = [optim.RMSprop(model.parameters(), 0.01, **options)], []
 
 
@@ -94,7 +95,7 @@ class MuonAndAdamW(Open):
 
     def plain_start(self, model):
         matrices, rest = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
-        self.schedulers, self.optimizers = [], [optim.Muon(matrices, 0.02, DECAY)]
+        self.schedulers, self.optimizers = [], [optim.Muon(matrices, 0.02, DECAY, 0.9)]
         self.optimizers += [optim.AdamW(rest, 0.02, weight_decay=DECAY, fused=True)]
 
 

@@ -105,7 +105,8 @@ class Toy(SupervisedTask):
         time.sleep(float(fault("TOY_SECONDS_PER_PASS") or 0))
         time.sleep(float(fault(f"TOY_SECONDS_PER_{phase.upper()}_PASS") or 0))
         outputs = model(inputs)
-        if len(inputs) > int(fault("TOY_SAMPLES_THAT_FIT") or 10**9) or fault("TOY_OOM_IN") == now:
+        fitting = int(fault("TOY_SAMPLES_THAT_FIT") or 0)
+        if (fitting and len(inputs) > fitting) or fault("TOY_OOM_IN") == now:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
         return outputs * float("nan") if fault("TOY_NAN_IN") == now else outputs
 

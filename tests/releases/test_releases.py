@@ -3,24 +3,41 @@
 Both engines run on this machine, so the weights can be compared bit for bit.
 """
 
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
 
-from harness import assert_same_run, record, results, table
+from harness import assert_same_run, record, released_project, results, table
 
 NETWORKS = ["starter", "image", "graph", "reversi", "ranks"]
-NEW_METRICS = ["val/f1", "test/f1"]  # which the release did not measure
+NEW_METRICS = ["val/f1", "test/f1"]  # which the first release did not measure
+FIRST, SECOND = "c13cf92", "6ee6497"
 
 
 @pytest.fixture(scope="session")
-def projects(project, released, tmp_path_factory):
+def projects_of(project, tmp_path_factory):
     """`updated` has today's engine under the release's tasks, as if an owner had written them."""
-    updated = shutil.copytree(project, tmp_path_factory.mktemp("updated") / "project")
-    shutil.rmtree(updated / "tasks")
-    shutil.copytree(released / "tasks", updated / "tasks")
-    return {"released": released, "today": project, "updated": updated}
+
+    @functools.cache
+    def projects(commit):
+        released = released_project(tmp_path_factory.mktemp("released"), commit)
+        updated = shutil.copytree(project, tmp_path_factory.mktemp("updated") / "project")
+        shutil.rmtree(updated / "tasks")
+        shutil.copytree(released / "tasks", updated / "tasks")
+        return {"released": released, "today": project, "updated": updated}
+
+    return projects
+
+
+@pytest.fixture(params=[FIRST, SECOND])
+def projects(request, projects_of):
+    return projects_of(request.param)
+
+
+def only(commit):
+    return pytest.mark.parametrize("projects", [commit], indirect=True)
 
 
 @pytest.fixture
@@ -40,9 +57,8 @@ def test_a_finished_run_is_complete_and_evaluates_to_its_recorded_metrics(cli, c
     for run in copies(f"{name}-finished", "today", "updated"):
         metrics = record(run)["metrics"]
         tested = {key: value for key, value in metrics.items() if key.startswith("test/")}
-        found = {
-            k: v for k, v in cli.run("evaluate.py", run).result.items() if k not in NEW_METRICS
-        }
+        found = cli.run("evaluate.py", run).result
+        found = {k: v for k, v in found.items() if k in tested or k not in NEW_METRICS}
         assert found == pytest.approx(tested, rel=1e-4)
         assert cli.run("train.py", "--resume", run).result["metrics"] == metrics
 
@@ -92,8 +108,8 @@ def test_a_search_keeps_its_pruned_trials_and_takes_more(cli, copies):
         assert old.items() <= (new | {k: "" for k in old if not old[k]}).items()
 
 
-def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, copies, released):
-    sales, predictions = released / "sales.csv", []
+def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, copies, projects):
+    sales, predictions = projects["released"] / "sales.csv", []
     for sweep in copies("for_each", "released", "updated"):
         cli.run("sweep.py", "--resume", sweep, f"data.path={sales}", "sweep.trials=3")
         assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
@@ -101,6 +117,7 @@ def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, 
     assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
 
 
+@only(FIRST)
 def test_a_sweep_keeps_a_direction_that_only_the_release_guessed(cli, projects):
     task = """
 from engine import Config, Select, Task
@@ -118,6 +135,7 @@ class Days(Task):
     assert done.result["best"]["point"] == {"seed": "1"}
 
 
+@only(FIRST)
 def test_a_frozen_layer_does_not_shift_the_moments_that_the_release_saved(cli, projects):
     task = """
 from tasks.toy import Toy
@@ -136,3 +154,31 @@ class Frozen(Toy):
     cli.project = projects["updated"]
     cli.run("train.py", "--resume", "run")
     assert_same_run(Path("run"), Path("whole"))
+
+
+@only(SECOND)
+def test_a_run_keeps_the_defaults_that_it_began_with(cli, copies, projects):
+    """Its split, its average and its modes would each differ under today's."""
+    shutil.copy(projects["released"] / "habits.yaml", ".")
+    for run in copies("habits-interrupted", "released", "updated"):
+        cli.run("train.py", "-c", "habits.yaml", "--run-dir", run)  # the first command again
+        assert_same_run(run, Path("released"))
+    cli.run("train.py", "-c", "released/config.yaml", "--run-dir", "again")
+    assert_same_run(Path("again"), Path("released"))
+    today = cli.run("train.py", "-c", "habits.yaml").result["metrics"]
+    assert today != record(Path("released"))["metrics"]
+
+
+@only(SECOND)
+def test_a_sweep_keeps_the_defaults_that_it_began_with(cli, copies):
+    for sweep in copies("habits", "released", "updated"):
+        cli.run("sweep.py", "--resume", sweep, "sweep.trials=4")
+        assert_same_run(sweep / "trials/3", Path("released/trials/3"))
+
+
+@only(SECOND)
+@pytest.mark.parametrize("name", ["habits", "image", "tabular"])
+def test_the_releases_saved_code_scores_as_it_did(cli, copies, name):
+    (run,) = copies(f"{name}-finished", "today")
+    found = cli.run("evaluate.py", run, "--saved-code").result
+    assert found == pytest.approx({key: record(run)["metrics"][key] for key in found}, rel=1e-4)

@@ -11,7 +11,7 @@ from scipy import stats
 
 from browser import chromium, draw_all, visited
 from engine.cli import compare
-from engine.report import findings, reading
+from engine.report import analysis, reading
 from engine.report.page import write_report
 from harness import results
 from made_up_folders import write_run, write_sweep, write_wide_sweep
@@ -58,7 +58,7 @@ def drag(page, start, end):
 
 def answers(space, trials, **options):
     sweep = reading.read_sweep(write_sweep(SWEEP, space, trials, **options), "sweep")
-    return [answer for _, answer in findings.about(sweep.trials, sweep)]
+    return [answer for _, answer in analysis.about(sweep.trials, sweep)]
 
 
 def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, visit):
@@ -261,7 +261,7 @@ def test_a_rerun_under_another_name_is_no_second_seed():
     runs = {"a": (1, 1.0), "again": (1, 1.0), "b": (2, 2.0)}
     for name, (x, loss) in runs.items():
         write_run(name, {"data.x": x, "tracking.name": name}, {"val/loss": loss})
-    found = dict(findings.about([reading.read_run(Path(name), name) for name in runs], None))
+    found = dict(analysis.about([reading.read_run(Path(name), name) for name in runs], None))
     assert found["Is its lead larger than the spread over seeds?"].startswith("That is unknown")
     assert "data.x" in found["Do these scores compare?"]
 

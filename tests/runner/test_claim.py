@@ -8,10 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from engine.storage.folders import RunFolder
-from harness import alive, assert_same_run, contents, history, open_gates, record, until, weights
+from harness import alive, assert_same_run, contents, open_gates, record, until
 
 RUN = Path("run")
 SLOW = {"TOY_SECONDS_PER_PASS": 0.02}
@@ -79,7 +78,7 @@ def test_an_edit_of_the_runs_own_config_is_refused_with_a_diff(cli, reference):
     (RUN / "config.yaml").write_text(text.replace("lr: 0.02", "lr: 0.5"))
     assert "optim.lr: 0.02 -> 0.5" in cli.run("train.py", "--resume", RUN, status=2).err
     assert "has been edited" in cli.train("toy", RUN, "optim.lr=0.5", status=2).err
-    assert "has been edited" in cli.run("evaluate.py", RUN).err
+    assert "has been edited" in cli.run("evaluate.py", RUN, "--new-code").err
     (RUN / "config.yaml").write_text(f"# A note changes no value.\n{text}", newline="\r\n")
     cli.run("train.py", "--resume", RUN)
     assert_same_run(RUN, reference)
@@ -112,16 +111,6 @@ def test_a_damaged_best_costs_nothing_if_a_later_epoch_is_better(cli, reference)
     assert_same_run(RUN, reference)
 
 
-@pytest.mark.parametrize("loss", [damage, Path.unlink])
-def test_the_last_model_takes_the_place_of_a_lost_best(cli, loss):
-    keys = ["select.mode=max", "train.checkpoint_every_steps=1"]  # so the first epoch is the best
-    cli.train("toy", RUN, *keys, TOY_SIGNAL="SIGKILL in training pass 25", status=-9)
-    loss(RUN / "best.pt")
-    metrics = cli.train("toy", RUN, *keys).result["metrics"]
-    assert record(RUN)["exact"] is False and metrics["val/loss"] == history(RUN)[-1]["val/loss"]
-    torch.testing.assert_close(weights(RUN, "best.pt"), weights(RUN), rtol=0, atol=0)
-
-
 def test_a_mistake_in_a_linked_folder_leaves_the_link_whole(cli):
     Path("target").mkdir()
     Path("link").symlink_to("target")
@@ -135,7 +124,9 @@ def ours(folder):
 
 def test_killed_ranks_leave_no_temporary_folder(cli, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
-    running = start(cli, "toy", RUN, "hardware.devices=2", fresh=True, TMPDIR=temporary, **SLOW)
+    running = start(
+        cli, "toy", RUN, "hardware.devices=2", unattended=True, TMPDIR=temporary, **SLOW
+    )
     until((RUN / "last.pt").exists)
     assert ours(temporary)
     os.kill(running.pid, signal.SIGKILL)

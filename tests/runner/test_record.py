@@ -1,7 +1,10 @@
 """What a run leaves in its folder, and on the terminal."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,3 +89,13 @@ def test_newer_formats_are_refused(cli, reference, name):
     else:
         torch.save(torch.load(RUN / name) | {"format_version": 2}, RUN / name)
     assert f"{name}: format_version is 2" in cli.run("evaluate.py", RUN, status=2).err
+
+
+def test_packages_that_are_installed_as_egg_info_are_listed(cli):
+    Path("site-packages/folder.egg-info").mkdir(parents=True)
+    Path("site-packages/folder.egg-info/PKG-INFO").write_text("Name: folder\nVersion: 1.5\n")
+    Path("site-packages/file-2.egg-info").write_text("Name: file\nVersion: 2\n")
+    command = "from engine.storage.provenance import requirements; print(requirements())"
+    environment = os.environ | {"PYTHONPATH": f"{cli.project}:site-packages"}
+    listed = subprocess.check_output([sys.executable, "-c", command], env=environment, text=True)
+    assert {"folder==1.5", "file==2"} <= set(listed.splitlines())

@@ -132,7 +132,8 @@ def test_checkpoints_are_written_by_elapsed_time(cli, reference):
 def test_a_resume_reads_none_of_the_batches_that_it_skips(cli):
     interrupted(cli, "train.epochs=2")
     cli.run("train.py", "--resume", RUN, TOY_LOG_READS_TO="reads")
-    assert len(Path("reads").read_text().split()) == FINGERPRINT_READS + 70 - 2 * 16
+    probes = FINGERPRINT_READS + 4  # Two samples are read twice, to see that they repeat.
+    assert len(Path("reads").read_text().split()) == probes + 70 - 2 * 16
 
 
 def test_a_run_killed_before_its_first_checkpoint_starts_again(cli, reference):
@@ -248,16 +249,23 @@ def test_a_lost_metrics_file_leads_to_no_step_showing_twice(cli, reference):
 
 
 def test_more_epochs_after_an_extra_last_validation_are_not_called_exact(cli):
-    cli.train("toy", RUN, "train.eval_every_epochs=3")
+    cli.train("toy", RUN, "train.eval_every_epochs=3", "schedule.name=constant")
     assert "not exact" in cli.run("train.py", "--resume", RUN, "train.epochs=5").err
 
 
-def test_more_epochs_hold_the_schedules_last_rate_and_update_the_folder(cli, reference):
+def test_more_epochs_at_a_rate_of_nearly_zero_are_refused(cli, reference):
     shutil.copytree(reference, RUN)
-    cli.train("toy", RUN, "train.epochs=6", TOY_SIGNAL="SIGTERM in training pass 3", status=143)
+    assert "train.init_from=" in cli.train("toy", RUN, "train.epochs=6", status=2).err
+    assert record(RUN) == record(reference)
+
+
+def test_more_epochs_hold_the_schedules_last_rate_and_update_the_folder(cli):
+    cli.train("toy", RUN, floor := "schedule.final_factor=0.1")
+    first, more = history(RUN), [floor, "train.epochs=6"]
+    cli.train("toy", RUN, *more, TOY_SIGNAL="SIGTERM in training pass 3", status=143)
     assert record(RUN)["metrics"] == {}
-    assert "schedule ends with epoch 4" in cli.train("toy", RUN, "train.epochs=6").err
-    first, later = history(reference), history(RUN)[len(history(reference)) :]
+    assert "schedule ends with epoch 4" in cli.train("toy", RUN, *more).err
+    later = history(RUN)[len(first) :]
     assert history(RUN)[: len(first)] == first and later[-1]["epoch"] == 6
     assert {row["train/lr"] for row in later} == {first[-1]["train/lr"]}
     assert record(RUN)["metrics"]["test/loss"] == cli.run("evaluate.py", RUN).result["test/loss"]
@@ -290,7 +298,8 @@ def test_all_state_survives(cli, overrides):
 
 
 def test_a_killed_runs_blocked_worker_dies_and_its_lock_is_free(cli, reference):
-    process = start(cli, "loader.num_workers=1", TOY_WORKER_HANGS_WITH_PID_IN="blocked", fresh=True)
+    hangs = {"TOY_WORKER_HANGS_WITH_PID_IN": "blocked", "unattended": True}
+    process = start(cli, "loader.num_workers=1", **hangs)
     worker = int(until(lambda: Path("blocked").exists() and Path("blocked").read_text()))
     os.kill(process.pid, signal.SIGKILL)
     until(lambda: not alive(worker), 10)

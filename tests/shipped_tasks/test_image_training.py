@@ -186,6 +186,7 @@ def test_the_releases_run_on_a_folder_goes_on_to_the_releases_weights(cli, relea
     write(counts={"café\xa0noir": 5, "b": 5})
     Image.fromarray(np.arange(144, dtype=np.uint16).reshape(12, 12)).save("photos/b/dark.png")
     keys = [FOLDER, "train.epochs=1", "data.size=32", "model={name: googlenet, pretrained: true}"]
+    keys.append("schedule.name=constant")
     name = torchvision.models.GoogLeNet_Weights.DEFAULT.url.rpartition("/")[2]
     Path("hub/checkpoints").mkdir(parents=True)
     torch.save({}, f"hub/checkpoints/{name}")

@@ -247,7 +247,7 @@ def test_kill_and_resume_is_bit_identical_with_memory_games_and_both_networks(cl
     assert history(Path("parts"))[-1]["train/l2"] > 0
 
 
-def test_running_out_of_memory_splits_steps_self_play_and_matches(cli):
+def test_running_out_of_memory_splits_self_play_and_matches(cli):
     (cli.project / "tasks/cramped.py").write_text(
         "import torch\nfrom tasks.reversi import ReversiTask\n\n"
         "class Cramped(ReversiTask):\n"
@@ -256,12 +256,13 @@ def test_running_out_of_memory_splits_steps_self_play_and_matches(cli):
         "            raise torch.OutOfMemoryError('CUDA out of memory')\n"
         "        return model(inputs)\n"
     )
+    keys = [*TINY, "hardware.micro_batch=4", "train.epochs=1"]  # BatchNorm is cut only on request.
     try:
-        err = cli.train("reversi", "cramped", *TINY, "task=cramped", "train.epochs=1").err
+        err = cli.train("reversi", "cramped", *keys, "task=cramped").err
     finally:
         (cli.project / "tasks/cramped.py").unlink()
-    assert "now 4 at a time, accumulated" in err and "now 4 at a time in infer()" in err
-    cli.train("reversi", "asked", *TINY, "hardware.micro_batch=4", "train.epochs=1")
+    assert "now 4 at a time in evaluation" in err
+    cli.train("reversi", "asked", *keys)
     torch.testing.assert_close(weights(Path("cramped")), weights(Path("asked")), atol=1e-3, rtol=0)
 
 

@@ -13,9 +13,10 @@ from harness import assert_same_run, commit, open_gates, record, until, weights
 RUN = Path("run")
 KILL = {"TOY_SIGNAL": "SIGKILL in training pass 22", "status": -9}
 SAVED = ["new.py", "lib/deep/net.py", "lib/deep/vocabulary.json", "configs/a b/é.yaml", "lib/k.cu"]
-SAVED += ["tasks/data/read.py", "lib/kept.py"]
+SAVED += ["tasks/data/read.py", "lib/kept.py", "configs/sweep.json", "configs/prompt.md"]
 IGNORED = ["secret.py", "lib/generated.py", "build/x.py", "personal.py"]
 NO_CODE = ["data/x.py", "runs/x.py", "env/pyvenv.cfg", "env/lib/x.py", "old/run.json", "old/x.py"]
+NO_CODE += ["old/train.log"]
 NO_CODE += ["table.csv", "corpus/a.txt", "corpus/a.json", "token.json", ".env", "tasks/weights.pt"]
 
 
@@ -82,7 +83,7 @@ def test_a_resume_with_other_code_names_it_and_keeps_both(cli, gated, reference)
     assert "not exact: the code has changed in tasks/toy.py." in cli.train("toy", RUN).err
     assert (record(RUN)["exact"], record(RUN)["code"]) == (False, "code-2")
     assert record(RUN)["resumes"][0]["changed_files"] == ["tasks/toy.py"]
-    assert "has changed in tasks/toy.py" in cli.run("evaluate.py", RUN).err  # best.pt may be older
+    assert cli.run("evaluate.py", RUN).result["test/loss"] == record(RUN)["metrics"]["test/loss"]
     assert "ReLU" in (RUN / "code/tasks/toy.py").read_text()
     assert "Tanh" in (RUN / "code-2/tasks/toy.py").read_text()
     assert not torch.equal(weights(RUN)["0.weight"], weights(reference)["0.weight"])
@@ -102,15 +103,6 @@ def test_a_fix_before_the_first_checkpoint_replaces_the_copy(cli, gated):
     cli.train("toy", RUN)
     assert record(RUN)["exact"] is True and not (RUN / "code-2").exists()
     assert "Tanh" in (RUN / "code/tasks/toy.py").read_text()
-
-
-def test_evaluate_and_predict_warn_of_other_code(cli, gated):
-    cli.train("starter", RUN, "train.epochs=1")
-    commands = [("evaluate.py", RUN), ("predict.py", RUN, "0,1")]
-    assert not any("Warning" in cli.run(*command).err for command in commands)
-    gated("tasks/starter.py", "nn.ReLU()", "nn.Tanh()")
-    for command in commands:
-        assert "The code has changed in tasks/starter.py since" in cli.run(*command).err
 
 
 def test_an_edit_while_the_task_is_imported_does_not_run(cli, gated):
@@ -153,8 +145,8 @@ def test_code_that_crashed_before_a_checkpoint_does_not_count(cli, gated, refere
 
 
 def test_a_trial_without_its_sweep_cannot_vouch_for_the_code(cli):
-    cli.sweep("toy", "sweep", "sweep.seeds=[0]")
+    cli.sweep("toy", "sweep", "sweep.seeds=[0]", "schedule.name=constant")
     shutil.copytree("sweep/trials/0", RUN)
-    assert "saved code is missing" in cli.run("evaluate.py", RUN).err
+    assert "is missing. Add --new-code" in cli.run("evaluate.py", RUN, status=2).err
     cli.run("train.py", "--resume", RUN, "train.epochs=5")
     assert record(RUN)["exact"] is False

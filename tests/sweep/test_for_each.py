@@ -53,3 +53,8 @@ def test_a_finish_that_fails_or_is_stopped_loses_no_trial_and_a_resume_makes_up_
     assert [row["test/loss"] for row in results(Path("sweep"))] == ["", "2.0"]
     assert record(winner)["resumes"] == [] and (winner / "metrics.jsonl").read_text()
     assert cli.run("predict.py", "sweep", "a").out == "run\n1\n"
+
+
+def test_the_limit_on_trials_counts_every_value(cli):
+    keys = ["sweep.for_each=shop", "shop=a,b,c", "x=range(5000)"]
+    assert "15,000 trials" in cli.sweep("shops", "sweep", *keys, status=2).err

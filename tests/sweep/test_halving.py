@@ -129,3 +129,15 @@ def test_the_image_task_pauses_although_it_wraps_fit(cli):
     keys = ["optim.lr=0.01,0.00001", "train.epochs=2", "sweep.pruner=asha"]
     done = cli.run("sweep.py", "-c", cli.config("image"), "--sweep-dir", SWEEP, *keys)
     assert column("status") == ["completed", "pruned"] and "trial 0 paused at rung 1" in done.err
+
+
+def test_a_supervised_task_with_a_loop_of_its_own_is_not_taken_for_paused(cli, own):
+    own("""
+        class Own(zoo.Plain, SupervisedTask):
+            def fit(self, run):
+                for step in range(1, 4):
+                    run.log({"val/loss": self.config.seed + 1 / step}, step=step)
+                return {"val/loss": self.config.seed + 1 / 3}
+    """)
+    done = cli.sweep("own", SWEEP, "seed=0,1,2", "sweep={pruner: asha, parallel: 1}")
+    assert done.result["best"]["point"] == {"seed": "0"} and "paused" not in column("status")

@@ -1,5 +1,6 @@
 """A sweep's trials share their code and their data, whatever happens to either meanwhile."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from PIL import Image
 from engine import Config, Section
 from engine.runner.shared_data import of_files
 from engine.training.data.fingerprint import differing
-from harness import alive, commit, contents, open_gates, record, results, until
+from harness import alive, commit, contents, like, open_gates, record, results, until
 
 SWEEP = Path("sweep")
 ONE_BY_ONE = "sweep.parallel=1"
@@ -62,6 +63,15 @@ def test_a_resume_needs_no_task_of_today_and_takes_todays_engine(cli, gated):
     done = cli.run("sweep.py", "--resume", SWEEP, "sweep.trials=2")
     assert "The engine has changed in engine/errors.py" in done.err
     assert column("val/loss") == ["111.0"] * 2 and column("code") == ["code", "code-2"]
+    (resume,) = json.loads((SWEEP / "sweep.json").read_text())["resumes"]
+    assert (resume["changed_files"], resume["trials_begun"]) == (["engine/errors.py"], 1)
+
+
+def test_trials_with_other_batch_sizes_are_validated_on_the_same_batches(cli, own):
+    own(like("Contrastive"))
+    cli.sweep("own", SWEEP, "loader.batch_size=4,16", "optim.lr=1e-20")
+    first, second = column("val/loss")
+    assert first == second
 
 
 def test_a_renamed_sweep_stops_and_goes_on_at_its_new_place(cli, gated):

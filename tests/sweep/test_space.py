@@ -191,5 +191,5 @@ def test_values_are_one_point_if_the_config_cannot_tell_them_apart():
 def test_a_stored_sweep_keeps_the_numbering_that_it_began_with():
     stored = plan("optim.lr=0.01,1e-2,1").to_record()
     assert Plan.from_record(stored).points == 2
-    del stored["shape"]  # as the release wrote it
+    stored["shape"] = {}  # as in a sweep of the first release
     assert plan("optim.lr=0.01,1e-2,1").continuing(Plan.from_record(stored), 1, "").points == 3

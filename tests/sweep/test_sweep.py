@@ -273,9 +273,9 @@ def test_a_trial_can_be_a_ddp_run(cli):
 def test_a_trial_is_not_mistaken_for_a_sweep_nor_the_reverse(cli, reference):
     assert "use train.py --resume" in cli.run("sweep.py", "--resume", reference, status=2).err
     SWEEP.mkdir()
-    (SWEEP / "sweep.json").write_text('{"format_version": 2}')
+    (SWEEP / "sweep.json").write_text('{"format_version": 3}')
     assert "is a sweep" in cli.run("train.py", "--resume", SWEEP, status=2).err
-    assert "format_version is 2" in cli.run("sweep.py", "--resume", SWEEP, status=2).err
+    assert "format_version is 3" in cli.run("sweep.py", "--resume", SWEEP, status=2).err
 
 
 def test_a_grid_starts_its_longest_trials_before_its_last_short_ones(cli):

@@ -134,6 +134,7 @@ def test_cruft_updates_a_project_from_the_release(cli, repository):
     run(*cruft, "create", "--no-input", template, "--extra-context", '{"tasks": "all"}')
     shutil.copy(cli.project / "tasks/starter.py", cli.project / "tasks/mine.py")
     (cli.project / "configs/mine.yaml").write_text("task: mine\ntrain: {epochs: 1}\n")
+    commit(cli.project)
     settings = cli.project / "pyproject.toml"  # as the changelog says
     settings.write_text(settings.read_text().replace('"tasks/[!_]*", ', ""))
     commit(cli.project)

@@ -82,7 +82,8 @@ def machines(monkeypatch):
         zipfile.ZipFile(path).extractall(site)
     (site / "builder.py").write_text("raise SystemExit('too old to build with')")
 
-    Path("project/engine").mkdir(parents=True)
+    Path("project/engine/cli").mkdir(parents=True)
+    Path("project/engine/cli/make.py").touch()  # The real one writes the schemas, with pydantic.
     for name in ("engine/install.py", ".gitignore"):
         shutil.copy(TEMPLATE / name, Path("project", name))
     shutil.copy(TEMPLATE / "Makefile", "project")  # its only Jinja is in a value that is not used

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import assert_refused_before_training, assert_same_run, config_of, contents, record
+from harness import assert_same_run, config_of, contents, record
 
 RUN = Path("run")
 
@@ -50,22 +50,6 @@ def test_a_list_without_its_brackets_is_explained(cli):
     assert "tracking.tags cannot be swept. A list is written [a,b]." in done.err
     done = cli.train("probe", RUN, "tracking.send_to=mlflow", status=2)
     assert "tracking.send_to: must be a list, as in [mlflow]." in done.err
-
-
-@pytest.mark.parametrize("keys", [[], ["tracking.iou=0.3"], ["tracking.name=sort"]])
-def test_a_task_with_its_own_tracking_section_is_told_to_rename_it(own, keys):
-    train = own("""
-        from engine import Section
-        class Tracker(Section):
-            name: str = "byte"
-            iou: float = 0.5
-        class Video(Config):
-            tracking: Tracker = Tracker()
-        class Own(Task):
-            config: Video
-            def fit(self, run): return {"val/loss": self.config.tracking.iou}
-    """)
-    assert_refused_before_training(train(*keys, status=2), "A task's own needs another name")
 
 
 def test_a_task_keeps_an_attribute_called_tracking(own):

@@ -225,12 +225,14 @@ def test_a_program_that_fails_is_sent_with_its_curves_and_status(cli, monkeypatc
     metrics = "{val/loss: 'loss (\\S+)', val/recall@5: 'recall (\\S+)'}"
     Path("c.yaml").write_text(
         f"task: script\nscript: {{command: python main.py, metrics: {metrics}}}\n"
-        "tracking: {send_to: [mlflow]}"
+        "tracking: {send_to: [mlflow]}\nargs: {hf_token: hf_0123456789}"
     )
     cli.run("train.py", "-c", "c.yaml", status=1, MLFLOW_EXPERIMENT_NAME="mine")
     (tracked,) = in_mlflow(experiment="mine")
     assert str(tracked.curves["val/loss"]) == "[(1, 2.0), (2, nan)]"
     assert tracked.curves["val/recall_5"] == [(1, 0.5)] and tracked.raw.info.status == "FAILED"
+    assert tracked.raw.data.params["args.hf_token"] == "***"
+    assert b"hf_0123456789" not in Path("mlflow.db").read_bytes()
 
 
 def test_a_false_start_sends_nothing(cli):

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 from harness import (
@@ -54,3 +55,45 @@ def test_a_task_that_is_not_splittable_is_checked_on_a_whole_batch(own):
             return {"third": (outputs @ outputs.T).topk(3).values[:, 2]}
     """
     assert "val/third" in own(like("Contrastive", top_three))().out
+
+
+REGRESSION = """
+    class Own(SupervisedTask):
+        def load_data(self):
+            return {{"train": [(x, x.sum().reshape({shape})) for x, _ in zoo.points("train")]}}
+        def build_model(self): return nn.Linear(4, 1)
+        def loss(self, outputs, targets): return {loss}
+"""
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape"),
+    [
+        ("nn.functional.mse_loss(outputs, targets)", []),
+        ("(outputs - targets).abs().mean()", []),
+        ("{'loss': nn.functional.huber_loss(outputs[:, 0], targets)}", [1]),
+    ],
+)
+def test_a_loss_that_broadcasts_is_refused(own, loss, shape):
+    assert "The loss broadcasts" in own(REGRESSION.format(loss=loss, shape=shape))(status=2).err
+
+
+def test_a_loss_may_mend_the_shapes_itself(own):
+    loss = "(outputs.squeeze(1) - targets).square()"
+    assert own(REGRESSION.format(loss=loss, shape=[]))().result["metrics"]["train/loss"] > 0
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("part", ["nn.Linear(3, 3)", "[nn.PReLU()]"])
+def test_weights_on_the_task_are_refused_unless_they_are_frozen(own, part, is_frozen):
+    train = own(f"""
+        class Own(zoo.Plain, SupervisedTask):
+            def build_model(self):
+                self.head = {part}
+                self.layer().requires_grad_({not is_frozen})
+                return super().build_model()
+            def layer(self): return self.head[0] if isinstance(self.head, list) else self.head
+            def loss(self, outputs, targets): return super().loss(self.layer()(outputs), targets)
+    """)
+    done = train(status=0 if is_frozen else 2)
+    assert ("self.head has weights that would never learn" in done.err) != is_frozen

@@ -18,7 +18,6 @@ from harness import (
     assert_same_run,
     history,
     like,
-    on_a_terminal,
     on_two_ranks,
     record,
     weights,
@@ -250,9 +249,8 @@ def test_a_breakpoint_works_beside_the_progress_bar(cli, own):
             return super().loss(outputs, targets)
     """
     own(like("Plain", stopping))
-    command = [cli.project / "train.py", "-c", cli.config("own")]
-    typed, path = "p 6 * 7, len(targets)\nc\n", str(ROOT / "tests")
-    before, _, after = on_a_terminal(*command, typed=typed, PYTHONPATH=path).partition("own.py(")
+    shown = cli.on_a_terminal("train.py", "-c", cli.config("own"), typed="p 6*7, len(targets)\nc\n")
+    before, _, after = shown.partition("own.py(")
     assert "━" in before
     assert (
         "Pdb" in after and "(42, 8)" in re.sub(r"\x1b\[[\d;]*m", "", after) and "epoch 2/2" in after

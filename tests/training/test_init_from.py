@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import hashlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,7 @@ from torch import nn
 
 from engine import InputError
 from engine.training.checkpoints.init_from import init_from
-from harness import (
-    weights,
-)
+from harness import record, weights
 
 RUN = Path("run")
 FILE = Path("weights")
@@ -106,3 +106,25 @@ def test_init_from_keeps_a_real_submodule_called_module():
     torch.save({f"module.{key}": value for key, value in source.state_dict().items()}, "w.pt")
     init_from(target, Path("w.pt"))
     torch.testing.assert_close(target.state_dict(), source.state_dict())
+
+
+def test_most_weights_must_be_found_but_a_large_new_head_is_fine():
+    source = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 9), nn.Linear(9, 2))
+    torch.save(source.state_dict(), FILE)
+    init_from(model := nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 9), nn.Linear(9, 1000)), FILE)
+    assert torch.equal(model[1].weight, source[1].weight)
+    with pytest.raises(InputError, match="has only 18% of the model's weights"):  # 9 of 49
+        init_from(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 10), nn.Linear(10, 2)), FILE)
+
+
+def test_a_sweep_stops_if_the_first_weights_change(cli, reference):
+    shutil.copy(reference / "last.pt", FILE)
+    digest = hashlib.sha256(FILE.read_bytes()).hexdigest()
+    cli.sweep("toy", "sweep", f"train.init_from={FILE}", "seed=1,2", "sweep.trials=1")
+    assert record(Path("sweep/trials/0"))["resolved"]["init_from_sha256"] == digest
+    torch.save({name: value * 2 for name, value in weights(reference).items()}, FILE)
+    more = ["sweep.py", "--resume", "sweep", "sweep.trials=2"]
+    assert "train.init_from" in cli.run(*more, status=2).err
+    shutil.copy(reference / "last.pt", FILE)
+    cli.run(*more)
+    assert record(Path("sweep/trials/1"))["resolved"]["init_from_sha256"] == digest

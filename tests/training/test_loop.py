@@ -26,6 +26,21 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli)
     assert all(tensor.isfinite().all() for tensor in weights(RUN).values())
 
 
+def test_with_fp16_an_overflowed_loss_skips_its_step_and_endless_ones_end_the_run(cli, own):
+    train = own("""
+        class Own(zoo.Plain, SupervisedTask):
+            def loss(self, outputs, targets):
+                overflows = outputs.requires_grad and 3 <= self.run.step < int(os.environ["UNTIL"])
+                return super().loss(outputs, targets) * (torch.inf if overflows else 1)
+    """)
+    train("hardware.precision=fp16", UNTIL=4)
+    assert all(0 < row["train/loss"] < 2 for row in history(RUN))
+    assert torch.load(RUN / "last.pt")["optimizer"]["state"][0]["step"] == 9
+    shutil.rmtree(RUN)
+    done = train("hardware.precision=fp16", "train.epochs=9", UNTIL=99, status=1)
+    assert "The loss is inf" in done.err
+
+
 def test_nan_is_never_the_best(cli):
     cli.train("toy", RUN, "train.epochs=2", TOY_NAN_IN="evaluation pass 3")
     assert [row["val/loss"] is None for row in history(RUN) if "val/loss" in row] == [True, False]

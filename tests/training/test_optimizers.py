@@ -140,3 +140,9 @@ def test_a_one_cycle_schedule_that_runs_out_keeps_its_last_rate(own):
 def test_rprop_takes_no_schedule(cli):
     done = cli.train("starter", RUN, "optim.name=rprop", "schedule.name=cosine", status=2)
     assert_refused_before_training(done, "no schedule can change them")
+
+
+def test_the_log_names_a_dropped_key_and_adamws_missing_decay(cli):
+    keys = ["optim={name: sgd, momentum: 0.9}", "optim.name=adamw", "train.epochs=1"]
+    log = cli.train("starter", RUN, *keys).err
+    assert "optim.momentum" in log and "0.01" in log.partition("weight_decay")[2].splitlines()[0]

@@ -93,6 +93,30 @@ def test_other_optimizers_are_torchs_own(name):
     assert_equal(ours, by_hand(getattr(torch.optim, name)))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        ("name: sgd, momentum: 0.5", "RMSprop", {"momentum": 0.5}),
+        ("betas: [0.5, 0.6], eps: 0.1", "NAdam", {"betas": (0.5, 0.6), "eps": 0.1}),
+        ("betas: [0.5, 0.6], eps: 0.1", "Adagrad", {"eps": 0.1}),
+    ],
+)
+def test_a_key_reaches_each_class_that_takes_it(old, new, options):
+    ours = by_engine(f"optim={{{old}}}", f"optim.name={new}")
+    assert_equal(ours, by_hand(getattr(torch.optim, new), **options))
+
+
+def test_a_layer_is_no_norm_layer_by_its_name():
+    class NormedLinear(nn.Linear):
+        pass
+
+    model = new_model()
+    model[2] = NormedLinear(4, 1).double()
+    penalised = ["0.weight", "2.weight"]
+    expected = by_hand(torch.optim.Adam, l2=0.05, penalised=penalised, model=copy.deepcopy(model))
+    assert_equal(by_engine("optim={l2: 0.05, exempt_bias_and_norm: true}", model=model), expected)
+
+
 def test_l2_equals_adams_weight_decay_at_twice_the_number_and_adamw_differs():
     ours = by_engine("optim.l2=0.05")
     assert_equal(ours, by_hand(torch.optim.Adam, weight_decay=0.1))

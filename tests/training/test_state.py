@@ -1,0 +1,124 @@
+"""The state beside the weights: in a resume, and in the models that are kept."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import assert_same_run, record, weights
+
+RUN = Path("run")
+STOPS = """
+        def after_step(self, model):
+            if os.environ.get("STOP") == str(self.run.step):
+                os.kill(os.getpid(), 15)
+"""
+
+
+def resumed_and_whole(cli, train):
+    train(STOP=7, status=143)
+    done = train()
+    cli.train("own", "whole")
+    return done
+
+
+def test_plain_attributes_of_every_kind_come_back(cli, own):
+    train = own(f"""
+    import collections, random
+
+    class Counting(nn.Linear):
+        calls = 0
+        def forward(self, x):
+            self.calls += self.training
+            return super().forward(x) * (1 + 1 / (1 + self.calls))
+
+    class Own(zoo.Plain, SupervisedTask):
+        scale = 1.0
+        def build_model(self):
+            self.recent, self.mean = collections.deque([0.0], 3), torch.zeros(3)
+            self.draws = torch.Generator(), np.random.default_rng(0), random.Random(0)
+            return Counting(4, 3)
+        def loss(self, outputs, targets):
+            if outputs.requires_grad:
+                self.scale *= 0.9
+                self.mean.lerp_(outputs.detach().mean(0), 0.5)
+                first, second, third = self.draws
+                drawn = torch.rand([], generator=first).item() + second.random() + third.random()
+                self.recent.append(drawn)
+            return super().loss((outputs - self.mean) * self.scale * sum(self.recent), targets)
+        {STOPS}
+    """)
+    resumed_and_whole(cli, train)
+    assert_same_run(RUN, Path("whole"))
+    assert record(RUN)["exact"] is True
+
+
+@pytest.mark.parametrize("keeps_it", [False, True])
+def test_state_that_cannot_be_saved_is_named_unless_the_task_keeps_it(cli, own, keeps_it):
+    methods = """
+        def state_dict(self): return vars(self.meter)
+        def load_state_dict(self, state): vars(self.meter).update(state)
+    """
+    train = own(f"""
+    class Meter:
+        def __init__(self): self.count = 1
+
+    class Own(zoo.Plain, SupervisedTask):
+        meter = Meter()
+        def loss(self, outputs, targets):
+            self.meter.count += outputs.requires_grad
+            return super().loss(outputs / self.meter.count, targets)
+        {STOPS}{methods * keeps_it}
+    """)
+    done = resumed_and_whole(cli, train)
+    assert record(RUN)["exact"] == ("task.meter had changed" not in done.err) == keeps_it
+    assert torch.equal(weights(RUN)["0.bias"], weights(Path("whole"))["0.bias"]) == keeps_it
+
+
+@pytest.mark.parametrize("has_state_dict", [False, True])
+def test_a_kept_model_has_the_state_that_it_was_scored_with(cli, own, has_state_dict):
+    methods = """
+        def state_dict(self): return {"t": self.temperature}
+        def load_state_dict(self, state): self.temperature = state["t"]
+    """
+    train = own(f"""
+    class Own(zoo.Plain, SupervisedTask):
+        temperature = 1.0
+        def load_data(self): return super().load_data() | {{"test": self.samples("val")}}
+        def forward(self, model, inputs): return model(inputs) / self.temperature
+        def after_validation(self, model, metrics): self.temperature /= 4
+        {methods * has_state_dict}
+    """)
+    metrics = train("train.epochs=5", "optim.lr=0.02").result["metrics"]
+    assert 1 < torch.load(RUN / "best.pt")["epoch"] < 5
+    again = cli.run("evaluate.py", RUN).result["test/loss"]
+    assert metrics["test/loss"] == again == metrics["val/loss"]
+
+
+WORST = "select.mode=max"  # The first epoch is then the best.
+
+
+@pytest.mark.parametrize("keys", [[], [WORST, "train.keep_every_epochs=1"]])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"PK")])
+def test_a_lost_best_model_is_taken_from_a_checkpoint_that_holds_it(cli, keys, damage):
+    metrics = cli.train("starter", RUN, "train.epochs=3", *keys).result["metrics"]
+    damage(RUN / "best.pt")
+    assert cli.run("evaluate.py", RUN).result["test/loss"] == metrics["test/loss"]
+
+
+def test_no_other_model_stands_in_for_a_sweeps_lost_winner(cli):
+    cli.sweep("toy", "sweep", "sweep.seeds=[0]", WORST)
+    Path("sweep/trials/0/best.pt").unlink()
+    for command in (["evaluate.py"], ["export.py", "-o", "model.pth"]):
+        assert "best.pt" in cli.run(command[0], "sweep", *command[1:], status=2).err
+
+
+def test_a_resume_fails_for_want_of_the_best_model_unless_it_finds_a_better(cli, reference):
+    for keys, status in (([WORST], 2), ([], 0)):
+        shutil.rmtree(RUN, ignore_errors=True)
+        cli.train("toy", RUN, *keys, TOY_SIGNAL="SIGTERM in training pass 12", status=143)
+        (RUN / "best.pt").write_bytes(b"PK")
+        assert "epoch 1's model is lost" in cli.train("toy", RUN, *keys, status=status).err
+        assert record(RUN)["status"] == ("failed" if status else "completed")
+    assert_same_run(RUN, reference)
