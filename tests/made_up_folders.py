@@ -53,6 +53,7 @@ def write_sweep(path, space, trials, sampler="random", seeds=1, epochs=3):
         trial |= {"format_version": 1, "seed": number % seeds}
         (folder / "trial.json").write_text(json.dumps(trial))
     record = {"format_version": 2, "select": {"metric": "val/loss", "mode": "min"}, "seeds": seeds}
+    record |= {"group_key": None, "groups": [""], "skipped": {}, "tracking": {}, "ended": True}
     record["first_config"] = config_text(trials[0][0] | {"sweep.sampler": sampler})
     record["space"] = [{"text": f"{key}={text}"} for key, text in space.items()]
     Path(path, "sweep.json").write_text(json.dumps(record))

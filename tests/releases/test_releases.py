@@ -74,7 +74,8 @@ def test_an_interrupted_run_resumes_to_the_releases_weights(cli, copies, name):
     for run in copies(f"{name}-interrupted"):
         assert "Continuing after step" in cli.run("train.py", "--resume", run).err
         assert_same_run(run, Path("released"), NEW_METRICS)
-        assert record(run)["exact"] == record(Path("released"))["exact"]
+        has_other_code = run.name != "released" and Path("released/code").exists()
+        assert record(run)["exact"] == (record(Path("released"))["exact"] and not has_other_code)
 
 
 def test_an_interrupted_tabular_run_resumes_to_the_releases_trees(cli, copies):
@@ -83,14 +84,20 @@ def test_an_interrupted_tabular_run_resumes_to_the_releases_trees(cli, copies):
         assert (run / "model.txt").read_text() == Path("released/model.txt").read_text()
 
 
+def resume(cli, sweep, *keys):
+    """The archived sweeps are someone else's, so their code runs only on request."""
+    trust = [] if sweep.name == "released" else ["--saved-code"]
+    cli.run("sweep.py", "--resume", sweep, *keys, *trust)
+
+
 def scores(sweep):
-    measurements = ("seconds", "peak_memory_mb")
-    return [{k: v for k, v in row.items() if k not in measurements} for row in results(sweep)]
+    others = ("seconds", "peak_memory_mb", "code")
+    return [{k: v for k, v in row.items() if k not in others} for row in results(sweep)]
 
 
 def test_a_grid_continues_its_interrupted_trial_to_the_releases_weights(cli, copies):
     for sweep in copies("grid", "released", "updated"):
-        cli.run("sweep.py", "--resume", sweep)
+        resume(cli, sweep)
         assert_same_run(sweep / "trials/1", Path("released/trials/1"))
         assert scores(sweep) == scores(Path("released"))
 
@@ -101,7 +108,7 @@ def test_a_search_keeps_its_pruned_trials_and_takes_more(cli, copies):
     assert {row["status"] for row in before} == {"completed", "pruned"}
     best = min(float(row["val/loss"]) for row in before if row["val/loss"])
     assert cli.run("evaluate.py", sweep, "--split=val").result["val/loss"] == pytest.approx(best)
-    cli.run("sweep.py", "--resume", sweep, "sweep.trials=9")
+    resume(cli, sweep, "sweep.trials=9")
     *after, _ = scores(sweep)
     for old, new in zip(before, after, strict=True):
         assert new["val/loss"]  # a pruned trial's cells were empty
@@ -111,7 +118,7 @@ def test_a_search_keeps_its_pruned_trials_and_takes_more(cli, copies):
 def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, copies, projects):
     sales, predictions = projects["released"] / "sales.csv", []
     for sweep in copies("for_each", "released", "updated"):
-        cli.run("sweep.py", "--resume", sweep, f"data.path={sales}", "sweep.trials=3")
+        resume(cli, sweep, f"data.path={sales}", "sweep.trials=3")
         assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
         predictions.append(table(cli.run("predict.py", sweep, sales)))
     assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
@@ -172,7 +179,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(cli, copies, projects):
 @only(SECOND)
 def test_a_sweep_keeps_the_defaults_that_it_began_with(cli, copies):
     for sweep in copies("habits", "released", "updated"):
-        cli.run("sweep.py", "--resume", sweep, "sweep.trials=4")
+        resume(cli, sweep, "sweep.trials=4")
         assert_same_run(sweep / "trials/3", Path("released/trials/3"))
 
 

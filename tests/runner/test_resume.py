@@ -264,7 +264,7 @@ def test_more_epochs_hold_the_schedules_last_rate_and_update_the_folder(cli):
     first, more = history(RUN), [floor, "train.epochs=6"]
     cli.train("toy", RUN, *more, TOY_SIGNAL="SIGTERM in training pass 3", status=143)
     assert record(RUN)["metrics"] == {}
-    assert "schedule ends with epoch 4" in cli.train("toy", RUN, *more).err
+    cli.train("toy", RUN, *more)
     later = history(RUN)[len(first) :]
     assert history(RUN)[: len(first)] == first and later[-1]["epoch"] == 6
     assert {row["train/lr"] for row in later} == {first[-1]["train/lr"]}

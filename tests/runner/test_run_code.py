@@ -130,6 +130,6 @@ def test_someone_elses_sweep_goes_on_only_with_a_choice_of_code(cli, edit):
 
 def test_an_edit_to_the_saved_config_counts_only_with_new_code(cli, edit):
     config = RUN / "config.yaml"
-    config.write_text(config.read_text().replace("task: own", "task: starter"))
+    config.write_text(config.read_text().replace("task: own", "task: gone"))
     assert loss(cli) == trained_loss()
-    cli.run("evaluate.py", RUN, "--new-code", status=2)
+    assert "gone" in cli.run("evaluate.py", RUN, "--new-code", status=2).err

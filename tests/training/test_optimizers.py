@@ -28,7 +28,7 @@ def test_every_optimizer_of_torch_that_needs_no_closure_has_a_name():
         ("name: rmsprop, args: {alpa: 0.9}", "Did you mean alpha?"),
         ("name: rmsprop, args: {alpha: -1}", "Invalid alpha"),
         ("name: rmsprop, args: {alpha: high}", "RMSprop refuses"),
-        ("name: asgd, alpha: 0.9", "try optim.args.alpha"),
+        ("name: asgd, momentum: 0.9", "only when optim.name is sgd, rmsprop, muon"),
         ("name: nadam, args: {lr: 0.1}", "set optim.lr alone"),
         ("eps: 0.1, args: {eps: 0.2}", "set optim.eps alone"),
         ("groups: {head: {lr_factor: 2}}", "missing key optim.groups.head.match"),
@@ -143,6 +143,7 @@ def test_rprop_takes_no_schedule(cli):
 
 
 def test_the_log_names_a_dropped_key_and_adamws_missing_decay(cli):
-    keys = ["optim={name: sgd, momentum: 0.9}", "optim.name=adamw", "train.epochs=1"]
-    log = cli.train("starter", RUN, *keys).err
-    assert "optim.momentum" in log and "0.01" in log.partition("weight_decay")[2].splitlines()[0]
+    Path("c.yaml").write_text("task: starter\noptim: {name: sgd, momentum: 0.9}")
+    log = cli.run("train.py", "-c", "c.yaml", "optim.name=adamw", "train.epochs=1").err
+    assert "c.yaml:2: adamw takes no momentum" in log
+    assert "adamw has no weight decay here, unlike torch's" in log

@@ -98,7 +98,7 @@ def test_other_optimizers_are_torchs_own(name):
     [
         ("name: sgd, momentum: 0.5", "RMSprop", {"momentum": 0.5}),
         ("betas: [0.5, 0.6], eps: 0.1", "NAdam", {"betas": (0.5, 0.6), "eps": 0.1}),
-        ("betas: [0.5, 0.6], eps: 0.1", "Adagrad", {"eps": 0.1}),
+        ("eps: 0.1", "Adagrad", {"eps": 0.1}),
     ],
 )
 def test_a_key_reaches_each_class_that_takes_it(old, new, options):

@@ -67,8 +67,7 @@ def _unknown_keys(
     key, tag, place = prefix + name, tag_of(variants), node.place
     if owners := [variant for variant in variants if name in variant.model_fields]:
         names = ", ".join(str(each) for owner in owners for each in names_of(owner, tag))
-        hint = f" Otherwise, try optim.args.{name}." if prefix == "optim." else ""
-        yield f"{place}: {key} applies only when {prefix}{tag} is {names or 'another name'}.{hint}"
+        yield f"{place}: {key} applies only when {prefix}{tag} is {names or 'another name'}."
         return
     known = list(dotted_keys(root))
     siblings = {field for variant in variants for field in variant.model_fields}

@@ -63,12 +63,12 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 
 @cache
 def _changeable(kind: type) -> dict[str, Any]:
-    kinds = (list, dict, set, deque, Tensor, np.ndarray, nn.Module)
+    fixed = (*NO_STATE, *SCALARS, tuple, frozenset)
     return {
         name: value
         for name, value in vars(kind).items()
-        if not name.startswith("__")
-        if isinstance(value, kinds) or generator_state(value) is not None or is_iterator(value)
+        if not name.startswith(("__", "_abc_"))
+        if not isinstance(value, fixed) and not hasattr(type(value), "__get__")  # as a property has
     }
 
 

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 REST = Group(match="*")  # the settings of the parameters in no group, whose group name is ""
 _NONE_FROZEN = contextlib.nullcontext(set[nn.Parameter]())
+_WIDE_NORMS = nn.LayerNorm | nn.RMSNorm  # Their scale may have several dimensions.
 
 
 class Groups:
@@ -104,11 +105,10 @@ def _biases_and_norms(model: nn.Module) -> Iterator[nn.Parameter]:
     for module in model.modules():
         is_norm = any("Norm" in kind.__name__ for kind in type(module).__mro__)
         for name, parameter in module.named_parameters(recurse=False):
-            # A matrix is no norm's scale, though its layer may be called NormedLinear.
-            is_scale = parameter.squeeze().dim() <= 1 or isinstance(
-                module, nn.LayerNorm | nn.RMSNorm
-            )
-            if "bias" in name or is_norm and is_scale:
+            # A matrix or a kernel is no norm's scale, though its layer may be called NormedLinear.
+            is_scale = parameter.dim() != 2 and not hasattr(module, "kernel_size")
+            is_scale = is_scale and parameter.squeeze().dim() <= 1
+            if "bias" in name or (is_norm and is_scale) or isinstance(module, _WIDE_NORMS):
                 yield parameter
 
 
