@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 
 @cache
 def _changeable(kind: type) -> dict[str, Any]:
-    fixed = (*NO_STATE, *SCALARS, tuple, frozenset)
+    fixed = (*NO_STATE, *SCALARS, tuple, frozenset, TypeVar)
     return {
         name: value
         for name, value in vars(kind).items()
