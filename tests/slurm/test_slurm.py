@@ -150,7 +150,7 @@ def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks
 def test_two_nodes_that_run_out_of_memory_are_requeued_with_smaller_batches(cli, cluster):
     keys = ["--submit", "slurm.nodes=2", "model.batch_norm=false", "train.epochs=1"]
     cli.train("toy", "nodes", *keys, GLOO_SOCKET_IFNAME="lo", TOY_SAMPLES_THAT_FIT=2)
-    until(lambda: Path("nodes/run.json").exists() and record(Path("nodes"))["metrics"], 240)
+    until(lambda: Path("nodes/run.json").exists() and record(Path("nodes")).get("metrics"), 240)
     assert record(Path("nodes"))["resolved"]["micro_batch"] == 2
 
 
