@@ -83,6 +83,12 @@ def test_runs_with_different_code_live_in_one_process(cli, edit):
     assert cli.run("both.py").out.split() == [*expected * 2, "-1000"]
 
 
+def test_a_task_pickles_after_an_edit_to_another_task(cli, edit):
+    edit("tasks/starter.py", "")
+    edit("use.py", "import engine, pickle\nprint(pickle.dumps(type(engine.load_run('run')._task)))")
+    assert "tasks.own" in cli.run("use.py").out
+
+
 def test_an_error_that_todays_code_would_mend_says_so(cli, own):
     own("class Own(zoo.Plain, SupervisedTask): pass")()
     own("""

@@ -78,8 +78,15 @@ def test_a_loss_that_broadcasts_is_refused(own, loss, shape):
     assert "The loss broadcasts" in own(REGRESSION.format(loss=loss, shape=shape))(status=2).err
 
 
-def test_a_loss_may_mend_the_shapes_itself(own):
-    loss = "(outputs.squeeze(1) - targets).square()"
+def test_a_part_of_the_outputs_that_broadcasts_is_refused(own):
+    task = REGRESSION.format(loss="(outputs['mean'] - targets).square().mean()", shape=[])
+    task += "        def forward(self, model, x): return {'mean': model(x), 'features': x}"
+    assert "The loss broadcasts" in own(task)(status=2).err
+
+
+@pytest.mark.parametrize("divisor", ["1", "targets.abs()"])
+def test_a_loss_may_mend_the_shapes_itself(own, divisor):
+    loss = f"(outputs.squeeze(1) - targets).square() / {divisor}"
     assert own(REGRESSION.format(loss=loss, shape=[]))().result["metrics"]["train/loss"] > 0
 
 

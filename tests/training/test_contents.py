@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from engine.training.data import contents
@@ -22,6 +24,12 @@ FORMS = {
     "array": lambda labels: SimpleNamespace(parts={"y": labels}),
     "floats": lambda labels: TensorDataset(torch.from_numpy(labels).float()),
     "table": lambda labels: SimpleNamespace(table=pd.DataFrame({"label": labels})),
+    "objects": lambda labels: [SimpleNamespace(label=x) for x in labels.tolist()],
+    "images": lambda labels: [Image.new("L", (1, 1), x) for x in labels.tolist()],
+    "arrow": lambda labels: SimpleNamespace(table=pyarrow.table({"label": labels})),
+    "beside large features": lambda labels: TensorDataset(
+        torch.from_numpy(np.stack([labels, np.full(SIZE, 1e7)], 1))
+    ),
     "wrapped": lambda labels: Subset(ConcatDataset([labels.tolist()]), range(SIZE)),
 }
 
@@ -46,10 +54,16 @@ def test_floats_that_another_machine_rounds_otherwise_are_the_same():
     assert not differing(sums(TensorDataset(rounded)), sums(TensorDataset(values)))
 
 
-def files_in(folder, relative=False):
-    names = [f"{number}.png" for number in range(40)]
-    paths = names if relative else [Path(folder, name) for name in names]
-    return sums(SimpleNamespace(root=folder, paths=paths))
+NAMINGS = {
+    "paths": lambda folder, ids: [Path(folder, f"{id}.png") for id in ids],
+    "names": lambda folder, ids: [f"{id}.png" for id in ids],
+    "keys": lambda folder, ids: {f"{folder}/{id}.png": 0 for id in ids},
+    "ids": lambda folder, ids: [str(id) for id in ids],
+}
+
+
+def files_in(folder, naming):
+    return sums(SimpleNamespace(root=folder, samples=naming(folder, range(40))))
 
 
 @pytest.fixture
@@ -61,15 +75,16 @@ def folder():
     return "old"
 
 
-@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("naming", NAMINGS.values(), ids=NAMINGS)
 @pytest.mark.parametrize("limit", [40, 39], ids=["read", "by size and time"])
-def test_a_replaced_file_shows_and_a_copy_is_accepted(folder, relative, limit, monkeypatch):
+def test_a_replaced_file_shows_and_a_copy_is_accepted(folder, naming, limit, monkeypatch):
     monkeypatch.setattr(contents, "MAX_FILES", limit)
-    first = files_in(folder, relative)
-    copy = files_in(shutil.copytree(folder, "new", copy_function=shutil.copy), relative)
+    first = files_in(folder, naming)
+    Path(folder, "3.npy").touch()  # A cache beside them is no change.
+    copy = files_in(shutil.copytree(folder, "new", copy_function=shutil.copy), naming)
     assert not differing(copy, first) and has_other_times(copy, first) == (limit == 39)
     Path(folder, "27.png").write_text("72")
-    assert differing(files_in(folder, relative), first)
+    assert differing(files_in(folder, naming), first)
 
 
 READS_A_CONFIG = """

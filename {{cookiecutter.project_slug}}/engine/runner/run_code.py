@@ -89,7 +89,12 @@ class RunCode:
             sys.meta_path.remove(self.guard)
             if is_apart:
                 self.modules = _project_modules()
-                _swap(self.modules, others)
+                _swap({} if self._can_stay_beside(others) else self.modules, others)
+
+    def _can_stay_beside(self, others: dict[str, ModuleType]) -> bool:
+        """Tell whether all that was imported is today's code too. pickle then finds its classes."""
+        is_alone = all(others.get(name, each) is each for name, each in self.modules.items())
+        return is_alone and all(map(_is_current, self.modules.values()))
 
     def _sources_for(self, folder: RunFolder, today: Sources) -> Sources:
         folder.saved_layers()  # This refuses what is no run.

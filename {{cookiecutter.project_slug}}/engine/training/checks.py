@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from engine.errors import InputError
 from engine.process import forks
 from engine.storage import files
+from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints import checkpoint, checksums
@@ -107,28 +108,40 @@ def _check_loss(datasets: Datasets, model: nn.Module) -> None:
     if not defines(task, "loss") or not isinstance(example.targets, Tensor):
         return
     inputs, targets = example.on(device_of(model))
+
+    def could_broadcast(leaf: Any) -> bool:
+        if not isinstance(leaf, Tensor) or not leaf.dim() or not targets.dim():
+            return False
+        has_extra_axis = abs(leaf.dim() - targets.dim()) == 1
+        return bool(has_extra_axis and leaf.squeeze().shape == targets.squeeze().shape)
+
+    def four_rows(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not leaf.dim() or not leaf.is_floating_point():
+            return leaf
+        fixed = torch.Generator().manual_seed(0)
+        return torch.rand(4, *leaf.shape[1:], generator=fixed).to(leaf)
+
+    def loss(outputs: Any, labels: list[int]) -> float:
+        rows = torch.stack([torch.full_like(targets[0], label) for label in labels])
+        given = task.loss(nested.map_leaves(four_rows, outputs), rows)
+        return float((given if isinstance(given, Tensor) else given["loss"]).mean())
+
+    def ignores_the_pairing(outputs: Any) -> bool:
+        """Tell whether the loss depends on the targets, but not on which sample has which."""
+        try:
+            orders = [0, 1, 0, 1], [1, 0, 1, 0], [1, 1, 1, 1]
+            paired, swapped, other = (loss(outputs, labels) for labels in orders)
+        except Exception:  # It does not take made-up values.
+            return False
+        is_same = math.isfinite(paired) and math.isclose(paired, swapped, rel_tol=1e-5)
+        return is_same and not math.isclose(paired, other, rel_tol=1e-5)
+
     with inferring(model):
         outputs = task.forward(model, inputs)
-        if not isinstance(outputs, Tensor) or abs(outputs.dim() - targets.dim()) != 1:
-            return
-        if outputs.squeeze().shape != targets.squeeze().shape or not outputs.dim() * targets.dim():
-            return
-
-        def four(values: list[float], like: Tensor) -> Tensor:
-            return torch.stack([torch.full_like(like[0], value) for value in values])
-
-        def loss(*labels: float) -> float:
-            given = task.loss(four([0.1, 0.9, 0.3, 0.6], outputs), four([*labels], targets))
-            return float((given if isinstance(given, Tensor) else given["loss"]).mean())
-
-        try:
-            paired, swapped, other = loss(0, 1, 0, 1), loss(0, 0, 1, 1), loss(1, 1, 1, 1)
-        except Exception:  # It does not take made-up values.
-            return
-    if math.isclose(paired, swapped, rel_tol=1e-5) and not math.isclose(
-        paired, other, rel_tol=1e-5
-    ):
-        raise _broadcast(f"Outputs of {list(outputs.shape)} meet targets of {list(targets.shape)}.")
+        suspect = next(filter(could_broadcast, nested.leaves(outputs)), None)
+        if suspect is not None and ignores_the_pairing(outputs):
+            shapes = f"Outputs of {list(suspect.shape)} meet targets of {list(targets.shape)}."
+            raise _broadcast(shapes)
 
 
 @contextlib.contextmanager

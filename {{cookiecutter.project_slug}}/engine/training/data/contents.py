@@ -22,16 +22,13 @@ from engine.hardware.budget import MB
 from engine.task.base import Run, Task
 from engine.training.checkpoints import checksums
 
-FLOATS, TIMES = (
-    " (floats)",
-    " (file times)",
-)  # These end the names of parts with rules of their own.
+# These end the names of the parts that have rules of their own.
+FLOATS, TIMES = " (floats)", " (file times)"
 DEPTH = 6
 MANY = 16  # The texts and numbers in a shorter list are settings, not data.
-MAX_FILES, MAX_BYTES = (
-    20_000,
-    128 * MB,
-)  # Up to here files are read, and beyond it their times count.
+# Up to here files are read, and beyond it their times count.
+MAX_FILES, MAX_BYTES = 20_000, 128 * MB
+_CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl")
 _CHUNK = 2**16
 _CLOSED = (*checksums.NO_STATE, Task, Run, Section, nn.Module, set, frozenset)
 
@@ -59,8 +56,9 @@ def _data_in(
         return
     seen.add(id(value))
     is_container = isinstance(value, list | tuple | dict)
-    is_array = isinstance(value, Tensor | np.ndarray) or hasattr(type(value), "to_numpy")
-    if is_array or is_container and (len(value) >= MANY or depth == DEPTH):
+    is_table = hasattr(type(value), "to_numpy") or _is_arrow_table(value)
+    is_array = is_table or isinstance(value, Tensor | np.ndarray)
+    if is_array or (is_container and (len(value) >= MANY or depth == DEPTH)):
         yield name, value, folders
     elif is_container:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -157,7 +155,10 @@ class _Sums:
                 self._add_bytes(flat.view(torch.uint8).numpy())
                 continue
             for chunk in flat.split(_CHUNK):
-                values, self.chunks = chunk.double().nan_to_num(1.5, 2.5, -2.5), self.chunks + 1
+                values = chunk.double().nan_to_num(1.5, 2.5, -2.5)
+                # The logarithm keeps large features from hiding a column of labels.
+                values = values.abs().log1p_().copysign_(values)
+                self.chunks += 1
                 start = (
                     self.chunks * 7919 % _CHUNK
                 )  # Each chunk has other weights, so order counts.
@@ -174,6 +175,16 @@ class _Sums:
                 paths = (os.path.join(folder, text) for text in self.texts)
                 yield from ((path, found) for path in paths if (found := _status(path)))
                 return
+        for folder in self.folders if len(self.texts) >= MANY else ():
+            named = _with_stems(folder, set(self.texts))
+            yield from ((path, found) for path in named if (found := _status(path)))
+
+
+def _with_stems(folder: str, ids: set[str]) -> list[str]:
+    """Return the files that are an id with a suffix, without any caches beside them."""
+    names = sorted(name for name in os.listdir(folder) if os.path.splitext(name)[0] in ids)
+    originals = [name for name in names if not name.endswith(_CACHES)]
+    return [os.path.join(folder, name) for name in originals or names]
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -187,8 +198,12 @@ def _status(path: str) -> os.stat_result | None:
 def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple):
         return value
-    if isinstance(value, Mapping):
-        return value.values()
+    if isinstance(value, Mapping):  # The keys of a short one are only the names of its fields.
+        return [*value, *value.values()] if len(value) >= MANY else value.values()
+    if hasattr(type(value), "getbands"):  # A PIL image that has a file may not have read it yet.
+        return [getattr(value, "filename", "") or value.tobytes()]
+    if _is_arrow_table(value):
+        return value.columns if value.nbytes <= MAX_BYTES else ()
     if isinstance(value, np.ndarray):
         return value.flatten().tolist() if value.dtype.kind in "OSU" else ()
     if hasattr(type(value), "to_numpy"):  # a table of pandas or polars, or one of its columns
@@ -201,7 +216,11 @@ def _items(value: Any) -> Iterable[Any]:
         return [each for _, each in sorted(value.to_dict().items(), key=lambda pair: str(pair[0]))]
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return ()
+    return list(getattr(value, "__dict__", {}).values())
+
+
+def _is_arrow_table(value: Any) -> bool:
+    return type(value).__module__ == "pyarrow.lib" and hasattr(value, "column_names")
 
 
 @functools.cache
