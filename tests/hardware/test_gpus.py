@@ -15,6 +15,7 @@ import fake_nvml
 from engine import InputError
 from engine.cli import command
 from engine.config.layers import Layer, read_layers
+from engine.config.load import parse
 from engine.config.sections import Hardware
 from engine.errors import RunError
 from engine.hardware import gpus
@@ -217,11 +218,11 @@ def test_the_wait_for_a_card_comes_after_the_checks_and_only_if_one_is_needed(
     patient = ["hardware.wait_seconds=60"]
     layers = read_layers(TEMPLATE / "configs" / f"{task}.yaml", patient)[0]
     if task == "tabular":  # whose auto is the CPU
-        assert loading.load_when_free(layers).hardware.device == "cpu"
+        assert loading.load_when_free(parse(layers)).hardware.device == "cpu"
         assert "Waiting" not in caplog.text
         return
     with pytest.raises(InputError, match="model.hiden"):
-        loading.load_when_free([*layers, Layer("model.hiden=3")])
+        loading.load_when_free(parse([*layers, Layer("model.hiden=3")]))
     claims.release()
 
     def make_room():
@@ -229,7 +230,7 @@ def test_the_wait_for_a_card_comes_after_the_checks_and_only_if_one_is_needed(
         second.used = 0
 
     threading.Thread(target=make_room).start()
-    loading.load_when_free(layers)
+    loading.load_when_free(parse(layers))
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-11aa-bb"
 
 

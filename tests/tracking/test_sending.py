@@ -167,7 +167,8 @@ def test_an_offline_run_that_is_synced_and_extended_and_synced_has_each_step_onc
     with trackers.serving(server := trackers.WandbServer()) as url:
         online = QUIET_CLIENTS | {"WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
         for epochs in (1, 2):
-            cli.train("toy", RUN, "tracking.send_to=[wandb]", f"train.epochs={epochs}")
+            keys = [f"train.epochs={epochs}", "schedule.name=constant"]
+            cli.train("toy", RUN, "tracking.send_to=[wandb]", *keys)
             sync = [sys.executable, "-m", "wandb", "sync", *Path("wandb").glob("offline-run-*")]
             subprocess.run(sync, env=os.environ | online | {"WANDB_MODE": "online"}, check=True)
             assert curves_of(server.rows) == curves_in(RUN)

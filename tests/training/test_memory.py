@@ -32,10 +32,10 @@ def test_a_run_that_runs_out_of_memory_matches_one_that_does_not(cli, fault, siz
 
 
 def test_the_size_survives_a_resume(cli):
-    dropout = "model.batch_norm=false"
-    cli.train("toy", "whole", dropout, TOY_OOM_IN="training pass 3")
+    keys = ["model.batch_norm=false", "schedule.final_factor=0.1"]
+    cli.train("toy", "whole", *keys, TOY_OOM_IN="training pass 3")
     faults = {"TOY_OOM_IN": "training pass 3", "TOY_SIGNAL": "SIGTERM in training pass 20"}
-    cli.train("toy", RUN, dropout, **faults, status=143)
+    cli.train("toy", RUN, *keys, **faults, status=143)
     cli.run("train.py", "--resume", RUN)
     assert_same_run(RUN, Path("whole"))
     assert record(RUN)["exact"] is True

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import socket
 from pathlib import Path
@@ -72,7 +71,7 @@ def test_no_rank_outlives_a_kill_and_the_resume_is_bit_identical(cli, two_ranks)
 
 def test_a_signal_to_one_rank_or_the_launcher_stops_all_and_resumes_exactly(cli, two_ranks):
     cli.train(
-        "toy", RUN, TWO, TOY_SIGNAL="SIGUSR1 in evaluation pass 2", TOY_FAULTY_RANK=1, status=138
+        "toy", RUN, TWO, TOY_SIGNAL="SIGUSR1 in evaluation pass 3", TOY_FAULTY_RANK=1, status=138
     )
     assert (record(RUN)["status"], torch.load(RUN / "last.pt")["step"]) == ("interrupted", 5)
     process = start(cli, TOY_SECONDS_PER_PASS=0.1)
@@ -112,7 +111,7 @@ def test_ranks_halve_their_micro_batch_together_and_stop_early_together(cli):
 
 
 def test_a_checkpoint_of_any_strategy_continues_in_any_other(cli, two_ranks):
-    shutil.copytree(two_ranks, RUN)
+    cli.train("toy", RUN, TWO, "schedule.name=constant")
     for epochs, hardware in [
         (5, "devices: 2, strategy: dp"),
         (6, "devices: 1, strategy: single"),

@@ -55,9 +55,8 @@ def test_each_sample_goes_to_one_worker_of_one_rank(start, ranks, workers, data)
     ]
     assert sorted(numbers("seen-*.txt")) == sorted(2 * list(range(45)))
     assert metrics["val/count"] == metrics["val/different"] == 45
-    assert record(RUN)["resolved"]["num_workers"] == (
-        workers if "worker" in data else min(1, workers)
-    )
+    # A single worker would read ahead of the task's after_step.
+    assert record(RUN)["resolved"]["num_workers"] == (workers if "worker" in data else 0)
 
 
 @pytest.mark.parametrize(
