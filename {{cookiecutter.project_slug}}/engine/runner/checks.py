@@ -88,9 +88,8 @@ def check_sweep(
         sweeping.check(scripts)
     load.check_saves(configs[0])
     load.warn_of_surprises(configs[0])
-    for point in {
-        config.optim.name: p for config, (_, p) in zip(configs, points, strict=True)
-    }.values():
+    by_optimizer = {config.optim.name: p for config, (_, p) in zip(configs, points, strict=True)}
+    for point in by_optimizer.values():
         load.parse([*layers, *point]).warn_of_dropped_keys()
     if dry:
         return None

@@ -28,6 +28,7 @@ from engine.task.base import Task
 from engine.task.discovery import find_task, new_task
 from engine.task.supervised import SupervisedHooks
 from engine.training.data import fingerprint
+from engine.training.data.contents import CACHES
 from engine.training.data.datasets import Datasets
 from engine.training.data.fingerprint import Fingerprint, OtherData
 from engine.training.devices.choosing import Placement
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _SAMPLED = ("info", "train", "val", "test")
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
-_CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".bin", ".cache", ".log")
+_CACHES = (*CACHES, ".bin", ".cache", ".log")
 MAX_FILES = 10_000  # that are listed in data.path
 MAX_BYTES = 64 * MB  # that are read of each suffix
 

@@ -28,7 +28,7 @@ DEPTH = 6
 MANY = 16  # The texts and numbers in a shorter list are settings, not data.
 # Up to here files are read, and beyond it their times count.
 MAX_FILES, MAX_BYTES = 20_000, 128 * MB
-_CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl")
+CACHES = (".npy", ".npz", ".pt", ".pth", ".pkl")
 _CHUNK = 2**16
 _CLOSED = (*checksums.NO_STATE, Task, Run, Section, nn.Module, set, frozenset)
 
@@ -183,7 +183,7 @@ class _Sums:
 def _with_stems(folder: str, ids: set[str]) -> list[str]:
     """Return the files that are an id with a suffix, without any caches beside them."""
     names = sorted(name for name in os.listdir(folder) if os.path.splitext(name)[0] in ids)
-    originals = [name for name in names if not name.endswith(_CACHES)]
+    originals = [name for name in names if not name.endswith(CACHES)]
     return [os.path.join(folder, name) for name in originals or names]
 
 
