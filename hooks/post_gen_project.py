@@ -8,8 +8,6 @@ from pathlib import Path
 # cookiecutter has checked this answer against the list of choices, so it is safe between quotes.
 CHOICE = "{{ cookiecutter.tasks }}"
 OPTIONAL_TASKS = ["image", "graph", "reversi", "tabular"]
-SHARED = {"_files": {"graph", "image", "tabular"}}  # packages in tasks/, and who needs each
-PAGES = {"_files": "csv"}
 # Tools leave these in the template's folder when they are run there.
 CACHES = [f"{top}/**/__pycache__" for top in ("engine", "recipes", "tasks", "tests")]
 CACHES += [
@@ -24,9 +22,7 @@ CACHES += [
 
 
 def files_of(task: str) -> list[Path]:
-    page = PAGES.get(task, task)
-    patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{page}.md"]
-    patterns += ["tasks/_files/dates.py", "tasks/_files/folder.py"] if task == "tabular" else []
+    patterns = [f"tasks/{task}/**/*", f"tasks/{task}", f"configs/**/{task}*", f"docs/{task}.md"]
     return [path for pattern in patterns for path in sorted(Path().glob(pattern), reverse=True)]
 
 
@@ -41,7 +37,6 @@ def main() -> None:
 
     kept = {t for t in OPTIONAL_TASKS if CHOICE in (t, "all") or Path("tasks", t) in existing}
     unwanted = [task for task in OPTIONAL_TASKS if task not in kept]
-    unwanted += [name for name, users in SHARED.items() if not users & kept]
     for path in (path for name in unwanted for path in files_of(name)):
         if path not in existing:
             path.rmdir() if path.is_dir() else path.unlink()

@@ -6,6 +6,7 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -159,6 +160,15 @@ def test_two_digit_years_are_never_far_in_the_future(monkeypatch):
     assert days(["23.01.31"]) == days(["31.01.23"]) == ["2023-01-31"]
     with pytest.raises(InputError, match="no row shows which"):
         days(["23.01.21"])
+
+
+@pytest.mark.parametrize("years", [(1935, 1974), (1901, 1930), (1890, 2020), (1995, 2026)])
+def test_two_digit_years_follow_the_order_of_the_file(years, monkeypatch):
+    monkeypatch.setattr("tasks._files.dates.this_year", lambda: 2025)
+    months = pd.date_range(f"{years[0]}-01-31", f"{years[1]}-12-31", freq="ME")
+    panel = months[-900:].append(months[-900:])
+    for dates in (months, months[::-1], panel):
+        assert days(dates.strftime("%d-%b-%y")).tolist() == dates.strftime("%Y-%m-%d").tolist()
 
 
 @pytest.mark.parametrize(

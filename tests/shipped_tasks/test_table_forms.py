@@ -102,12 +102,9 @@ def test_unquoted_decimal_commas_are_not_taken_for_row_names():
 
 
 def test_what_a_format_leaves_out_or_moves_is_in_the_cached_notes():
-    with pd.ExcelWriter("two.xlsx") as book:
-        FRAME.to_excel(book, sheet_name="2023")
-        FRAME.to_excel(book, sheet_name="2024")
     FRAME.set_axis(range(1990, 2002)).to_parquet("years.parquet")
     write_table("r.tsv", "\t")
-    notes = {"two.xlsx": "first sheet, 2023", "years.parquet": "no name", "r.tsv": "R's row names"}
+    notes = {"years.parquet": "no name", "r.tsv": "R's row names"}
     for name, note in notes.items():
         assert note in rows_of(name, "data.target=y").schema["notes"][0]
 
@@ -197,16 +194,26 @@ def test_amounts_with_suffixes_are_numbers_and_codes_are_not():
     values = column("73.40K", "1.25M", "$2B", "-0.5k", "812", "-").numbers("a")
     np.testing.assert_array_equal(values, [73_400, 1_250_000, 2e9, -500, 812, np.nan])
     assert column("1,25M", "3K").numbers("a").tolist() == [1_250_000, 3000]
-    assert column("12M").numbers("a").tolist() == [12e6]
-    for cells in ("1B,2B,3B", "1.5m,1.8m", "12K,14K,12A", "273.1 K,280.5 K"):
+    assert column("$12M").numbers("a") == column("12000k").numbers("a") == [12e6]
+    for cells in ("1B,2A,3B", "1.5m,1.8km", "12K,14K,12A"):
         assert not column(*cells.split(",")).is_numeric("a")
     for cells in ("4K,8K,2K,HD", "2.0T,1.8T,2.0"):
         assert not column(*cells.split(",") * 9).is_numeric("a")
 
 
-def test_numbers_with_another_unit_are_warned_of():
-    Path("t.csv").write_text("mass,y\n" + "".join(f"{n}.5 kg,{n}\n" for n in range(20)))
-    assert "20 categories, such as 0.5 kg" in rows_of("t.csv", "data.target=y").schema["notes"][0]
+@pytest.mark.parametrize("unit", ["K", " K", "T", "M", "B", "m", " kg", "°C", " km/h", " m²"])
+def test_a_suffix_that_every_number_has_is_a_unit(unit):
+    table = column(f"273.15{unit}", f"-2.5{unit}", "0", "NA")
+    np.testing.assert_array_equal(table.numbers("a"), [273.15, -2.5, 0, np.nan])
+    assert table.is_numeric("a") and table.units == {"a": unit.strip()}
+
+
+def test_a_later_file_is_read_in_the_units_of_the_first():
+    volumes, kelvins = column("73.4K"), column("73.4K", "1.2M")
+    volumes.usual_units, kelvins.usual_units = {}, {"a": "K"}
+    assert volumes.numbers("a") == column("73.4K", rules=1).numbers("a") == [73_400]
+    with pytest.raises(InputError, match="row 3, column a: '1.2M'"):
+        kelvins.numbers("a")
 
 
 def test_infinity_is_a_value_in_a_feature_and_an_error_in_the_target():
@@ -246,6 +253,14 @@ def test_values_that_look_the_same_are_one(caplog):
     table = column("Cafe\u0301 Nord", "Café Nord", "Café\xa0Nord", "Café Nord", "Ｂ", "B\u200b")
     assert table.text("a") == ["Café Nord"] * 4 + ["Ｂ"] * 2 and "look the same" in caplog.text
     assert column("A B").text("a", known=["A\xa0B"]) == ["A\xa0B"]
+
+
+def test_superscripts_and_their_like_look_different():
+    cells = ["x2", "x²", "x₂", "1", "①", "R", "ℝ"]
+    assert column(*cells).text("a") == cells and len({*column(*cells, rules=1).text("a")}) == 3
+    assert not column("10²", "10³").is_numeric("a")
+    table = read("x2,x²,area m²\n1,2,3\n", "x2")
+    assert table.columns[:2] == ["x2", "x²"] and table.find("area_m2", "") == "area_m²"
 
 
 def test_values_that_differ_only_in_case_are_warned_of():

@@ -38,8 +38,7 @@ def test_each_choice_holds_only_its_tasks_and_passes_its_own_suite(choice):
     tasks = sorted(path.stem for path in project.glob("tasks/[!_]*"))
     configs = {path.stem.partition("_")[0] for path in project.glob("configs/**/*.*")}
     assert tasks == CHOICES[choice] == sorted(configs)
-    assert (project / "tasks/_files").exists() == bool({"graph", "image", "tabular"} & set(tasks))
-    assert (project / "tasks/_files/dates.py").exists() == ("tabular" in tasks)
+    assert (project / "tasks/_files/table.py").exists()  # The recipes need it too.
     needs = " ".join(
         tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"]
     )

@@ -1,1 +1,1 @@
-"""Reading users' CSV files, and caching what is made of them. No task, but shared by several."""
+"""Reading and splitting users' tables, and caching what is made of them. Tasks share this."""

@@ -1,14 +1,19 @@
-"""The keys that settle what a CSV file leaves open."""
+"""The keys that settle what a table leaves open."""
 
 import codecs
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
-from engine import Section
+from engine import Config, Section
 
 
-class CsvFormat(Section):
+class Rules(Section):
+    rules: Literal[1, 2] = 2
+    """The edition of the rules for reading and splitting. A stored run keeps the one it had."""
+
+
+class CsvFormat(Rules):
     encoding: str | None = None
     """Such as cp932 (Shift-JIS) or cp1252; null reads UTF-8 and UTF-16."""
     sep: str | None = None
@@ -23,6 +28,10 @@ class CsvFormat(Section):
     """Further words that stand for a missing value."""
     categorical: tuple[str, ...] = ()
     """Columns to read as text, although they hold numbers."""
+    sheet: str | None = None
+    """The name of a workbook's sheet; null takes the one that has the target."""
+    keep_totals: bool = False
+    """Keep the rows that hold the sums of other rows."""
 
     @field_validator("encoding")
     @classmethod
@@ -39,3 +48,23 @@ class CsvFormat(Section):
         if sep not in (None, "tab", "space", r"\t") and (len(sep) != 1 or sep in '"\r\n'):
             raise ValueError("must be one character, tab or space")
         return sep
+
+
+class SplitKeys(Section):
+    split: str | None = None
+    """A column that says train, val or test, or the word random; null looks for such a column."""
+    subject: str | None = None
+    """A column such as the patient or the user, whose rows stay on one side of each split."""
+
+
+class FilesConfig(Config):
+    """The base for the config of a task whose `data` may have `Rules`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_its_rules(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Migrate a config that was saved before data.rules existed. Only those have a version."""
+        data = given.get("data") if "format_version" in given else None
+        if isinstance(data, Rules) and "rules" not in data.model_fields_set:
+            return given | {"data": data.model_copy(update={"rules": 1})}
+        return given

@@ -34,6 +34,7 @@ _DECORATION = re.compile(
     re.IGNORECASE,
 )
 _QUARTER = re.compile(r"(\d{4})[-/: ]?Q([1-4])|Q([1-4])[-/ ]?(\d{4})", re.IGNORECASE)
+_LONG_YEAR = re.compile(r"\d{4}")
 _EPOCHS = {"excel": ("D", "1899-12-30"), "unix": ("s", "1970-01-01")}
 
 
@@ -48,8 +49,10 @@ class Unreadable(Exception):
         self.row, self.reason = row, reason
 
 
-def read_dates(cells: Sequence[str], format: str | None, usual: str | None = None) -> Dates:
-    """`usual` is the order to take when several fit."""
+def read_dates(
+    cells: Sequence[str], format: str | None, usual: str | None = None, by_order: bool = True
+) -> Dates:
+    """`usual` is the order to take when several fit. `by_order` lets the rows show the century."""
     rows, distinct = pd.factorize(np.array(cells, dtype=object))
     texts, offsets = zip(*map(_without_offset, distinct), strict=True)
     try:
@@ -61,8 +64,32 @@ def read_dates(cells: Sequence[str], format: str | None, usual: str | None = Non
             clock, order = _by_any_order(texts, usual)
     except Unreadable as error:
         raise Unreadable(int(np.argmax(rows == error.row)), error.reason) from None
-    instant = clock - np.array(offsets, "timedelta64[m]")
-    return Dates(clock[rows], instant[rows], order)
+    clock = clock[rows]
+    is_short = "%y" in format if format else not any(map(_LONG_YEAR.search, texts))
+    if by_order and is_short:
+        clock = _in_their_centuries(clock)
+    return Dates(clock, clock - np.array(offsets, "timedelta64[m]")[rows], order)
+
+
+def _in_their_centuries(clock: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
+    """Place two-digit years so that they follow on from each other, and end in the past."""
+    dates = pd.Series(clock)
+    read = dates.dt.year.to_numpy(np.int64)
+    steps = (np.diff(read) + 50) % 100 - 50
+    distinct = np.unique(read % 100)
+    gaps = np.diff(distinct, append=distinct[0] + 100)
+    if (np.abs(steps) <= 10).all() and ((steps >= 0).all() or (steps <= 0).all()):
+        years = read[0] + np.append(0, steps.cumsum())  # The rows are sorted, and may span ages.
+    else:  # The years begin after their one wide gap. Without one, each is the latest possible.
+        last = distinct[gaps.argmax()] if (gaps > 10).sum() == 1 else this_year() + 1
+        years = last - (last - read) % 100
+    years += (this_year() + 20 - years.max()) // 100 * 100
+    if (years > this_year() + 1).mean() > 0.1:
+        years -= 100
+    for shift in set(years - read) - {0}:
+        dates[years - read == shift] += pd.DateOffset(years=int(shift))
+    moved: NDArray[np.datetime64] = dates.to_numpy("datetime64[us]")
+    return moved
 
 
 def from_numbers(numbers: NDArray[np.float64], format: str | None) -> Dates | None:

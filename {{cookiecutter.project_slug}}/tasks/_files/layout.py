@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,9 @@ from typing import NamedTuple, TextIO
 from engine import InputError
 from tasks._files.config import CsvFormat
 from tasks._files.numbers import INFINITE, MISSING
+from tasks._files.spelling import plain as plain
+
+csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
 
 SEPARATORS = "\t;,| "
 SAMPLE_ROWS = 200
@@ -30,11 +32,6 @@ class Layout(NamedTuple):
     doubtful: bool  # the header looks like a row of data
     rows: Iterator[Row]
     has_row_names: bool = False  # as R writes them, with no cell in the header
-
-
-def plain(name: str) -> str:
-    """Return a column's name without what people vary: case, spacing and full-width forms."""
-    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def find_layout(

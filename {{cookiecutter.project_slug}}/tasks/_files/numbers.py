@@ -5,11 +5,12 @@ A column is judged by its cells' shapes, in which every digit is a 9. A million 
 
 import math
 import re
-import unicodedata
 from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tasks._files.spelling import folded
 
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", ".", "\\n"}
 MISSING |= {"-", "--", "\u2013", "\u2014"}
@@ -21,6 +22,8 @@ _SHAPE = str.maketrans("012345678", "9" * 9)
 _SIGNS = "$€£¥₩₹円"
 _POWERS = {"k": "e3", "m": "e6", "b": "e9", "bn": "e9", "t": "e12"}
 _SUFFIX = re.compile(rf"(?<=[0-9]) ?(k|m|bn?|t)(?=[ ){_SIGNS}]*(?![^\0]))", re.IGNORECASE)
+# A unit follows a number without a currency. A small k and bn can only multiply.
+_UNIT = re.compile(r"\0[-+]?[0-9][0-9.,]* ?(?!k\0|bn\0)((?:°|[^\W\d_])(?:[^\W\d_]|/){0,5})\0")
 
 
 def _pattern(mark: str) -> re.Pattern[str]:
@@ -36,12 +39,17 @@ _PATTERNS = {mark: _pattern(mark) for mark in MARKS}
 
 
 class Numbers:
-    def __init__(self, joined: str) -> None:
-        """`joined` holds a column's cells, each after a NUL."""
+    def __init__(self, joined: str, unit: str | None = None) -> None:
+        """`joined` holds a column's cells, each after a NUL. With None, they show their unit."""
         if not joined.isascii():
-            joined = unicodedata.normalize("NFKC", joined).replace("\u2212", "-")
+            joined = folded(joined).replace("\u2212", "-")
         shapes = _shapes(joined)
-        self.is_scaled = any(map(_SUFFIX.search, shapes)) and _has_amounts(joined)
+        self.unit = _common_unit(joined, shapes) if unit is None else unit
+        if self.unit:
+            joined = re.sub(rf"(?<=[0-9]) ?{re.escape(self.unit)}(?![^\0])", "", joined)
+            shapes = _shapes(joined)
+        has_suffix = not self.unit and any(map(_SUFFIX.search, shapes))
+        self.is_scaled = has_suffix and _has_amounts(joined)
         if self.is_scaled:
             joined = _SUFFIX.sub(lambda suffix: _POWERS[suffix[1].lower()], joined)
             shapes = _shapes(joined)
@@ -60,7 +68,8 @@ class Numbers:
             return True
         if 2 * max(self.counts.values()) <= sum(self.shapes.values()):
             return False
-        if self.is_scaled and len(set(cells := self.joined.split("\0"))) < min(20, len(cells) / 3):
+        cells = self.joined.split("\0") if self.is_scaled or self.unit else []
+        if len(set(cells)) < min(20, len(cells) / 3):
             return False  # a few labels that repeat, such as 4K, 8K and HD
         is_whole = all(set(shape) == {"9"} for shape in self.fitting["."] | self.fitting[","])
         return not (is_whole and re.search(r"\0(0[0-9]+|[0-9]{16,})(?![^\0])", self.joined))
@@ -96,6 +105,16 @@ class Numbers:
 
 def _shapes(joined: str) -> Counter[str]:
     return Counter(joined.translate(_SHAPE).lower().split("\0")[1:])
+
+
+def _common_unit(joined: str, shapes: Counter[str]) -> str:
+    """Return any letters that follow every number but 0, as in 273.15K or 12 kg."""
+    numbers = [shape for shape in shapes if "9" in shape]
+    if not any(_UNIT.match(f"\0{shape.upper()}\0") for shape in numbers[:3]):
+        return ""
+    cells = (cell for cell in set(joined.split("\0")) if re.search("[1-9]", cell))
+    units = {found[1] if (found := _UNIT.match(f"\0{cell}\0")) else "" for cell in cells}
+    return units.pop() if len(units) == 1 else ""
 
 
 def _has_amounts(joined: str) -> bool:

@@ -1,4 +1,4 @@
-"""A CSV file as people export them. Cells stay text until a column is asked for as a kind."""
+"""A table as people export them. Cells stay text until a column is asked for as a kind."""
 
 import difflib
 import itertools
@@ -15,26 +15,18 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.layout import IsData, Row, find_layout, plain
+from tasks._files.layout import IsData, Row
 from tasks._files.numbers import MISSING, Numbers
 from tasks._files.opening import open_table
+from tasks._files.spelling import appearance as appearance
+from tasks._files.spelling import plain
+from tasks._files.totals import find_totals
 
 log = logging.getLogger(__name__)
 
 CODE = sorted(Path(__file__).parent.glob("*.py"))  # for caches of what was read
 CHUNK_ROWS = 2_000
 NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
-
-
-def appearance(text: str) -> str:
-    """Return the same for texts that differ only in Unicode form or in the kind of space."""
-    return re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFKC", text)).strip()
-
-
-def _ends_with_total(values: NDArray[np.float64]) -> bool:
-    above = values[:-1][np.isfinite(values[:-1])]
-    is_telling = np.count_nonzero(above) >= 5 and (above >= 0).all()
-    return bool(is_telling and np.isclose(values[-1], above.sum(), rtol=1e-4, atol=0))
 
 
 class Table:
@@ -56,12 +48,15 @@ class Table:
         self.path, self._quiet = path, quiet
         self.usual_mark: str | None = None
         """The decimal mark to take where the file does not show one."""
+        self.usual_units: dict[str, str] | None = None if format.rules > 1 else {}
+        """The `units` of the table that a model learnt from. With None, the cells show them."""
+        self.units: dict[str, str] = {}
+        """For the columns that were read as numbers, the unit that follows each, such as kg."""
         self.not_numbers: set[str] = set()
         """Columns whose points and commas say nothing about that mark."""
         self.notes: list[str] = []
         """The warnings so far, for a task that repeats them when it reads from its cache."""
-        text, self.format = open_table(path, format, self.warn)
-        layout = find_layout(path, text, self.format, expected, is_data)
+        layout, self.format, kinds = open_table(path, format, expected, is_data)
         self.sep, self.header_line, self._doubtful = layout.sep, layout.line, layout.doubtful
         self.has_header, rows = layout.header is not None, layout.rows
         if (header := layout.header) is None:
@@ -84,6 +79,7 @@ class Table:
         named = {at: plain(cell) for at, cell in enumerate(self.header) if plain(cell)}
         self.columns = list(named.values())
         """Their names in lower case, with _ for a space."""
+        self._kinds = {named[at]: kind for at, kind in kinds.items() if at in named}
         if twice := [name for name in self.columns if self.columns.count(name) > 1]:
             raise InputError(f"{path}, row {self.header_line}: two columns are named {twice[0]}.")
         # One text for a column takes far less memory than one for each cell.
@@ -111,7 +107,19 @@ class Table:
                 )
             elif at not in named and any(text.strip("\0") for text in part):
                 self.warn(f"{path}: column {at + 1} has no name, so it is left out.")
-        self._numbers: dict[str, Numbers] = {}
+        self._numbers: dict[tuple[str, str | None], Numbers] = {}
+        if len(self) > 2 and format.rules > 1 and not format.keep_totals:
+            self._drop_totals()
+
+    def _drop_totals(self) -> None:
+        columns = list(self._joined.values())
+        totals = find_totals(columns, lambda at: self._as_numbers(self.columns[at]), len(self))
+        if totals.any():
+            self.warn(
+                f"{self.place(int(totals.argmax()))} holds the sum of the others. {totals.sum():,} "
+                "such row(s) are left out; data.keep_totals=true keeps them."
+            )
+            self.keep(~totals)
 
     def warn(self, note: str) -> None:
         if note not in self.notes:
@@ -156,8 +164,16 @@ class Table:
         """The column of this name. `why` is the key that names it, or whatever else needs it."""
         if plain(name) in self.columns:
             return plain(name)
+        alike = []
+        # Its last level is enough under a merged header, and m2 may be typed for m².
+        for column, cell in zip(self.columns, filter(plain, self.header), strict=True):
+            spellings = (cell.split("\t")[-1], unicodedata.normalize("NFKC", cell))
+            if plain(name) in map(plain, spellings):
+                alike.append(column)
+        if len(alike) == 1:
+            return alike[0]
         close = difflib.get_close_matches(plain(name), self.columns, n=1)
-        names = ", ".join(filter(None, self.header[:30]))[:600]
+        names = ", ".join(filter(None, self.header[:30])).replace("\t", " ")[:600]
         hint = f" Did you mean {close[0]}?" if close else ""
         hint = hint if self.columns[1:] else " If these are several, set data.sep."
         hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
@@ -173,6 +189,8 @@ class Table:
         """Append the rows of tables with the same columns, before any column is read."""
         tables = [self, *others]
         self._joined = {name: "".join(t._joined[name] for t in tables) for name in self.columns}
+        self._kinds = {name: kind for table in tables for name, kind in table._kinds.items()}
+        self._numbers = {}
         self.lines = np.concatenate([table.lines for table in tables])
         self.files = np.concatenate([table.files for table in tables])
         notes = [note for table in tables for note in table.notes]
@@ -194,7 +212,7 @@ class Table:
         return f"{self.files[row]}, row {self.lines[row]}"
 
     def error(self, row: int, column: str, problem: str) -> InputError:
-        cell = self._joined[column].split("\0")[row + 1]
+        cell = self.cells(column)[row]
         return InputError(f"{self.place(row)}, column {column}: {cell[:80]!r} {problem}.")
 
     def text(self, column: str, known: Iterable[str] = ()) -> list[str]:
@@ -207,14 +225,19 @@ class Table:
         if joined.isascii() and all(map(str.isascii, known)):
             return cells
         distinct = [cell for cell, _ in Counter(cells).most_common()]
-        usual = {appearance(cell): cell for cell in reversed([*known, *distinct])} | {"": ""}
-        spelt = {cell: cell if cell in known else usual[appearance(cell)] for cell in distinct}
+        looks = {cell: appearance(cell, self.format.rules) for cell in [*known, *distinct]}
+        usual = {look: cell for cell, look in reversed(looks.items())} | {"": ""}
+        spelt = {cell: cell if cell in known else usual[looks[cell]] for cell in distinct}
         if odd := next((cell for cell in distinct if spelt[cell] != cell), None):
             self.warn(
                 f"{self.path}, column {column}: values that look the same count as one, such as "
                 f"{odd!a} and {spelt[odd]!a}."
             )
         return [spelt[cell] for cell in cells]
+
+    def cells(self, column: str) -> list[str]:
+        """Return the cells exactly as written, but for the spaces around them. This suits prose."""
+        return self._joined[column].split("\0")[1:]
 
     def labels(self, column: str) -> list[str]:
         """Return the text of a column of classes, in which R's NA and its like are empty.
@@ -241,13 +264,19 @@ class Table:
         return joined
 
     def _as_numbers(self, column: str) -> Numbers:
-        if column not in self._numbers:
-            self._numbers[column] = Numbers(self._present(column))
-        return self._numbers[column]
+        unit = None if self.usual_units is None else self.usual_units.get(column, "")
+        if (column, unit) not in self._numbers:
+            self._numbers[column, unit] = Numbers(self._present(column), unit)
+        return self._numbers[column, unit]
+
+    def is_declared_text(self, column: str) -> bool:
+        """Tell whether the file's own types or data.categorical say that a column is text."""
+        return self._kinds.get(column) == "text" or column in map(plain, self.format.categorical)
 
     def is_numeric(self, column: str) -> bool:
-        declared = column in map(plain, self.format.categorical)
-        return not declared and self._as_numbers(column).is_numeric()
+        if self.is_declared_text(column):
+            return False
+        return column in self._kinds or self._as_numbers(column).is_numeric()
 
     def numbers(self, column: str, infinite: bool = False) -> NDArray[np.float64]:
         """A missing cell is NaN. TRUE and FALSE are 1 and 0. inf is refused, unless `infinite`."""
@@ -269,11 +298,14 @@ class Table:
             and (scaled := f" In {column}, K, M, B and T multiply.") not in self.summary
         ):
             self.summary += scaled
-        if _ends_with_total(values):
-            self.warn(f"{self.place(-1)} holds the sum of the others. Delete a row of totals.")
+        if numbers.unit and column not in self.units:
+            self.units[column] = numbers.unit
+            self.summary += f" The numbers of {column} are in {numbers.unit}."
         return values
 
     def _decimal_mark(self, column: str) -> str:
+        if self._kinds.get(column) == "number":
+            return "."
         if self.format.decimal:
             return "." if self.format.decimal in ("point", ".") else ","
         numbers = self._as_numbers(column)
