@@ -8,11 +8,15 @@ It shows balanced sampling. The YAML file freezes the backbone at first, and ave
     python train.py -c recipes/finetune.yaml data.path=photos
 """
 
+import copy
+import hashlib
+import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from PIL import Image, ImageOps
@@ -21,12 +25,18 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, WeightedRandomSampler
 from torchvision import datasets, transforms
 
-from engine import Config, InputError, Section, Select, SupervisedTask
+from engine import InputError, Section, Select, SupervisedTask, atomic_write
+from tasks._files import cache, splits
+from tasks._files.config import FilesConfig, Rules
+from tasks._files.pixels import drawn_digit
+from tasks._files.roles import side_of
+
+log = logging.getLogger(__name__)
 
 
-class Data(Section):
-    path: Path
-    """A folder with a subfolder of images for each class."""
+class Data(Rules):
+    path: Path | None = None
+    """A folder that holds class/file, or train|val|test/class/file; null draws digits."""
     size: PositiveInt = 224
 
 
@@ -35,8 +45,8 @@ class Model(Section):
     """Any pretrained model of timm. It is downloaded from the Hugging Face hub once."""
 
 
-class FinetuneConfig(Config):
-    data: Data
+class FinetuneConfig(FilesConfig):
+    data: Data = Data()
     model: Model = Model()
     select: Select = Select(metric="val/balanced_accuracy")
 
@@ -47,6 +57,39 @@ def open_image(path: str) -> Image.Image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except OSError as error:
         raise InputError(f"Cannot read the image {path}: {error}") from None
+
+
+def drawn_digits() -> Path:
+    log.info("data.path is not set, so the images are drawn digits.")
+    folder = cache.FOLDER / "digits"
+    for number in range(300):
+        if not (path := folder / str(number % 10) / f"{number}.png").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as partial:
+                drawn_digit(number).save(partial, "PNG")
+    return folder
+
+
+def list_images(path: Path) -> tuple[Any, splits.Sides | None]:
+    """Return the images, and each one's side if the folder is split into train, val and test."""
+    sides = {each: side_of(each.name) for each in sorted(path.glob("*/")) if any(each.glob("*/"))}
+    train = next((folder for folder, side in sides.items() if side == splits.TRAIN), path)
+    try:
+        images = datasets.ImageFolder(train, loader=open_image)
+    except OSError as error:
+        raise InputError(f"data.path needs a subfolder for each class: {error}") from None
+    if train == path:
+        return images, None
+    given = [splits.TRAIN] * len(images)
+    for folder, side in sides.items():
+        if side not in (splits.VAL, splits.TEST):
+            continue
+        for file, _ in datasets.ImageFolder(folder).samples:
+            if (name := Path(file).relative_to(folder).parts[0]) not in images.classes:
+                raise InputError(f"{folder} has a class {name}, which {train} lacks.")
+            images.samples.append((file, images.class_to_idx[name]))
+            given.append(side)
+    return images, np.array(given, np.int8)
 
 
 class Finetune(SupervisedTask):
@@ -61,23 +104,26 @@ class Finetune(SupervisedTask):
         return transforms.Compose([*crop, transforms.ToTensor(), normalize])
 
     def load_data(self) -> dict[str, Any]:
-        try:
-            augmented, plain = (
-                datasets.ImageFolder(self.config.data.path, self.transform(each), loader=open_image)
-                for each in (True, False)
-            )
-        except OSError as error:
-            raise InputError(f"data.path needs a subfolder for each class: {error}") from None
-        self.info["classes"], labels = plain.classes, torch.tensor(plain.targets)
+        data = self.config.data
+        augmented, given = list_images(data.path or drawn_digits())
+        plain = copy.copy(augmented)
+        augmented.transform, plain.transform = self.transform(True), self.transform(False)
+        self.info["classes"] = plain.classes
+        labels = torch.tensor([label for _, label in plain.samples])
         # Shuffle, sort by class, and deal out in tens, so that each split has every class.
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-        order, turn = order[labels[order].argsort(stable=True)], torch.arange(len(labels)) % 10
-        self.train_labels = labels[order[turn < 8]]
-        return {
-            "train": Subset(augmented, order[turn < 8].tolist()),
-            "val": Subset(plain, order[turn == 8].tolist()),
-            "test": Subset(plain, order[turn == 9].tolist()),
-        }
+        order = order[labels[order].argsort(stable=True)]
+        turns = np.arange(len(order))
+        if data.rules > 1:  # A copy of a file goes where the first one went.
+            files = (Path(plain.samples[row][0]) for row in order.tolist())
+            firsts = splits.first_copies(hashlib.sha256(f.read_bytes()).digest() for f in files)
+            turns = np.unique(firsts, return_inverse=True)[1]
+        sides = np.array([splits.TRAIN] * 8 + [splits.VAL, splits.TEST])[turns % 10]
+        if given is not None:
+            sides = splits.assign(given[order], turns, labels[order].numpy(), 0.1, 0, seed=0)
+        rows = splits.by_side(order.tolist(), sides)
+        self.train_labels = labels[rows["train"]]
+        return {s: Subset(augmented if s == "train" else plain, each) for s, each in rows.items()}
 
     def sample_order(self, epoch: int) -> Iterable[int]:
         weights = 1 / self.train_labels.bincount()[self.train_labels]  # each class as often

@@ -1,6 +1,6 @@
 task: finetune
 data:
-  path: data/images # a subfolder for each class
+  path: null # a folder with a subfolder for each class; null draws digits
   size: 224
 model:
   name: resnet18.a1_in1k

@@ -9,22 +9,17 @@ It shows two optimizers, a `train_step` of its own, and training without a valid
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.utils.data import TensorDataset
 
-from engine import Config, InputError, Section, Step, SupervisedTask
-
-
-class Data(Section):
-    path: Path
-    """A CSV file without a header, perhaps gzipped. Each row begins with 784 pixels, 0 to 255."""
+from engine import Section, Step, SupervisedTask
+from tasks._files.config import FilesConfig
+from tasks._files.pixels import Pixels, read_pixels
 
 
 class Model(Section):
@@ -32,8 +27,8 @@ class Model(Section):
     width: PositiveInt = 32
 
 
-class GanConfig(Config):
-    data: Data
+class GanConfig(FilesConfig):
+    data: Pixels = Pixels()
     model: Model = Model()
 
 
@@ -88,11 +83,7 @@ class Gan(SupervisedTask):
     splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
-        try:
-            rows = np.loadtxt(self.config.data.path, "float32", delimiter=",", usecols=range(784))
-        except (OSError, ValueError) as error:
-            raise InputError(f"data.path must hold rows of 784 pixels: {error}") from None
-        images = torch.from_numpy(rows).view(-1, 1, 28, 28) / 255
+        images = read_pixels(self.config.data)
         return {"train": TensorDataset(images, torch.zeros(len(images)))}  # the targets are unused
 
     def build_model(self) -> nn.Module:

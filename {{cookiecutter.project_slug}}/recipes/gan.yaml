@@ -1,6 +1,6 @@
 task: gan
 data:
-  path: data/mnist.csv.gz # rows that begin with 784 pixels
+  path: null # a table with 784 pixels in each row; null draws digits
 model: {latent: 32, width: 32}
 loader: {batch_size: 64}
 optim: {name: adam, lr: 1e-3, betas: [0.5, 0.999]} # for each network; optim.groups can set them apart

@@ -1,6 +1,6 @@
 task: graph_classification
 data:
-  path: data/MUTAG # any of the TU data sets, unzipped
+  path: null # any of the TU data sets, such as MUTAG, unzipped; null makes up graphs
   folds: 10
   fold: 0
 model: {layers: 4, width: 32, dropout: 0.5}

@@ -8,8 +8,10 @@ It shows epochs of a fixed number of steps, a mean over tokens, and text in Tens
     python train.py -c recipes/language_model.yaml data.path=input.txt
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -20,12 +22,13 @@ from torch.utils.data import TensorDataset
 
 from engine import Config, InputError, Section, SupervisedTask
 
+log = logging.getLogger(__name__)
 PADDING = -100  # cross_entropy ignores this target
 
 
 class Data(Section):
-    path: Path
-    """A UTF-8 text. Its last tenth is for validation."""
+    path: Path | None = None
+    """A UTF-8 text, whose last tenth is for validation; null takes Python's own help pages."""
 
 
 class Model(Section):
@@ -36,7 +39,7 @@ class Model(Section):
 
 
 class LanguageConfig(Config):
-    data: Data
+    data: Data = Data()
     model: Model = Model()
 
 
@@ -75,6 +78,12 @@ class Gpt(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
+def help_pages() -> str:
+    """Several pages share paragraphs, which would be on both sides of the split."""
+    log.info("data.path is not set, so the text is Python's help pages.")
+    return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+
+
 class LanguageModel(SupervisedTask):
     config: LanguageConfig
     splittable = True  # No sample's loss depends on the rest of its batch.
@@ -82,7 +91,7 @@ class LanguageModel(SupervisedTask):
     def load_data(self) -> dict[str, Any]:
         path, context = self.config.data.path, self.config.model.context
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            text = path.read_text(encoding="utf-8-sig") if path else help_pages()
         except (OSError, UnicodeError) as error:
             raise InputError(f"data.path: cannot read {path} as UTF-8 text: {error}") from None
         if len(text) < 20 * context:

@@ -1,6 +1,6 @@
 task: language_model
 data:
-  path: data/input.txt # any UTF-8 text
+  path: null # any UTF-8 text; null takes Python's own help pages
 model: {layers: 4, heads: 4, width: 128, context: 64}
 loader: {batch_size: 12, eval_batch_size: 64}
 optim:

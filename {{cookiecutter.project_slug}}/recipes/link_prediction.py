@@ -8,6 +8,7 @@ It shows a graph that is part of the model, negative samples from `augment`, and
     python train.py -c recipes/link_prediction.yaml data.path=Cora
 """
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,20 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
+from torch_geometric.data import Data as Graph
 from torch_geometric.io import read_planetoid_data
 from torch_geometric.nn import GCNConv
+from torch_geometric.utils import stochastic_blockmodel_graph
 
 from engine import Config, InputError, Section, Select, SupervisedTask
 
+log = logging.getLogger(__name__)
+
 
 class Data(Section):
-    path: Path
-    """A folder with Planetoid's files in it or in its raw/. They are pickles, so trust them."""
+    path: Path | None = None
+    """A folder with Planetoid's files in it or in its raw/. They are pickles, so trust them.
+    null makes up a graph of communities."""
 
 
 class Model(Section):
@@ -33,7 +39,7 @@ class Model(Section):
 
 
 class LinkConfig(Config):
-    data: Data
+    data: Data = Data()
     model: Model = Model()
     select: Select = Select(metric="val/auc")
 
@@ -56,6 +62,19 @@ class Vgae(nn.Module):
         return nn.functional.embedding(pairs, codes).prod(-2).sum(-1), kl / len(mean)
 
 
+def read_graph(path: Path) -> Any:
+    if not (found := [*path.glob("ind.*.graph"), *path.glob("raw/ind.*.graph")]):
+        raise InputError(f"data.path: there is no ind.NAME.graph in {path} or in its raw/.")
+    return read_planetoid_data(str(found[0].parent), found[0].name.split(".")[1])
+
+
+def made_up_graph() -> Any:
+    """Return ten communities of 30 nodes, with few edges between them."""
+    log.info("data.path is not set, so the graph is made up.")
+    edges = stochastic_blockmodel_graph([30] * 10, 0.002 + 0.3 * torch.eye(10))
+    return Graph(torch.eye(300), edges)
+
+
 class LinkPrediction(SupervisedTask):
     config: LinkConfig
     splittable = True  # No sample's loss depends on the rest of its batch.
@@ -63,9 +82,7 @@ class LinkPrediction(SupervisedTask):
     def load_data(self) -> dict[str, Any]:
         """A sample is two pairs of nodes: an edge, and a pair that is none."""
         path = self.config.data.path
-        if not (found := [*path.glob("ind.*.graph"), *path.glob("raw/ind.*.graph")]):
-            raise InputError(f"data.path: there is no ind.NAME.graph in {path} or in its raw/.")
-        graph = read_planetoid_data(str(found[0].parent), found[0].name.split(".")[1])
+        graph = read_graph(path) if path else made_up_graph()
         edges = graph.edge_index.T[graph.edge_index[0] < graph.edge_index[1]]  # each once
         # Each seed draws another split, since the AUC varies more by split than by initialisation.
         edges = edges[torch.randperm(len(edges))]

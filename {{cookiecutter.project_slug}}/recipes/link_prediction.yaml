@@ -1,7 +1,7 @@
 task: link_prediction
 data_seed: null # each seed holds out other edges, as in the paper
 data:
-  path: data/Cora # Planetoid's files: Cora, CiteSeer or PubMed
+  path: null # Planetoid's files: Cora, CiteSeer or PubMed; null makes up a graph
 model: {hidden: 32, latent: 16}
 loader: {batch_size: 100000} # every step takes all edges
 optim: {name: adam, lr: 1e-2}

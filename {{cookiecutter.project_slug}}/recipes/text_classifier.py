@@ -1,4 +1,4 @@
-"""Fine-tuning a Hugging Face encoder on a CSV file of texts and labels. It needs transformers.
+"""Fine-tuning a Hugging Face encoder on a table of texts and labels. It needs transformers.
 
 Result: a test accuracy of 69% to 74%, for three seeds, in telling which of four of Shakespeare's
 characters has a speech, from 496 speeches to train on, with data.max_tokens=64. Chance is 25%.
@@ -8,7 +8,7 @@ It shows a tokenizer in `collate`, and a model that takes keyword arguments.
     python train.py -c recipes/text_classifier.yaml data.path=texts.csv
 """
 
-import csv
+import itertools
 import logging
 import os
 from collections import Counter
@@ -16,22 +16,27 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from engine import Config, InputError, Section, Select, SupervisedTask
+from engine import InputError, Section, Select, SupervisedTask
+from tasks._files import splits
+from tasks._files.config import CsvFormat, FilesConfig, SplitKeys
+from tasks._files.folder import read_grouped
+from tasks._files.labels import read_classes
+from tasks._files.spelling import appearance, plain
 
 log = logging.getLogger(__name__)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive a fork
 
 
-class Data(Section):
-    path: Path
-    """A UTF-8 CSV file with a header."""
+class Data(SplitKeys, CsvFormat):
+    path: Path | None = None
+    """A table, such as a CSV, JSONL or Parquet file; null makes up some reviews."""
     text: str = "text"
     label: str = "label"
     max_tokens: PositiveInt = 128
@@ -42,10 +47,41 @@ class Model(Section):
     """A model on the Hugging Face hub, or a folder that holds one."""
 
 
-class TextConfig(Config):
-    data: Data
+class TextConfig(FilesConfig):
+    data: Data = Data()
     model: Model = Model()
     select: Select = Select(metric="val/accuracy")
+
+
+def made_up_reviews() -> tuple[list[str], list[str], splits.Plan]:
+    log.info("data.path is not set, so the texts are made-up reviews.")
+    words = {"good": "fine superb lovely charming", "bad": "dull awful tedious clumsy"}
+    things = itertools.product(["film", "book", "meal", "hotel", "play"], ["", "very ", "rather "])
+    rows = [
+        (f"The {thing} was {degree}{word}.", label)
+        for thing, degree in things
+        for label in words
+        for word in words[label].split()
+    ]
+    return [text for text, _ in rows], [label for _, label in rows], splits.Plan(None, None, set())
+
+
+def read_texts(path: Path, data: Data) -> tuple[list[str], list[str], splits.Plan]:
+    """Return the texts, their labels, and what the table says about its split."""
+    table = read_grouped(path, data, data.label)
+    text, label = table.find(data.text, "data.text"), table.find(data.label, "data.label")
+    if data.rules == 1:  # A stored run took each label as it was written.
+        labels = [appearance(cell, rules=1) for cell in table.cells(label)]
+    else:
+        pairs = zip(table.cells(text), read_classes(table, label), strict=True)
+        if not (is_whole := np.array([all(pair) for pair in pairs], bool)).all():
+            table.warn(f"{path}: left out {(~is_whole).sum():,} row(s) without a text or a label.")
+        table.keep(is_whole)
+        labels = read_classes(table, label)
+    plan = splits.read_plan(table, data, ignored=[text, label])
+    for note in table.notes:
+        log.warning(note)
+    return table.cells(text), labels, plan
 
 
 class TextClassifier(SupervisedTask):
@@ -61,27 +97,21 @@ class TextClassifier(SupervisedTask):
 
     def load_data(self) -> dict[str, Any]:
         data = self.config.data
-        try:
-            with data.path.open(encoding="utf-8-sig", newline="") as file:
-                rows = list(csv.DictReader(file, strict=True, skipinitialspace=True))
-        except (OSError, UnicodeError, csv.Error) as error:
-            raise InputError(f"data.path: cannot read {data.path} as UTF-8 CSV: {error}") from None
-        samples = []
-        for number, row in enumerate(rows, 1):
-            if None in row or not (row.get(data.text) and row.get(data.label)):
-                wanted = f"a {data.text!r} and a {data.label!r}, separated by commas"
-                raise InputError(
-                    f"{data.path}: row {number} must have {wanted}. It is {row!r:.200}"
-                )
-            samples.append((row[data.text], normalize("NFKC", row[data.label]).strip()))
-        log.info(f"Classes: {dict(Counter(label for _, label in samples))}")  # a typo shows here
-        self.info["classes"] = sorted({label for _, label in samples})
-        samples = [(text, self.info["classes"].index(label)) for text, label in samples]
-        fixed = torch.Generator().manual_seed(0)  # the same split for every seed
-        samples = [samples[n] for n in torch.randperm(len(samples), generator=fixed).tolist()]
-        tenth = len(samples) // 10
-        val, test, train = samples[:tenth], samples[tenth : 2 * tenth], samples[2 * tenth :]
-        return {"train": train, "val": val, "test": test}
+        texts, labels, plan = read_texts(data.path, data) if data.path else made_up_reviews()
+        classes, codes = np.unique(labels, return_inverse=True)
+        if not 2 <= len(classes) <= max(20, len(labels) / 2):
+            raise InputError(f"data.label: {len(classes):,} different value(s) cannot be classes.")
+        log.info(f"Classes: {dict(Counter(labels))}")  # A typo shows here.
+        self.info["classes"] = classes.tolist()
+        samples = list(zip(texts, codes.tolist(), strict=True))
+        if data.rules == 1:  # A stored run keeps the split that it had.
+            order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
+            samples, tenth = [samples[row] for row in order.tolist()], len(samples) // 10
+            val, test, train = samples[:tenth], samples[tenth : 2 * tenth], samples[2 * tenth :]
+            return {"train": train, "val": val, "test": test}
+        units = splits.joined(plan.subjects, splits.first_copies(map(plain, texts)))
+        sides = splits.assign(plan.given, units, codes, 0.1, 0.1, seed=0)
+        return splits.by_side(samples, sides)
 
     def collate(self, samples: list[tuple[str, int]]) -> tuple[Any, Tensor]:
         texts, labels = zip(*samples, strict=True)
@@ -91,8 +121,9 @@ class TextClassifier(SupervisedTask):
 
     def build_model(self) -> nn.Module:
         name, labels = self.config.model.name, len(self.info["classes"])
+        # A model may be stored in bfloat16, in which small updates would round away.
         model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
-            name, num_labels=labels
+            name, num_labels=labels, dtype=torch.float32
         )
         return model
 

@@ -1,6 +1,6 @@
 task: text_classifier
 data:
-  path: data/texts.csv
+  path: null # a CSV, JSONL or Parquet file; null makes up some reviews
   text: text # the names of its columns
   label: label
   max_tokens: 128

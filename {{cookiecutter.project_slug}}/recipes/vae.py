@@ -9,7 +9,6 @@ It shows a loss with named parts, a weight that follows the step, and images in 
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,9 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.data import TensorDataset, random_split
 
-from engine import Config, InputError, Section, Select, SupervisedTask
-
-
-class Data(Section):
-    path: Path
-    """A CSV file without a header, perhaps gzipped. Each row begins with 784 pixels, 0 to 255."""
+from engine import Section, Select, SupervisedTask
+from tasks._files.config import FilesConfig
+from tasks._files.pixels import Pixels, read_pixels
 
 
 class Model(Section):
@@ -34,8 +30,8 @@ class Model(Section):
     """The share of the run's steps over which the KL term's weight rises to 1."""
 
 
-class VaeConfig(Config):
-    data: Data
+class VaeConfig(FilesConfig):
+    data: Pixels = Pixels()
     model: Model = Model()
     # val/loss would favour the first epochs, in which the KL term counts for less.
     select: Select = Select(metric="val/neg_elbo", mode="min")
@@ -66,11 +62,10 @@ class Vae(SupervisedTask):
     splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
-        try:
-            rows = np.loadtxt(self.config.data.path, "float32", delimiter=",", usecols=range(784))
-        except (OSError, ValueError) as error:
-            raise InputError(f"data.path must hold rows of 784 pixels: {error}") from None
-        images = torch.from_numpy(rows).view(-1, 1, 28, 28) / 255
+        images = read_pixels(self.config.data)
+        if self.config.data.rules > 1:  # A copy of a training image would flatter the test.
+            _, first = np.unique(images.numpy(), axis=0, return_index=True)
+            images = images[np.sort(first)]
         fixed = torch.Generator().manual_seed(0)  # the same split for every seed
         train, val, test = random_split(TensorDataset(images, images), [0.8, 0.1, 0.1], fixed)
         self.examples = images[list(val.indices[:18])]

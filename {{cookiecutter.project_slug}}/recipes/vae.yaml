@@ -1,6 +1,6 @@
 task: vae
 data:
-  path: data/mnist.csv.gz # rows that begin with 784 pixels
+  path: null # a table with 784 pixels in each row; null draws digits
 model:
   latent: 16
   annealing: 0.25 # the KL term's weight reaches 1 after this share of the steps

@@ -114,5 +114,4 @@ def are_dates(distinct: list[str], column: str = "") -> bool:
 
 def _words(table: Table, column: str) -> str:
     """Return a column's name with _ between its words, as in patient_id for PatientID."""
-    written = next(cell for cell in table.header if plain(cell) == column)
-    return plain(re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", " ", written))
+    return plain(re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", " ", table.written(column)))

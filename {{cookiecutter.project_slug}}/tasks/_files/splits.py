@@ -1,7 +1,7 @@
 """Splits that do not leak: the file's own sides are used, and rows that belong together stay so."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,6 +150,12 @@ def copies(x: NDArray[Any], y: NDArray[Any] | None = None) -> Units | None:
     return units if _collisions(units) > 2 * by_chance else None
 
 
+def first_copies(samples: Iterable[Hashable]) -> Units:
+    """Return for each sample, such as a text or a file's hash, the position of its first copy."""
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(each, at) for at, each in enumerate(samples)], np.intp)
+
+
 def _collisions(codes: Units) -> float:
     """Return the chance that two different rows have the same code."""
     counts = np.bincount(codes)
@@ -230,5 +236,5 @@ def assign(
 
 def by_side(samples: Sequence[Any], sides: Sides) -> dict[str, list[Any]]:
     """Return the samples as `load_data` does, without a side that has none."""
-    rows = {name: np.flatnonzero(sides == side) for side, name in enumerate(NAMES)}
-    return {name: [samples[row] for row in each] for name, each in rows.items() if len(each)}
+    rows = {name: np.flatnonzero(sides == side).tolist() for side, name in enumerate(NAMES)}
+    return {name: [samples[row] for row in each] for name, each in rows.items() if each}

@@ -179,6 +179,10 @@ class Table:
         hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
         raise InputError(f"{self.path} has no column {name} ({why}). It has {names}.{hint}")
 
+    def written(self, column: str) -> str:
+        """Return a column's name as the file spells it."""
+        return next(cell for cell in self.header if plain(cell) == column).replace("\t", " ")
+
     def add_column(self, name: str, cell: str) -> None:
         """Put a column first that holds the same in each row."""
         self.columns.insert(0, name)
