@@ -46,7 +46,7 @@ def continued(saved: Config, wanted: Config, place: object) -> Config:
     allowed = [*MOVABLE, "train.epochs"] if raised else [*MOVABLE]
     if isinstance(old, TimedSchedule) and isinstance(new, TimedSchedule) and new.epochs is None:
         # Writing the first horizon into the config keeps config.yaml a recipe for this very run.
-        horizon = old.epochs or (saved.train.epochs if raised else None)
+        horizon = old.epochs or (saved.train.epochs if raised else 0) or None
         kept["schedule"] = new.model_copy(update={"epochs": horizon})
         allowed.append("schedule.epochs")
     config = _with_migrated_keys(saved, wanted.model_copy(update=kept))

@@ -21,6 +21,7 @@ ADVICE = {
     "loader.eval_batch_size": """val_batch_size valid_batch_size test_batch_size
         per_device_eval_batch_size""",
     "loader.num_workers": "workers n_workers dataloader_num_workers",
+    "loader.drop_last": "dataloader_drop_last",
     "optim.lr": "learning_rate base_lr init_lr initial_lr max_lr",
     "optim.weight_decay": "wd",
     "optim.l2": "l2_reg l2_lambda lambda_l2 l2_penalty",
@@ -53,6 +54,8 @@ ADVICE = {
     "hardware.devices": """multi_gpu use_multi_gpu gpus num_gpus n_gpu n_gpus gpu_ids device_ids
         world_size nproc_per_node num_processes ranks distributed ddp""",
     "hardware.strategy": "data_parallel distributed_backend",
+    "hardware.eval_precision": "bf16_full_eval fp16_full_eval",
+    "hardware.activation_checkpointing": "gradient_checkpointing grad_checkpointing",
     "hardware.threads": "num_threads n_threads",
     "hardware.compile": "torch_compile",
     "sweep.trials": "n_trials num_trials",

@@ -39,8 +39,12 @@ class Loader(Section):
     """For evaluation and prediction; null means batch_size."""
     num_workers: NonNegativeInt | Auto = "auto"
     """Loader processes for each rank. auto measures. It changes no result but a stream's."""
+    drop_last: bool = False
+    """Leave out the samples after a pass's last whole training batch."""
     seed_generators: bool = True
     """Seed the random generators that a data set or `augment` keeps for itself."""
+    getitems: bool = True
+    """Read a batch in one call, and under one seed, where a data set has `__getitems__`."""
 
 
 class Group(Section):
@@ -176,8 +180,8 @@ class Plateau(Schedule):
 
 
 class Train(Section):
-    epochs: PositiveInt = 10
-    """Each is a pass over the training data, or steps_per_epoch. A resume may raise it."""
+    epochs: NonNegativeInt = 10
+    """Each is a pass over the training data, or steps_per_epoch. 0 only scores the model."""
     steps_per_epoch: PositiveInt | None = None
     """An epoch is this many optimizer steps, over as many passes as they take."""
     accumulate: PositiveInt = 1
@@ -202,6 +206,8 @@ class Train(Section):
     """Write last.pt when it is this old."""
     keep_every_epochs: PositiveInt | None = None
     """Keep the model of every such epoch, as epoch-N.pt."""
+    save_frozen: bool = True
+    """With false, checkpoints leave out the weights that build_model froze."""
     init_from: Path | None = None
     """Start from the weights in this file, or from this run folder's best.pt."""
     keep_eval_modes: bool = False
@@ -250,10 +256,16 @@ class Hardware(Section):
     """How many GPUs, or all for every card with room. On the CPU, how many ranks."""
     strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
     """auto, single, ddp or dp (DataParallel). auto is ddp for several devices."""
+    shard: tuple[str, ...] = ()
+    """Patterns for the modules that fsdp gathers one at a time; by default the repeated blocks."""
     threads: PositiveInt | Auto = "auto"
     """CPU threads of each training process."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """bf16 and fp16 train in mixed precision, fp16 with a loss scaler."""
+    eval_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The same for evaluation and prediction."""
+    activation_checkpointing: bool | tuple[str, ...] = False
+    """Recompute the repeated blocks in the backward pass, or the modules of these patterns."""
     micro_batch: PositiveInt | Auto = "auto"
     """The most samples in a rank's forward pass; auto is all. See docs/hardware.md."""
     tf32: bool = True
@@ -280,6 +292,8 @@ class Hardware(Section):
     def _count_fits(self) -> Self:
         if self.devices != 1 and self.strategy == "single":
             raise ValueError("strategy single needs hardware.devices: 1")
+        if self.activation_checkpointing and self.strategy == "dp":
+            raise ValueError("activation_checkpointing does not work with dp. Use strategy ddp")
         if self.devices != 1 and self.device not in ("auto", "cpu", "cuda"):
             raise ValueError(f"{self.device} is one device, so hardware.devices must be 1")
         return self

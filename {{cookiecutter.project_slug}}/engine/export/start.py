@@ -13,7 +13,7 @@ from torch import nn
 from engine.config.layers import Layer
 from engine.config.project import is_script
 from engine.errors import InputError
-from engine.export import description, formats, inputs, program, weights
+from engine.export import description, formats, inputs, pretrained, program, weights
 from engine.runner.saved_run import open_run
 from engine.storage import files
 from engine.storage.folders import RunFolder
@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def export_run(
-    folder: RunFolder, layers: list[Layer], output: Path, given: Sequence[str]
+    folder: RunFolder, layers: list[Layer], output: Path, given: Sequence[str], is_folder: bool
 ) -> dict[str, Any]:
     """Write a run's best model to `output`, and return the description that goes with it."""
-    if output.suffix == ".onnx":
+    if output.suffix == ".onnx" and not is_folder:
         formats.import_onnx()
     task, model = open_run(folder, layers)
     name = task.config.task
@@ -42,6 +42,10 @@ def export_run(
             "with the task's preprocessing, use predict.py or engine.load_run."
         )
     facts = description.of_run(task, folder)
+    if is_folder:
+        facts = pretrained.write(task, model, output.resolve(), facts)
+        log.info(f"Wrote {output}, with the model's own save_pretrained().")
+        return facts
     # A part that build_model() has compiled is traced, and checked, as the plain code that it is.
     with _staged(output) as path, torch.compiler.set_stance("force_eager"):
         if output.suffix in weights.SUFFIXES:

@@ -13,7 +13,9 @@ from engine.export.description import KEY
 from engine.storage import files
 from engine.storage.folders import RunFolder
 from engine.task.base import Task, defines
+from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints import checkpoint
+from engine.training.model import whole_weights
 
 SUFFIXES = (".safetensors", ".pth")
 
@@ -23,7 +25,8 @@ def of_run(task: Task, model: nn.Module, folder: RunFolder) -> dict[str, Any]:
     if defines(task, "load_model"):
         return model.state_dict()
     # Not the model's own, since in evaluation mode an adapter may have merged itself.
-    state: dict[str, Any] = checkpoint.load_best(folder.path)["model"]
+    assert isinstance(task, SupervisedHooks)
+    state: dict[str, Any] = whole_weights(task, checkpoint.load_best(folder.path), model)
     return state
 
 

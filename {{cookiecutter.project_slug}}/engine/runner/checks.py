@@ -128,8 +128,7 @@ def check_sweep(
 def _shared_eval_batch_size(task: Task, configs: list[Config]) -> int | None:
     """Return the smallest batch size, if the trials would otherwise validate on other batches."""
     sizes = {config.loader.batch_size for config in configs if not config.loader.eval_batch_size}
-    has_batches = isinstance(task, SupervisedHooks) and not defines(task, "score")
-    return min(sizes) if has_batches and len(sizes) > 1 else None
+    return min(sizes) if isinstance(task, SupervisedHooks) and len(sizes) > 1 else None
 
 
 def check_optim(task: Task) -> None:

@@ -88,7 +88,7 @@ class RunRecord:
             f"{key} {old} -> {new}"
             for key, (old, new) in changed.items()
             if (key.startswith("resolved.") and (on_cpu or key != "resolved.threads"))
-            or key in ("hardware.channels_last", "hardware.compile")
+            or key in ("hardware.channels_last", "hardware.compile", "hardware.eval_precision")
             or (key == "hardware.tf32" and not on_cpu)
         ]
         if self.config.hardware.compile:  # its kernels depend on the shapes that it has met so far

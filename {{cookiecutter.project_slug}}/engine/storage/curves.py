@@ -57,9 +57,13 @@ class Tail:
         return _parsed(lines), is_new
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class Curves:
     def __init__(self, run_dir: Path, is_writer: bool = True) -> None:
-        self.on_write: Callable[[], None] = lambda: None
+        self.on_write: Callable[[], None] = _do_nothing
         self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
         self.writer_pid = os.getpid() if is_writer else None  # neither other ranks nor forks write
         self.events: Path | None = None

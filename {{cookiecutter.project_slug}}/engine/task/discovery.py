@@ -15,7 +15,8 @@ from engine.config.sections import Config
 from engine.errors import InputError
 from engine.task.base import Task
 
-RECIPE_PACKAGES = ("timm", "torch_geometric", "torchvision", "transformers")
+RECIPE_PACKAGES = ["pandas", "peft", "pycocotools", "sacrebleu", "timm", "torch_geometric"]
+RECIPE_PACKAGES += ["torchvision", "transformers"]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from engine.errors import InputError
 
 _DENSE = (torch.strided, None)  # the layouts of a dense tensor and of an array
+Place = tuple[Any, ...]  # the keys that lead to a part of some data
 
 
 def map_leaves(
@@ -24,11 +25,11 @@ def map_leaves(
     """Rebuild `data` with `function` applied to everything in it that is no container."""
     if isinstance(data, Tensor | PackedSequence) or _is_column(data):
         return function(data)
+    if not isinstance(data, dict) and is_leaf(data):
+        return function(data)
     if isinstance(data, list | tuple):
         items = [map_leaves(function, item, is_leaf) for item in data]
         return data._make(items) if hasattr(data, "_make") else type(data)(items)
-    if not isinstance(data, dict) and is_leaf(data):
-        return function(data)
     if isinstance(data, Mapping):
         return _refilled(data, {key: map_leaves(function, data[key], is_leaf) for key in data})
     if names := _field_names(data):
@@ -83,11 +84,29 @@ def items_of(data: Any) -> dict[Any, Any] | None:
     return {name: getattr(data, name) for name in _field_names(data)} or None
 
 
-def leaves(data: Any) -> list[Any]:
+def leaves(data: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """Return everything in `data` that is no container."""
     found: list[Any] = []
-    map_leaves(lambda leaf: found.append(leaf) or leaf, data)  # type: ignore[func-returns-value]
+    map_leaves(lambda leaf: found.append(leaf) or leaf, data, is_leaf)  # type: ignore[func-returns-value]
     return found
+
+
+def lists_of(data: Any, length: int, place: Place = ()) -> dict[Place, Any]:
+    """Return the lists and tuples in `data` that have this length.
+
+    One with an item for each sample, such as a detector's images, has the batch's length at two
+    batch sizes. At one size that may be chance, as with a pair of views in a batch of two.
+    """
+    found = {place: data} if type(data) in (list, tuple) and len(data) == length else {}
+    for key, item in (items_of(data) or {}).items():
+        found |= lists_of(item, length, (*place, key))
+    return found
+
+
+def is_one_of(lists: Collection[Any]) -> Callable[[Any], bool]:
+    """Return a test for these very objects, which makes leaves of them."""
+    identities = set(map(id, lists))
+    return lambda each: id(each) in identities
 
 
 def tensors(data: Any) -> Iterator[Tensor]:
@@ -113,7 +132,11 @@ def to_device(data: Any, device: torch.device, clone: bool = False) -> Any:
         moved = twin.to(device, non_blocking=True) if is_async else twin.to(device)
         return twin if moved is None else moved
 
-    return map_leaves(move, data, is_leaf=lambda each: hasattr(each, "to"))
+    return map_leaves(move, data, is_leaf=_moves_itself)
+
+
+def _moves_itself(data: Any) -> bool:
+    return hasattr(data, "to") and not isinstance(data, list | tuple)
 
 
 def _takes_non_blocking(leaf: Any) -> bool:
@@ -130,12 +153,18 @@ def row_count(leaf: Any) -> int | None:
         return int(leaf.batch_sizes[0])
     if _is_graph_batch(leaf):
         return int(leaf.num_graphs)
-    return len(leaf) if _is_column(leaf) else None
+    return len(leaf) if type(leaf) in (list, tuple) else None
 
 
 def sample_count(data: Any) -> int:
     """Return the size of a batch that nobody has counted: the rows of its first part with any."""
     return next(filter(None, map(row_count, leaves(data))), 1)
+
+
+def holds_lists(data: Any) -> bool:
+    """Tell whether there is a list of tensors or containers in `data`."""
+    found = leaves(data, lambda each: type(each) is list)
+    return any(type(each) is list and not _is_column(each) for each in found)
 
 
 def as_pair(given: Any, method: str | None) -> tuple[Any, Any]:
@@ -153,12 +182,13 @@ def as_pair(given: Any, method: str | None) -> tuple[Any, Any]:
     )
 
 
-def has_rows(data: Any, rows: int) -> bool:
+def has_rows(data: Any, rows: int, sample_lists: Collection[Any] = ()) -> bool:
     """Tell whether every leaf has one row for each sample, so that it can be cut between them."""
-    return all(isinstance(x, str | None) or row_count(x) == rows for x in leaves(data))
+    found = leaves(data, is_one_of(sample_lists))
+    return all(isinstance(leaf, str | None) or row_count(leaf) == rows for leaf in found)
 
 
-def take(data: Any, rows: slice | int) -> Any:
+def take(data: Any, rows: slice | int, sample_lists: Collection[Any] = ()) -> Any:
     """Cut some samples, or one, out of data that `has_rows`."""
 
     def cut(leaf: Any) -> Any:
@@ -171,7 +201,7 @@ def take(data: Any, rows: slice | int) -> Any:
             return type(leaf).from_data_list(leaf[rows], follow_batch=followed)
         return leaf if isinstance(leaf, str | None) else leaf[rows]
 
-    return map_leaves(cut, data)
+    return map_leaves(cut, data, is_one_of(sample_lists))
 
 
 def _is_graph_batch(leaf: Any) -> bool:

@@ -8,8 +8,8 @@ For each training step, the engine calls these in order:
         forward, loss                     on the device, and then backward and optimizer.step
     after_step
 
-For each evaluation batch it calls `collate`, `loss_count`, `forward`, `loss` and `measure`. It then
-calls `summarize` for the whole split, and `after_validation`.
+For each evaluation batch it calls `collate`, `loss_count`, `forward`, `loss`, and `measure` or
+`measure_batch`. It then calls `summarize` for the whole split, `score` and `after_validation`.
 
 `forward` and `loss` may run on parts of a batch, so change the task's state in the `after_` hooks.
 Checkpoints keep the attributes that hold plain values, and whatever `state_dict` returns.
@@ -20,9 +20,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, default_collate
 
 from engine.config.sections import Config
@@ -33,6 +33,7 @@ from engine.task.base import Run, Task
 _CANNOT_STACK = ("default_collate", "equal size", "not resizable", "KeyError")
 
 Loss = Tensor | Mapping[str, Any]
+Measured = Mapping[str, Any]  # For each name, it holds a tensor or a list of any objects.
 LossFunction = Callable[[Any, Any, Any], Loss]  # of the model, the inputs and the targets
 
 
@@ -102,19 +103,31 @@ class SupervisedHooks(Task):
         """
         return nested.sample_count((inputs, targets))
 
-    def measure(self, outputs: Any, targets: Any) -> Mapping[str, Tensor]:
-        """Return, for each name, one value per sample of an evaluation batch."""
+    def measure(self, outputs: Any, targets: Any) -> Measured:
+        """Return, for each name, a tensor or a list with a value for each sample of a batch."""
         return {}
 
-    def summarize(self, values: Mapping[str, Tensor]) -> Mapping[str, float]:
-        """Turn all that `measure` gave into a split's metrics. Override it for RMSE or AUC."""
-        return {name: each.double().mean().item() for name, each in values.items()}
+    def measure_batch(self, model: nn.Module, inputs: Any, targets: Any) -> Measured:
+        """Do the same with the bare model and the batch at hand, as for `model.generate`."""
+        return self.measure(self.forward(model, inputs), targets)
+
+    def summarize(self, values: Measured) -> Mapping[str, float]:
+        """Turn a split's measured values, in the order of its samples, into its metrics."""
+        try:
+            numbers = {k: torch.as_tensor(v, dtype=torch.float64) for k, v in values.items()}
+        except (TypeError, ValueError):
+            raise InputError(
+                f"tasks/{self.config.task}: not all measured values are numbers, so they have no "
+                "mean. Define summarize(), to turn them into metrics."
+            ) from None
+        return {name: each.mean().item() for name, each in numbers.items()}
 
     def score(self, model: nn.Module, split: str) -> Mapping[str, float]:
-        """Compute a split's metrics yourself, where it is no set of samples: graphs, games.
+        """Compute metrics that come from no set of samples, as for a graph or a game.
 
-        Name them `split/name`, and return none if there is no such split. Those of "val" may
-        include the test metrics, which stay unseen until the best model's are reported.
+        They join those of the split's data set, if it has one. Name them `split/name`, and return
+        none if there is no such split. Those of "val" may include the test metrics, which stay
+        unseen until the best model's are reported.
         """
         raise NotImplementedError
 
@@ -148,8 +161,8 @@ class SupervisedHooks(Task):
     def build_optimizer(self, model: nn.Module) -> Optimizer | Mapping[str, Any]:
         """Return an optimizer, or several by name. By default they follow the `optim` section."""
 
-    def build_scheduler(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
-        """Return a scheduler to step after each update, or None for the `schedule` section's."""
+    def build_scheduler(self, optimizer: Optimizer, total_steps: int) -> Any:
+        """Return a scheduler of torch's or timm's, or None for the `schedule` section's."""
         return None
 
     def train_step(self, step: Step) -> None:

@@ -26,11 +26,14 @@ from engine.training.data import batch, example, micro_batches, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
 from engine.training.devices import ranks
-from engine.training.evaluation import CPU, Evaluator, Sums, require_metric
+from engine.training.evaluation import Evaluator, require_metric
+from engine.training.measures import Sums
 from engine.training.model import device_of, inferring
 from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
+
+LARGE = 50_000_000  # parameters, whose forward passes would keep a GPU waiting for the CPU
 
 
 def check_hooks(task: SupervisedHooks, strategy: str) -> None:
@@ -55,6 +58,15 @@ def check_task(datasets: Datasets) -> None:
         require_validation(datasets, "train.patience")
     if config.schedule.name == "plateau":
         require_validation(datasets, "schedule.name: plateau")
+    if (
+        config.loader.drop_last
+        and not task.splittable
+        and config.loader.batch_size % ranks.world_size()
+    ):
+        raise InputError(
+            f"With loader.drop_last, each of the {ranks.world_size()} ranks is to get as many "
+            "samples, so make loader.batch_size a multiple of that."
+        )
     if task.splittable is not False:
         return
     limit = config.hardware.micro_batch
@@ -67,7 +79,8 @@ def check_task(datasets: Datasets) -> None:
     if ranks.world_size() > 1:
         log.warning(
             f"The task has splittable = False, and each rank computes its loss on {each} of a "
-            f"batch's {config.loader.batch_size} samples. That is another loss than one device's."
+            f"batch's {config.loader.batch_size} samples. Unless it gathers them from all ranks, "
+            "that is another loss than one device's."
         )
 
 
@@ -81,18 +94,20 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
     """Try the evaluation of a model that is still on the CPU, and write what describes it."""
     task, is_writer = datasets.task, run.curves.is_writer
 
-    def look(device: torch.device) -> tuple[str, example.Examples]:
-        table = summarize_model(task, model, datasets.example().inputs) if is_writer else ""
-        _check_evaluation(datasets, model.to(device))
-        _check_loss(datasets, model)
-        model.cpu()
-        return table, example.to_store(datasets) if is_writer else {}
+    def look(in_fork: bool) -> tuple[str, example.Examples]:
+        with ranks.alone(in_fork):
+            table = summarize_model(task, model, datasets.example()) if is_writer else ""
+            _check_evaluation(datasets, model)
+            _check_loss(datasets, model)
+            return table, example.to_store(datasets) if is_writer else {}
 
-    seen = forks.in_fork(lambda: look(CPU))
+    needs_gpu = run.device != "cpu" and _count(model) > LARGE
+    seen = None if needs_gpu else forks.in_fork(lambda: look(in_fork=True))
     if seen is None:  # It has failed, and shows why here; or it needs the GPU, or was too slow.
+        model.to(run.device)
         attributes, buffers = Attributes(task, model), copy.deepcopy(dict(model.named_buffers()))
         with seeding.preserved(), run.curves.muted():
-            seen = look(torch.device(run.device))
+            seen = look(in_fork=False)
         attributes.reset()
         model.load_state_dict(buffers, strict=False)
     table, batches = seen
@@ -187,11 +202,12 @@ def refuse_weights_outside(task: SupervisedHooks, model: nn.Module) -> None:
 def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
     """Evaluate a few samples, to find a faulty `measure` or a misspelt metric."""
     task = datasets.task
-    if task.config.hardware.micro_batch != "auto" and not datasets.example().can_be_cut():
-        log.warning(f"hardware.micro_batch has no effect: {micro_batches.UNCUT}.")
-    if defines(task, "score") or "val" not in datasets.splits:  # only a whole pass would tell
-        return
     evaluator = Evaluator(Loader(datasets, 0, device_of(model)), model)
+    is_asked = task.config.hardware.micro_batch != "auto"
+    if is_asked and not evaluator.micro_batches.can_be_cut(datasets.example()):
+        log.warning(f"hardware.micro_batch has no effect: {micro_batches.UNCUT}.")
+    if "val" not in datasets.splits:
+        return
     step = task.config.loader.eval_batch_size or task.config.loader.batch_size
 
     def measured(split: str, batches: Iterable[batch.Batch | None]) -> Sums:
@@ -213,7 +229,7 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
         few = measured("val", [datasets.head("val", step if task.splittable is False else 2)])
         if not few.losses and ranks.world_size() == 1:
             raise InputError("The val set is empty.")
-        is_padded = any(each.dim() > 1 for each in few.values().values())
+        is_padded = any(getattr(each, "ndim", 1) > 1 for each in few.values().values())
         if is_padded and task.splittable is not False and "val" not in datasets.streams:
             try:  # do the values' lengths follow the batch's padding?
                 size = datasets.size("val")
@@ -224,9 +240,10 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
                     whole(split)
         names = None
         # Two samples may be too few, as for an AUC. A real bug will show again.
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        excused = [Exception] if defines(task, "summarize") else []
+        with contextlib.suppress(*excused), warnings.catch_warnings(action="ignore"):
             names = list(task.summarize(few.values())) if few.losses else None
-        if names is None:
+        if names is None or defines(task, "score"):  # Only a whole pass would tell its names.
             return
         metric, known = task.config.select.metric, evaluator.loss_names(few, names) + names
         if metric.removeprefix("val/") not in known:
@@ -235,21 +252,35 @@ def _check_evaluation(datasets: Datasets, model: nn.Module) -> None:
             require_metric(metric, [f"val/{name}" for name in known])
 
 
-def summarize_model(task: SupervisedHooks, model: nn.Module, inputs: Any) -> str:
-    """Return torchinfo's table, from a copy of the model. It never fails for want of a table."""
-    try:
-        duplicate = copy.deepcopy(model).eval()  # torchinfo changes the modes of submodules
-        calls = []  # what the model itself is called with, after the task's forward()
-        hook = duplicate.register_forward_pre_hook(
-            lambda _, *call: calls.append(call), with_kwargs=True
-        )
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            task.forward(duplicate, inputs)
-            hook.remove()
-            args, kwargs = calls[0]
+def summarize_model(task: SupervisedHooks, model: nn.Module, example: batch.Batch) -> str:
+    """Return torchinfo's table. It never fails for want of one."""
+
+    class Called(Exception):
+        pass
+
+    def stop_at_call(_: nn.Module, *call: Any) -> None:
+        raise Called(*call)
+
+    device = device_of(model)
+    with inferring(model):  # It also restores the submodules' modes, which torchinfo changes.
+        try:
+            try:  # The task's `forward` shows what the model itself is called with.
+                with model.register_forward_pre_hook(stop_at_call, with_kwargs=True):
+                    task.forward(model, example.on(device)[0])
+                raise ValueError("forward() does not call the model as a whole")
+            except Called as call:
+                args, kwargs = call.args
             data, kwargs = (args, kwargs) if args else (kwargs, {})
-            table = torchinfo.summary(duplicate, input_data=data, device="cpu", verbose=0, **kwargs)
-        return f"{table}\n"
-    except Exception as error:
-        count = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-        return f"{model}\n\nTotal params: {count:,}\ntorchinfo could not trace it: {error}\n"
+            return (
+                f"{torchinfo.summary(model, input_data=data, device=device, verbose=0, **kwargs)}\n"
+            )
+        except Exception as error:
+            return f"{_outline(model)}torchinfo could not trace it: {error}\n"
+
+
+def _outline(model: nn.Module) -> str:
+    return f"{model}\n\nTotal params: {_count(model):,}\n"
+
+
+def _count(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))

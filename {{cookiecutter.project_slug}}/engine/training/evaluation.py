@@ -1,20 +1,18 @@
-"""Evaluating: in full precision, with no graph, and each output moved to the CPU."""
+"""Evaluating: with no graph, each sample once, and each result moved to the CPU."""
 
 import contextlib
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from engine.errors import InputError, Interrupted, did_you_mean, listed
 from engine.process import stop
-from engine.task import nested
 from engine.task.base import defines
-from engine.task.supervised import SupervisedHooks
+from engine.task.supervised import Loss, SupervisedHooks
 from engine.training import losses
 from engine.training.checkpoints.attributes import Attributes, restore_task
 from engine.training.data import fingerprint, seeding, stream_probes, workers
@@ -23,12 +21,11 @@ from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices import ranks
+from engine.training.devices.precision import autocast_for, widened
+from engine.training.measures import LossSums, Sums, kept
 from engine.training.model import device_of, inferring
 
 log = logging.getLogger(__name__)
-
-CPU = torch.device("cpu")
-LossSums = dict[str, tuple[float, float]]  # for each name, the sum of mean * count, and of count
 
 
 class Evaluator:
@@ -45,42 +42,48 @@ class Evaluator:
         self.device, self.kept_in_eval = device_of(model), kept_in_eval
         self.weighting = weighting or losses.Weighting(self.task)
         self.has_loss = defines(self.task, "loss")  # One with its own `train_step` need not.
-        self.micro_batches = InferenceBatches(self.task, model, loader.gpu_cache)
+        self.has_measure_batch = defines(self.task, "measure_batch")
+        self.micro_batches = InferenceBatches(self.task, model, loader.gpu_cache, loader.datasets)
+        self.precision = self.task.config.hardware.eval_precision
+        self.autocast = autocast_for(self.precision, self.device)
 
-    def score(self, split: str) -> dict[str, float]:
-        """Return the metrics of "val" or "test", or none if there is no such split."""
-        if defines(self.task, "score"):
-            with self.loader.during_hook():
-                return self._ask_task(split)
-        if split not in self.loader.datasets.splits:
-            return {}
+    def score(self, split: str, scored_early: Mapping[str, float] = {}) -> dict[str, float]:
+        """Return the metrics of "val" or "test": those of its data set, and those of `score`."""
+        metrics = self._score_data_set(split) if split in self.loader.datasets.splits else {}
+        if scored_early or not defines(self.task, "score"):
+            return metrics | dict(scored_early)
+        with self.loader.during_hook():
+            return metrics | self._ask_task(split)
+
+    def _score_data_set(self, split: str) -> dict[str, float]:
         batches, sums = _own_batches(self.loader, split), Sums(self.task.config.task)
         ranks.broadcast(self.model.buffers())
         with inferring(self.model, self.kept_in_eval):
-            while True:  # all ranks must make the same number of all-reduce calls
+            while True:  # All ranks must make the same number of all-reduce calls.
                 first, batch = next(batches, (0, None))
-                signum, any_has_more = ranks.all_reduce_max(stop.requested(), batch is not None)
+                votes = stop.requested(), batch is not None, not self.has_loss
+                signum, any_has_more, any_lacks_loss = ranks.all_reduce_max(*votes)
+                self.has_loss = not any_lacks_loss
                 if signum:
                     raise Interrupted(signum)
                 if not any_has_more:
                     break
                 if batch is not None:
                     self.weighting.warn_of_uncounted_padding(batch)
-                    self.measure(split, first, batch, sums)
-            whole = Sums(self.task.config.task)
-            for part in ranks.gather((sums.losses, sums.values())):
-                whole.add(*part)
+                    with ranks.alone():
+                        self.measure(split, first, batch, sums)
+            whole = sums.of_all_ranks()
         if not whole.losses:
             raise InputError(f"The {split} stream gave no samples. Its __iter__ must start over.")
         return {f"{split}/{name}": float(value) for name, value in self.summarize(whole).items()}
 
-    def summarize(self, sums: "Sums") -> dict[str, float]:
+    def summarize(self, sums: Sums) -> dict[str, float]:
         """Return the mean losses, and the task's own metrics."""
         metrics = dict(self.task.summarize(sums.values()))
         losses = {name: sums.losses[name] for name in self.loss_names(sums, metrics)}
         return {k: total / n if n else math.nan for k, (total, n) in losses.items()} | metrics
 
-    def loss_names(self, sums: "Sums", metrics: Iterable[str]) -> list[str]:
+    def loss_names(self, sums: Sums, metrics: Iterable[str]) -> list[str]:
         """Return "loss" and the names of its parts, which must differ from those of the metrics."""
         if both := (sums.losses.keys() - {"loss"}) & set(metrics):
             raise InputError(f"{min(both)} is both a metric and a part of the loss. Rename one.")
@@ -93,14 +96,15 @@ class Evaluator:
             seeding.reseed(self.task.config.seed, split, device=self.device.type)
             at_once = stop.deferred(deferring=False)
             evaluating = inferring(self.model, self.kept_in_eval)
-            with evaluating, contextlib.suppress(Interrupted), at_once:
+            with ranks.alone(), evaluating, contextlib.suppress(Interrupted), at_once:
                 stop.check()
-                metrics = self.task.score(self.model, split)
+                with self.autocast():
+                    metrics = self.task.score(self.model, split)
         if signum := ranks.all_reduce_max(stop.requested())[0]:
             raise Interrupted(signum)
         return ranks.gather({name: float(value) for name, value in metrics.items()})[0]
 
-    def measure(self, split: str, first: int, batch: Batch, sums: "Sums") -> None:
+    def measure(self, split: str, first: int, batch: Batch, sums: Sums) -> None:
         """Add the batch that begins at sample `first`. The model must be in evaluation mode."""
 
         def forward(micro_batches: Sequence[Batch]) -> list[Any]:
@@ -111,25 +115,38 @@ class Evaluator:
             return [self._measure_micro_batch(each) for each in micro_batches]
 
         for part in self.micro_batches.run(forward, batch):
-            sums.add(*part)
+            sums.add(first, *part)
 
-    def _measure_micro_batch(self, batch: Batch) -> tuple[LossSums, dict[str, Tensor]]:
-        count = self.weighting.count(batch)
-        inputs, targets = batch.on(self.device)
-        outputs = self.task.forward(self.model, inputs)
-        loss = self.task.loss(outputs, targets) if self.has_loss else torch.zeros(())
-        means = self.weighting.means(loss, count)
-        measured = dict(self.task.measure(outputs, targets))
-        for name, each in measured.items():
-            if not isinstance(each, Tensor) or not each.dim():
-                raise InputError(
-                    f"tasks/{self.task.config.task}: measure() must give a tensor with a value "
-                    f"for each sample, and {name} is not one. Leave the mean to summarize()."
-                )
-        sums = {
-            name: (mean.item() * count if count else 0.0, count) for name, mean in means.items()
-        }
-        return sums, nested.to_device(measured, CPU)
+    def _measure_micro_batch(self, batch: Batch) -> tuple[LossSums, dict[str, Any]]:
+        task, count = self.task, self.weighting.count(batch)
+        widen = widened if self.precision != "fp32" else lambda data: data
+        if self.has_measure_batch:
+            with self.autocast():
+                loss = self._loss_if_any(batch)
+                measured = task.measure_batch(self.model, *batch.on(self.device))
+        else:
+            inputs, targets = batch.on(self.device)
+            with self.autocast():
+                outputs = task.forward(self.model, inputs)
+                loss = task.loss(outputs, targets) if self.has_loss else torch.zeros(())
+            measured = task.measure(widen(outputs), targets)
+        means = self.weighting.means(widen(loss), count)
+        sums = {k: (mean.item() * count if count else 0.0, count) for k, mean in means.items()}
+        return sums, widen(kept(measured, task.config.task))
+
+    def _loss_if_any(self, batch: Batch) -> Loss:
+        """Return the loss beside `measure_batch`. A detector has none in evaluation mode."""
+        if self.has_loss:
+            inputs, targets = batch.on(self.device)
+            outputs = self.task.forward(self.model, inputs)
+            try:
+                return self.task.loss(outputs, targets)
+            except (AttributeError, LookupError, TypeError) as error:
+                if self.task.config.select.metric == "val/loss":
+                    raise
+                log.info(f"There is no val/loss: in evaluation mode, loss() gives {error!r}.")
+                self.has_loss = False
+        return torch.zeros(())
 
 
 def _own_batches(loader: Loader, split: str) -> Iterator[tuple[int, Batch | None]]:
@@ -143,36 +160,6 @@ def _own_batches(loader: Loader, split: str) -> Iterator[tuple[int, Batch | None
         size, config = datasets.size(split), datasets.task.config
         own = evaluation_order(config, size, split, loader.cuts_eval_batches)
         yield from zip((int(indices.rows[0]) for indices in own), loader.load(own), strict=True)
-
-
-class Sums:
-    """Adds up a split's batches: the losses, their counts, and all that `measure` gave."""
-
-    def __init__(self, task_name: str) -> None:
-        self.task_name, self.losses = task_name, LossSums()
-        self.chunks = defaultdict[str, list[Tensor]](list)
-
-    def add(self, losses: LossSums, measured: Mapping[str, Tensor]) -> None:
-        """Add a micro-batch, or another rank's sums."""
-        for name, (total, count) in losses.items():
-            before, counted = self.losses.get(name, (0.0, 0.0))
-            self.losses[name] = (before + total, counted + count)
-        for name, values in measured.items():
-            chunks = self.chunks[name]
-            if chunks and chunks[0].shape[1:] != values.shape[1:]:
-                raise InputError(
-                    f"tasks/{self.task_name}: measure() gave {name} in different lengths, as "
-                    f"{list(chunks[0].shape)} and {list(values.shape)}. Give one value for each "
-                    "sample, or a flat tensor without the padding, such as right[targets != -100]."
-                )
-            chunks.append(values)
-            # Thousands of small tensors between large, freed ones would fragment the heap.
-            while len(chunks) > 1 and len(chunks[-2]) <= len(chunks[-1]):
-                chunks[-2:] = [torch.cat(chunks[-2:])]
-
-    def values(self) -> dict[str, Tensor]:
-        """Return one tensor for each name that was measured."""
-        return {name: torch.cat(chunks) for name, chunks in self.chunks.items()}
 
 
 def require_metric(metric: str, known: Sequence[str]) -> None:

@@ -66,7 +66,7 @@ class Trainer:
         checks.check_task(datasets)
         if not saved and self.config.train.init_from:
             run.pin_init_from(init_from.checksum(self.config.train.init_from))
-        self.model, kept_in_eval = new_model(datasets, saved.get("model"), run.dir)
+        self.model, kept_in_eval, self.checksums = new_model(datasets, saved, run.dir)
 
         kind = StreamFeed if "train" in datasets.streams else IndexedFeed
         self.feed = feed = (SourceFeed if datasets.source else kind)(datasets, run, saved)
@@ -78,7 +78,7 @@ class Trainer:
         self.model.to(run.device)
         if self.config.hardware.channels_last:
             self.model.to(memory_format=torch.channels_last)
-        self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache)
+        self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache, datasets)
         if self.stepper.schedule.has_plateau():
             checks.require_validation(datasets, "ReduceLROnPlateau")
         self.ema = MovingAverage(self.model, self.config.train)
@@ -91,43 +91,60 @@ class Trainer:
         self.stepper.groups.log_sizes()
         for table in self.feed.gpu_cache.tables.values():  # Its batches will be out of sight.
             self.stepper.weighting.warn_of_uncounted_padding(Batch.whole(*table.tensors))
-        self.saver = Saver(self.stepper, self.feed, self.ema, self.fingerprint)
+        self.saver = Saver(self.stepper, self.feed, self.ema, self.fingerprint, self.checksums)
         self.saver.resume(self.saved)
-        self.saved = {}  # This frees a second copy of the weights.
+        self.saved = {}  # This lets go of the file.
 
     def fit(self) -> dict[str, float]:
         """Train every remaining epoch, and return the best model's metrics."""
         self.start()
-        train, progress = self.config.train, self.progress
-        self.bar = ProgressBar(progress.step, progress.total_steps, train.epochs)
+        self.bar = ProgressBar(
+            self.progress.step, self.progress.total_steps, self.config.train.epochs
+        )
         with self.feed.loader, checks.refusing_broadcasts():
             # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
             with stop.deferred(), self.bar:
-                self._after_validation()  # The last attempt may have been killed before it.
-                while progress.epoch < train.epochs:
-                    if train.patience and progress.validations_since_best >= train.patience:
-                        log.info(f"Stopped early: no new best in {train.patience} validations.")
-                        break
-                    validations = progress.epoch // train.eval_every_epochs
-                    if validations >= (self.run.pause_after or math.inf):
-                        ranks.barrier()  # Rank 0 has saved.
-                        raise Paused(0)
-                    try:
-                        self._train_epoch()
-                        self._end_epoch()
-                    except Interrupted:
-                        self.saver.save_last()
-                        ranks.barrier()  # If another rank exited now, rank 0 would be killed.
-                        raise
-                    except RetryWithLessMemory:
-                        self.saver.attributes.reset()  # Those of a class outlive this attempt.
-                        raise
+                try:
+                    if self.config.train.epochs:
+                        self._train()
+                    else:
+                        self._score_as_built()
+                except Paused:
+                    raise
+                except Interrupted:
+                    self.saver.save()
+                    self._wait_for_files()
+                    raise
+                except RetryWithLessMemory:
+                    self.saver.attributes.reset()  # Those of a class outlive this attempt.
+                    raise
+                finally:
+                    self.saver.wait()
             return self._test()
+
+    def _train(self) -> None:
+        train, progress = self.config.train, self.progress
+        self._after_validation()  # The last attempt may have been killed before it.
+        while progress.epoch < train.epochs:
+            if train.patience and progress.validations_since_best >= train.patience:
+                log.info(f"Stopped early: no new best in {train.patience} validations.")
+                break
+            if progress.epoch // train.eval_every_epochs >= (self.run.pause_after or math.inf):
+                self._wait_for_files()
+                raise Paused(0)
+            self._train_epoch()
+            self._end_epoch()
+
+    def _wait_for_files(self) -> None:
+        """Have all ranks wait for rank 0's checkpoints. If one exited, rank 0 would be killed."""
+        self.saver.wait()
+        ranks.barrier()
 
     def _train_epoch(self) -> None:
         """Take the epoch's remaining steps. Each has `train.accumulate` batches, usually one."""
         progress, loader = self.progress, self.feed.loader
         has_after_step = defines(self.task, "after_step")
+        self.ema.add_thawed()
         for batches, is_last in self.feed.steps(progress.epoch, progress.step):
             with loader.during_step():
                 self.stepper.step(batches)
@@ -148,12 +165,13 @@ class Trainer:
             if signum:
                 raise Interrupted(signum)
             if is_due:
-                self.saver.save_last()
+                self.saver.save()
 
     def _end_epoch(self) -> None:
         """Validate if it is time, log the epoch, and save."""
         train, progress = self.config.train, self.progress
         self.stepper.losses.read()  # This ends the run if a loss was not finite.
+        self.stepper.set_training(False)
         number = progress.epoch + 1
         is_time = number % train.eval_every_epochs == 0 or number == train.epochs
         scores = self._validate() if is_time and self.datasets.has_validation else {}
@@ -163,24 +181,44 @@ class Trainer:
         if not self.datasets.has_validation or (is_time and self._is_new_best(scores)):
             progress.best = {"epoch": number, "step": progress.step, "metrics": metrics}
             progress.best_test = tested
+        self.stepper.schedule.epoch_ended(number, scores.get(self.config.select.metric))
         self._log(row)
         self.bar.report(progress.step, progress.epoch, row)
 
         progress.epoch = number
         if is_time and defines(self.task, "after_validation"):
             progress.pending_metrics = metrics
+        model_files = ["best.pt"] if progress.best.get("epoch") == number else []
         if train.keep_every_epochs and number % train.keep_every_epochs == 0:
-            self.saver.save_model(f"epoch-{number}.pt", metrics)
-        self.saver.save_last()  # It goes first, since a resume can make best.pt from it.
-        self.saver.save_if_best()
+            model_files.append(f"epoch-{number}.pt")
+        self.saver.save(model_files, metrics)
         self._after_validation()
 
     def _validate(self) -> dict[str, float]:
         """Score the model. A signal raises here, so that a resume validates again."""
-        if not self.progress.best and not self.progress.validations_since_best:
-            self.saver.save_last()  # The first validation is where a new task's bugs show.
-        with self.ema.applied():
-            return self.evaluator.score("val")
+        # The first validation is where a new task's bugs show, and they must not cost the epoch.
+        # A large model is saved only if one does, where there are no other ranks to agree with.
+        is_first = not self.progress.best and not self.progress.validations_since_best
+        saves_on_failure = self.saver.is_large and ranks.world_size() == 1
+        if is_first and not saves_on_failure:
+            self.saver.save()
+        try:
+            with self.ema.applied():
+                return self.evaluator.score("val")
+        except Exception:
+            if saves_on_failure:
+                self.saver.save()
+            raise
+
+    def _score_as_built(self) -> None:
+        """Make the untrained model the best, for `train.epochs: 0`."""
+        scores = self.evaluator.score("val")
+        self.progress.best_test = _take_test_scores(scores)
+        self.progress.best = {"epoch": 0, "step": 0, "metrics": scores}
+        if self.datasets.has_validation:
+            require_metric(self.config.select.metric, list(scores))
+            self.run.curves.append({"step": 0, "epoch": 0} | scores)
+        self.saver.save(["best.pt"], scores)
 
     def _is_new_best(self, scores: dict[str, float]) -> bool:
         """Compare the scores with the best, and count for early stopping and plateaus."""
@@ -196,11 +234,12 @@ class Trainer:
         """Call the hook once best.pt has the weights that were scored, and save what it changes."""
         if self.progress.pending_metrics is None:
             return
+        self._wait_for_files()
         self._same_on_all_ranks("after_validation")
         with self.feed.loader.during_hook(), inferring(self.model, self.evaluator.kept_in_eval):
             self.task.after_validation(self.model, dict(self.progress.pending_metrics))
         self.progress.pending_metrics = None
-        self.saver.save_last()
+        self.saver.save()
 
     def _same_on_all_ranks(self, hook: str) -> None:
         """Give a hook the same buffers and random draws on every rank, so that they stay equal."""
@@ -220,7 +259,7 @@ class Trainer:
             else:
                 log.info("There is no validation set, so best.pt is the last model.")
             metrics: dict[str, float] = progress.best["metrics"]
-            return metrics | (progress.best_test or self.evaluator.score("test"))
+            return metrics | self.evaluator.score("test", progress.best_test)
 
     def _training_row(self) -> dict[str, float]:
         recent = self.stepper.losses.take_mean("recent")

@@ -4,52 +4,74 @@ import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from engine.errors import InputError
 from engine.task.supervised import SupervisedHooks
+from engine.training.checkpoints import frozen
 from engine.training.checkpoints.init_from import init_from
 from engine.training.data import seeding
 from engine.training.data.datasets import Datasets
 from engine.training.devices.precision import tf32
 
 
-def new_model(
-    datasets: Datasets, saved: Mapping[str, Tensor] | None, run_dir: Path | None
-) -> tuple[nn.Module, set[nn.Module]]:
-    """Return the model to train, on the CPU, and its submodules that stay in evaluation mode."""
+class NewModel(NamedTuple):
+    """Holds the model to train, on the CPU, and what is known of it as it was built."""
+
+    model: nn.Module
+    kept_in_eval: set[nn.Module]  # the submodules that stay in evaluation mode
+    checksums: dict[str, int]  # of its weights, if checkpoints may leave some out
+
+
+def new_model(datasets: Datasets, saved: Mapping[str, Any], run_dir: Path | None) -> NewModel:
+    """Build the model, with the weights of a `saved` checkpoint or of `train.init_from`."""
     task = datasets.task
-    seeding.reseed(task.config.seed, "model")
-    model = task.build_model()
-    kept_in_eval = start_training(model, task.config.train.keep_eval_modes)
+    model, kept_in_eval = _built(task)
+    checksums = {} if task.config.train.save_frozen else frozen.checksums(model)
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         with seeding.preserved():
             inputs = datasets.without_trace(datasets.example).inputs
         with inferring(model, kept_in_eval):
             task.forward(model, inputs)  # lazy layers learn their sizes
-    if saved is not None:
+    if saved:
         _load_weights(model, saved, run_dir)
     elif task.config.train.init_from:
         init_from(model, task.config.train.init_from)
-    return model, kept_in_eval
+    return NewModel(model, kept_in_eval, checksums)
 
 
-def rebuild(task: SupervisedHooks, weights: Mapping[str, Tensor], run_dir: Path) -> nn.Module:
-    """Return a trained model in evaluation mode. It needs no data."""
-    with torch.random.fork_rng(devices=[]):
-        model = task.build_model()
-    # It was saved in training mode, which matters to an adapter that merges.
-    start_training(model, task.config.train.keep_eval_modes)
-    _load_weights(model, weights, run_dir)
+def rebuild(task: SupervisedHooks, saved: Mapping[str, Any], run_dir: Path) -> nn.Module:
+    """Return a checkpoint's model in evaluation mode. It needs no data."""
+    with seeding.preserved():
+        model, _ = _built(task)
+    _load_weights(model, saved, run_dir)
     model.eval()
     return model
 
 
-def _load_weights(model: nn.Module, weights: Mapping[str, Tensor], run_dir: Path | None) -> None:
+def whole_weights(task: SupervisedHooks, saved: Mapping[str, Any], model: nn.Module) -> Any:
+    """Return a checkpoint's whole state dict, beside a model that has been in use."""
+    with contextlib.suppress(frozen.OtherWeights):  # They have been thawed, or merged into.
+        return frozen.whole_weights(saved, model)
+    builder = type(task)(task.config)  # `build_model` may set attributes of its task.
+    builder.info, builder.run = task.info, task.run
+    with seeding.preserved():
+        return frozen.whole_weights(saved, _built(builder)[0])
+
+
+def _built(task: SupervisedHooks) -> tuple[nn.Module, set[nn.Module]]:
+    """Return the same first model each time, in training mode, as checkpoints have it."""
+    seeding.reseed(task.config.seed, "model")
+    model = task.build_model()
+    return model, start_training(model, task.config.train.keep_eval_modes)
+
+
+def _load_weights(model: nn.Module, saved: Mapping[str, Any], run_dir: Path | None) -> None:
     try:
-        model.load_state_dict(weights)
+        model.load_state_dict(frozen.whole_weights(saved, model))
     except RuntimeError as error:
         message = f"The model's code has changed since {run_dir} was trained. {error}"
         raise InputError(message) from None

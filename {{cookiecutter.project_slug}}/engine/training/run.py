@@ -45,6 +45,11 @@ class TrainingRun(Run):
     init_checksum: str | None = None  # of `train.init_from`, as a sweep has found it
     pause_after: int | None = None  # so many validations, in a sweep with successive halving
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a run that writes nothing, so that a task can be sent to another process."""
+        silent = self.placement, Curves(self.path, is_writer=False), None, self.progress
+        return TrainingRun, (self.path, self.device, self.threads, *silent)
+
     @property
     def dir(self) -> Path:
         """The run folder. It must still be ours, since the task may be about to write there."""

@@ -5,68 +5,143 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from engine.errors import listed
+from engine.hardware import budget
 from engine.storage import files
 from engine.storage.curves import read_rows
+from engine.task import nested
 from engine.task.base import defines
-from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints import checkpoint, frozen, writer
 from engine.training.checkpoints.attributes import Attributes, restore_task
 from engine.training.data import fingerprint
 from engine.training.data.feeds import Feed
 from engine.training.data.fingerprint import Fingerprint
 from engine.training.devices import ranks
-from engine.training.losses import diverged, is_finite
-from engine.training.model import in_eval, restore_modes
+from engine.training.losses import diverged
+from engine.training.model import in_eval, restore_modes, whole_weights
 from engine.training.optim.ema import MovingAverage
 from engine.training.run import progress_in
 from engine.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
+LARGE = 8 * budget.MB  # of weights. Fewer are written at once, which takes no time worth saving.
+
 
 class Saver:
-    """Writes the checkpoints. All ranks call its methods together, and rank 0 writes."""
+    """Writes the checkpoints. All ranks call its methods together, and rank 0 writes.
 
-    def __init__(self, stepper: Stepper, feed: Feed, ema: MovingAverage, data: Fingerprint) -> None:
+    For a large model, training waits only until the state has been copied.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        feed: Feed,
+        ema: MovingAverage,
+        data: Fingerprint,
+        checksums: dict[str, int],
+    ) -> None:
         self.stepper, self.feed, self.ema, self.fingerprint = stepper, feed, ema, data
         self.task, self.model, self.run = stepper.task, stepper.model, stepper.run
         self.progress, self.saved_at = self.run.progress, time.monotonic()
         self.attributes = Attributes(self.task, self.model, feed.datasets.parts)
-        self.requires_grad_as_built = self._requires_grad()
+        self.requires_grad_as_built, self.checksums_as_built = self._requires_grad(), checksums
+        saved = [p for p in self.model.parameters() if p.requires_grad or not checksums]
+        self.is_large = sum(p.numel() * p.element_size() for p in saved) > LARGE
+        self.writer: writer.Writer | None = None
         self.has_state = defines(self.task, "state_dict")
         place = f"tasks/{self.task.config.task}: state_dict()"
         checkpoint.portable(self.task.state_dict(), place, is_state=True)
 
     def is_due(self) -> bool:
         """Tell whether last.pt is to be written within the epoch."""
+        if self.writer and not self.writer.is_alive():
+            self.wait()
         train = self.task.config.train
         if train.checkpoint_every_steps and self.progress.step % train.checkpoint_every_steps == 0:
             return True
         return time.monotonic() - self.saved_at > (train.checkpoint_every_seconds or math.inf)
 
-    def save_last(self) -> None:
-        """Write all that a resume needs, unless training has diverged."""
+    def wait(self) -> None:
+        """Return once the files are in their places, or raise what has kept them from it."""
+        if self.writer:
+            self.writer.join()
+            error, self.writer = self.writer.error, None
+            if error:
+                raise error
+
+    def save(self, model_files: Sequence[str] = (), metrics: Mapping[str, float] = {}) -> None:
+        """Write last.pt, and the model under these names, unless training has diverged."""
         self.stepper.losses.read()
-        if not all(is_finite(p) for p in self.model.parameters() if p.requires_grad):
+        if not self.stepper.parallel.has_finite_weights():
             raise diverged(f"The weights are not finite after step {self.progress.step}")
+        self.wait()  # So there is only one copy at a time.
         self._note_choices()
-        state = self.feed.state_dict() | self._model_state() | self.stepper.state_dict()
-        own = self.attributes.state_dict(self.feed.datasets.changed_by_hooks)
-        first, *others = ranks.gather(checkpoint.portable(own, "last.pt: attributes"))
+        model = self._model_state()
+        last = model | self._training_state()
+        size = sum(each.numel() * each.element_size() for each in nested.tensors(last))
+        in_background = self.is_large and budget.free_memory_mb() * budget.MB > 2 * size
+        to_cpu = checkpoint.ToCpu(copying=in_background)
+        states = {"last.pt": self._portable(last, to_cpu)}
+        if model_files and self.ema.decay:  # The model's files have it as it is validated.
+            with self.ema.applied():
+                scored = self._scored(self._model_state(), metrics, checkpoint.ToCpu(copying=True))
+        elif model_files:
+            scored = self._scored(model, metrics, to_cpu)
+        # last.pt goes before best.pt, since a resume can make that from it.
+        states = {name: scored for name in model_files if name != "best.pt"} | states
+        states |= {"best.pt": scored} if "best.pt" in model_files else {}
         if ranks.rank() == 0:
             self.run.curves.sync()
-            state |= asdict(self.progress) | {"curve_rows": self.run.curves.rows}
-            state |= {"attributes": first, "attributes_of_other_ranks": others}
-            thawed_or_frozen = self._requires_grad().items() - self.requires_grad_as_built.items()
-            state |= {"requires_grad": dict(thawed_or_frozen), "in_eval": in_eval(self.model)}
-            state |= {"ema": self.ema.average} if self.ema.decay else {}
-            state["is_best_model"] = self._is_as_scored_best() and not self.ema.decay
-            checkpoint.save(self.run.dir / "last.pt", state)
+            by_path = {self.run.dir / name: state for name, state in states.items()}
+            if in_background:
+                self.writer = writer.Writer(by_path)
+                self.writer.start()
+            else:
+                writer.write(by_path)
         self.saved_at = time.monotonic()
+
+    def _portable(self, state: dict[str, Any], to_cpu: checkpoint.ToCpu) -> dict[str, Any]:
+        if ranks.rank():
+            return {}
+        return {
+            k: checkpoint.portable(v, f"The run's {k}", to_cpu=to_cpu) for k, v in state.items()
+        }
+
+    def _model_state(self) -> dict[str, Any]:
+        """Return what all of a run's checkpoints hold."""
+        weights = self.stepper.parallel.state_dict()
+        left_out = frozen.left_out(self.model, self.checksums_as_built)
+        for name in left_out:
+            del weights[name]
+        state = {"model": weights, "info": self.task.info, "data": self.fingerprint}
+        state |= {"frozen": left_out} if left_out else {}
+        state |= {"task": self.task.state_dict()} if self.has_state else {}
+        return state | {k: getattr(self.progress, k) for k in ("epoch", "step", "total_steps")}
+
+    def _scored(
+        self, model: dict[str, Any], metrics: Mapping[str, float], to_cpu: checkpoint.ToCpu
+    ) -> dict[str, Any]:
+        """Return the content of best.pt or epoch-N.pt."""
+        further = {"attributes": self.attributes.state_dict(), "metrics": dict(metrics)}
+        return self._portable(model | further, to_cpu)
+
+    def _training_state(self) -> dict[str, Any]:
+        """Return the rest of last.pt, which a resume needs."""
+        state = self.feed.state_dict() | self.stepper.state_dict() | asdict(self.progress)
+        own = self.attributes.state_dict(self.feed.datasets.changed_by_hooks)
+        first, *others = ranks.gather(checkpoint.portable(own, "last.pt: attributes"))
+        state |= {"attributes": first, "attributes_of_other_ranks": others}
+        thawed_or_frozen = self._requires_grad().items() - self.requires_grad_as_built.items()
+        state |= {"requires_grad": dict(thawed_or_frozen), "in_eval": in_eval(self.model)}
+        state |= {"ema": self.ema.average} if self.ema.decay else {}
+        state["is_best_model"] = self._is_as_scored_best() and not self.ema.decay
+        return state | {"curve_rows": self.run.curves.rows}
 
     def _is_as_scored_best(self) -> bool:
         """Tell whether nothing has changed since the best epoch's validation."""
@@ -75,33 +150,15 @@ class Saver:
         is_best = (best.get("step"), best.get("epoch")) == (progress.step, progress.epoch)
         return is_best and not has_hook_run
 
-    def save_if_best(self) -> None:
-        """Write best.pt if the model is that of the best epoch."""
-        best, progress = self.progress.best, self.progress
-        if (best.get("step"), best.get("epoch")) == (progress.step, progress.epoch):
-            self.save_model("best.pt", best["metrics"])
-
-    def save_model(self, name: str, metrics: dict[str, float]) -> None:
-        """Write the model and the task's state as they are validated, so with any average."""
-        with self.ema.applied():
-            state = self._model_state() | {"attributes": self.attributes.state_dict()}
-            state |= {key: getattr(self.progress, key) for key in ("epoch", "step", "total_steps")}
-            if ranks.rank() == 0:
-                checkpoint.save(self.run.dir / name, state | {"metrics": metrics})
-
-    def _model_state(self) -> dict[str, Any]:
-        state = {"model": self.stepper.parallel.state_dict(), "info": self.task.info}
-        state |= {"task": self.task.state_dict()} if self.has_state else {}
-        return state | {"data": self.fingerprint}
-
     @contextlib.contextmanager
     def best_model(self) -> Iterator[None]:
         """Load best.pt, and give the task the state that it was scored with during the block."""
         ranks.barrier()  # Rank 0 has finished writing.
-        best = checkpoint.load_best(self.run.dir)
+        best = checkpoint.load_best(self.run.dir, mapped=True)
         last = {"attributes": self.attributes.state_dict(), "task": self.task.state_dict()}
         last = copy.deepcopy(last)
-        self.stepper.parallel.load_state_dict(best["model"])
+        self.stepper.parallel.load_state_dict(whole_weights(self.task, best, self.model))
+        del best["model"]
         with self.feed.loader.during_hook():
             restore_task(self.task, self.attributes, best)
         self.task.run = replace(self.run, progress=progress_in(best))  # as in evaluate.py
@@ -159,17 +216,22 @@ class Saver:
 
     def _repair_folder(self, curve_rows: int) -> None:
         """Make a best.pt that is lost or cut off again, and drop the curves past last.pt."""
-        if self._is_as_scored_best():
-            self.save_if_best()
-        elif self.progress.best and ranks.rank() == 0:
-            self._repair_best()
         self.run.curves.rewind(read_rows(self.run.dir)[:curve_rows], self.progress.step)
+        if not self.progress.best or ranks.gather(ranks.rank() or self._has_best())[0]:
+            return
+        if self._is_as_scored_best():
+            self.save(["best.pt"], self.progress.best["metrics"])
+        elif ranks.rank() == 0:
+            self._repair_best()
+
+    def _has_best(self) -> bool:
+        path, epoch = self.run.dir / "best.pt", self.progress.best["epoch"]
+        with contextlib.suppress(checkpoint.Damaged):
+            return path.exists() and checkpoint.load(path, mapped=True)["epoch"] == epoch
+        return False
 
     def _repair_best(self) -> None:
         path, epoch = self.run.dir / "best.pt", self.progress.best["epoch"]
-        with contextlib.suppress(checkpoint.Damaged):
-            if path.exists() and checkpoint.load(path)["epoch"] == epoch:
-                return
         if path.exists():
             with files.writing(path):
                 path.replace(path.with_suffix(".pt.damaged"))

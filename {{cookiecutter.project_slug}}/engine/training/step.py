@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from engine.task.base import defines
 from engine.task.supervised import LossFunction, Step, SupervisedHooks
 from engine.training.data.batch import Batch
+from engine.training.data.datasets import Datasets
 from engine.training.data.gpu_cache import GpuCache
 from engine.training.data.micro_batches import TrainingBatches
 from engine.training.data.seeding import reseed
-from engine.training.devices import memory, ranks
+from engine.training.devices import memory, ranks, recomputing
 from engine.training.devices.precision import autocast_for
 from engine.training.devices.strategies import strategy_for
 from engine.training.losses import LossMeter, Weighting, add_weighted
@@ -40,6 +41,7 @@ class Stepper:
         run: TrainingRun,
         steps_per_epoch: int | None,
         gpu_cache: GpuCache | None = None,
+        datasets: Datasets | None = None,
     ) -> None:
         self.task, self.config, self.model = task, task.config, model
         self.run, self.progress = run, run.progress
@@ -50,20 +52,23 @@ class Stepper:
         self.has_l2 = bool(self.groups.penalised(model.parameters()))
 
         hardware = self.config.hardware
+        recomputing.turn_on(model, hardware)
         self.parallel = strategy_for(run.placement)(model, hardware, self.has_train_step)
         self.device = self.parallel.device
         self.autocast = autocast_for(hardware.precision, self.device)
         is_fp16 = hardware.precision == "fp16"  # Its small gradients need scaling up.
         self.scaler = torch.amp.GradScaler(self.device.type) if is_fp16 else None
 
-        self.micro_batches = TrainingBatches(task, model, gpu_cache)
+        self.micro_batches = TrainingBatches(task, model, gpu_cache, datasets)
         self.weighting, self.losses = Weighting(task), LossMeter(has_scaler=is_fp16)
+        self.is_training = False  # the mode of optimizers that have one
         self.updates = 0  # so far in this step
         self.frozen: set[nn.Parameter] = set()  # by `optim.groups`, in this step
 
     def step(self, batches: Sequence[Batch]) -> None:
         """Take the run's next step, and note its losses in `self.losses`."""
         self.weighting.warn_of_uncounted_padding(batches[0])
+        self.set_training(True)
         self.schedule.start_step(self.progress.step, self.progress.epoch)
         self.updates = 0
         with self.groups.frozen(self.progress.epoch) as self.frozen:
@@ -138,7 +143,7 @@ class Stepper:
         else:
             for optimizer in chosen.values():
                 optimizer.step()
-        self.schedule.updated(chosen)
+        self.schedule.updated(chosen, self.progress.step)
 
         self.updates += 1
         if name:
@@ -173,6 +178,14 @@ class Stepper:
         position = self.progress.step, self.updates
         reseed(self.config.seed, "train_step", *position, device=self.device.type)
 
+    def set_training(self, is_training: bool) -> None:
+        """Call the `train` or `eval` of schedule-free optimizers, which swap the weights."""
+        if is_training != self.is_training:
+            self.is_training = is_training
+            for optimizer in self.optimizers.values():
+                if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+                    optimizer.train() if is_training else optimizer.eval()
+
     def micro_batch_size(self) -> int | None:
         """Return the most samples that the next step passes through the model at a time."""
         with self.groups.frozen(self.progress.epoch):  # A frozen norm layer does not count.
@@ -192,6 +205,8 @@ class Stepper:
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {
             "optimizer": states.get("", states),
+            "optimizers_in_training": self.is_training,
+            "has_reentrant_checkpoints": self.parallel.has_reentrant_checkpoints,
             "schedule": self.schedule.state_dict(),
             "scaler": self.scaler.state_dict() if self.scaler else {},
             "losses": self.losses.sums,
@@ -201,6 +216,9 @@ class Stepper:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from last.pt."""
+        # This comes first, since an optimizer that has no state yet has no weights to swap.
+        self.set_training(state["optimizers_in_training"])
+        self.parallel.has_reentrant_checkpoints = state["has_reentrant_checkpoints"]
         with_groups = bool(defines(self.task, "build_optimizer") or self.schedule.schedulers)
         for name, optimizer in self.optimizers.items():
             saved = state["optimizer"][name] if name else state["optimizer"]

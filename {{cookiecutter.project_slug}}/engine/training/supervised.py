@@ -29,6 +29,10 @@ class SupervisedTask(SupervisedHooks):
 
     _inference_batches: InferenceBatches | None = None  # It remembers the size that fits.
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the model out of a pickled task, which `datasets.map` or a process pool makes."""
+        return {k: v for k, v in vars(self).items() if k not in ("_groups", "_inference_batches")}
+
     def build_optimizer(self, model: nn.Module) -> Optimizer | Mapping[str, Any]:
         """Build the `optim` section's optimizer. An override can call this for a model's part."""
         optim = self.config.optim
@@ -54,9 +58,10 @@ class SupervisedTask(SupervisedHooks):
     def load_model(self, run_dir: Path) -> nn.Module:
         """Rebuild the model in best.pt, and take `self.info` and the task's state from there."""
         saved = checkpoint.load_best(run_dir)
-        self.info, weights = saved["info"], saved.pop("model")
+        self.info = saved["info"]
         self.run = replace(silent_run(run_dir, Placement("cpu")), progress=progress_in(saved))
-        model, self._saved = rebuild(self, weights, run_dir), saved
+        model = rebuild(self, saved, run_dir)
+        self._saved = {key: saved[key] for key in saved.keys() - {"model", "optimizer", "ema"}}
         self._restore_state(model)
         return model
 

@@ -1,12 +1,15 @@
 """Checkpoint files: written atomically, all on the CPU, and readable by plain `torch.load`."""
 
 import argparse
+import copy
 import io
 import logging
+import os
 import pickle
 import re
 import zipfile
 from collections import Counter, OrderedDict, defaultdict
+from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -40,27 +43,53 @@ class Damaged(InputError):
 def save(path: Path, state: dict[str, Any]) -> None:
     """Write a checkpoint, which replaces the old one only once it is whole."""
     state = {key: portable(value, f"{path.name}: {key}") for key, value in state.items()}
-    with files.atomic_write(path) as partial, partial.open("wb") as file:
+    with files.atomic_write(path) as temporary:
+        dump(state, temporary)
+
+
+def dump(state: dict[str, Any], path: Path) -> None:
+    """Write a state that is `portable`, and wait until it is on the disk."""
+    with path.open("wb") as file:
         torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def portable(value: Any, name: str, is_state: bool = False) -> Any:
+class ToCpu:
+    """Brings tensors to the CPU, each once, however many names and checkpoints have it."""
+
+    def __init__(self, copying: bool = False) -> None:
+        """With `copying`, those that are there already are copied, since training changes them."""
+        self.copying = copying
+        self.seen: dict[object, tuple[Tensor, Tensor]] = {}  # The original keeps its address taken.
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return tensor.to("cpu", copy=self.copying)
+        key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in self.seen:
+            moved = tensor.to("cpu", copy=self.copying, memory_format=torch.contiguous_format)
+            self.seen[key] = tensor, moved.contiguous()
+        return self.seen[key][1]
+
+
+def portable(value: Any, name: str, is_state: bool = False, to_cpu: ToCpu | None = None) -> Any:
     """Return `value` in a form that plain `torch.load` opens on any machine, or refuse it.
 
     A defaultdict becomes a plain dict, which will not do where it `is_state` to continue from.
     """
     if type(value) in (int, float, bool, str, type(None)):
         return value
+    to_cpu = to_cpu or ToCpu()
     if isinstance(value, Tensor):
-        return value.cpu().contiguous() if value.layout == torch.strided else value.cpu()
+        return to_cpu(value)
+    inner = partial(portable, is_state=is_state, to_cpu=to_cpu)
     if type(value) in (list, tuple):
-        return type(value)(portable(v, f"{name}[{n}]", is_state) for n, v in enumerate(value))
+        return type(value)(inner(item, f"{name}[{n}]") for n, item in enumerate(value))
     if is_state and isinstance(value, defaultdict):
         raise InputError(f"{name} is a defaultdict, which a checkpoint cannot hold. Give dict(it).")
     if isinstance(value, dict):
-        items = {
-            _loadable(k, name): portable(v, f"{name}[{k!r}]", is_state) for k, v in value.items()
-        }
+        items = {_loadable(k, name): inner(v, f"{name}[{k!r}]") for k, v in value.items()}
         items = type(value)(items) if type(value) in (Counter, OrderedDict) else items
         if hasattr(value, "_metadata"):  # a state dict, with the versions of its modules
             vars(items := OrderedDict(items)).update(_metadata=value._metadata)
@@ -76,7 +105,7 @@ def _loadable(value: Any, name: str) -> Any:
     try:
         if type(value) not in (int, str):
             torch.save(value, buffer := io.BytesIO())
-            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+            return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
         raise InputError(
             f"{name} holds a {type(value).__name__}, which a checkpoint cannot. Use numbers, text, "
@@ -97,10 +126,10 @@ def _restored(value: Any) -> Any:
     return value
 
 
-def read(path: Path) -> Any:
+def read(path: Path, mapped: bool = False) -> Any:
     """Open any file that `torch.save` wrote, without running code from it."""
     with torch.serialization.safe_globals(_HARMLESS):
-        return _restored(torch.load(path, map_location="cpu", weights_only=True))
+        return _restored(torch.load(path, map_location="cpu", weights_only=True, mmap=mapped))
 
 
 def refused_object(error: Exception) -> str | None:
@@ -109,13 +138,17 @@ def refused_object(error: Exception) -> str | None:
     return found[1] or found[2] if found and isinstance(error, pickle.UnpicklingError) else None
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Read a checkpoint of ours, or say why it cannot be used."""
+def load(path: Path, mapped: bool = False) -> dict[str, Any]:
+    """Read a checkpoint of ours, or say why it cannot be used.
+
+    If it is `mapped`, the weights and moments take no memory until they are copied from the file.
+    That is for the run's own process, under which nobody replaces the file.
+    """
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
-        state: dict[str, Any] = read(path)
+        state: dict[str, Any] = read(path, mapped)
         version = state["format_version"]
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -132,13 +165,15 @@ def load(path: Path) -> dict[str, Any]:
             "start a new run; train.init_from can take the weights of a checkpoint that is whole."
         ) from None
     refuse_newer(version, FORMAT_VERSION, path)
+    for key in state.keys() - {"model", "optimizer", "ema"} if mapped else ():
+        state[key] = copy.deepcopy(state[key])  # The task may keep these.
     return migrations.of_model(state)
 
 
-def load_best(run_dir: Path) -> dict[str, Any]:
+def load_best(run_dir: Path, mapped: bool = False) -> dict[str, Any]:
     """Read a run's best.pt, or the very same model from another of its checkpoints."""
     try:
-        return load(run_dir / "best.pt")
+        return load(run_dir / "best.pt", mapped)
     except InputError as error:
         is_lost = isinstance(error, Damaged) or not (run_dir / "best.pt").exists()
         if not is_lost or not (run_dir / "last.pt").exists():
@@ -152,7 +187,8 @@ def load_best(run_dir: Path) -> dict[str, Any]:
     if (kept := run_dir / f"epoch-{epoch}.pt").exists():
         return load(kept)
     if last["is_best_model"]:
-        keys = ("model", "info", "data", "epoch", "step", "total_steps", "attributes", "task")
+        keys = ["model", "frozen", "info", "data", "epoch", "step", "total_steps"]
+        keys += ["attributes", "task"]
         return {k: last[k] for k in keys if k in last} | {"metrics": last["best"]["metrics"]}
     raise Damaged(
         f"{problem}. No other checkpoint has the model of epoch {epoch}, which was the best. "
@@ -164,5 +200,6 @@ def load_last(run_dir: Path) -> dict[str, Any]:
     """Read a run's last.pt. It gives nothing if the run never reached its first checkpoint."""
     # last.pt is always written first, so a best.pt without it means that it was lost.
     if (run_dir / "last.pt").exists() or (run_dir / "best.pt").exists():
-        return load(run_dir / "last.pt")
+        last = load(run_dir / "last.pt", mapped=True)
+        return last if last["step"] else {}  # With `train.epochs: 0`, nothing has been trained.
     return {}

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engine.errors import InputError, refuse_newer
-from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints import checkpoint, frozen
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)
 def init_from(model: nn.Module, path: Path) -> None:
     """Load every tensor of the file that fits the model, and report the rest."""
     own = model.state_dict()
-    given = {_unwrapped(key, own): value for key, value in _read(path).items()}
+    given = {_unwrapped(key, own): value for key, value in _read(path, model).items()}
     if prefix := _common_prefix(given, own, path):
         given = {key.replace("_orig_mod.", "").removeprefix(prefix): v for key, v in given.items()}
     fitting = _fitting(given, own)
@@ -88,7 +88,7 @@ def checksum(path: Path) -> str | None:
     return None
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, model: nn.Module) -> dict[str, Tensor]:
     path = _file(path)
     try:
         with path.open("rb") as file:
@@ -109,6 +109,9 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise InputError(f"train.init_from: {path} holds no state dict. {_SAVE_ALONE}")
     if {"format_version", "model"} <= saved.keys():
         refuse_newer(saved["format_version"], checkpoint.FORMAT_VERSION, path)
+        names = model.state_dict().keys()
+        left_out = {name: sum for name, sum in saved.get("frozen", {}).items() if name in names}
+        saved = {"model": frozen.whole_weights(saved | {"frozen": left_out}, model)}
     for name in ("model", "state_dict", "model_state_dict", "net"):
         if isinstance(saved.get(name), dict):
             saved = saved[name]

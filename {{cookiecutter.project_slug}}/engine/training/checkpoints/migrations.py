@@ -11,14 +11,16 @@ NO_ATTRIBUTES: dict[str, Any] = {"values": {}, "in_place": [], "checksums": {}}
 
 def of_model(saved: dict[str, Any]) -> dict[str, Any]:
     """Return any checkpoint with the keys that using its model takes."""
-    return {"total_steps": None, "attributes": NO_ATTRIBUTES, "is_best_model": False} | saved
+    added = {"total_steps": None, "attributes": NO_ATTRIBUTES, "is_best_model": False, "frozen": {}}
+    return added | saved
 
 
 def of_last(saved: dict[str, Any], run_dir: Path, batches: int, accumulate: int) -> dict[str, Any]:
     """Return last.pt with today's keys. A pass over the training data has so many `batches`."""
     if "feed" not in saved:
         saved = _of_first_release(saved, run_dir, batches, accumulate)
-    return {"attributes_of_other_ranks": [], "cuts_eval_batches": True} | saved
+    added = {"attributes_of_other_ranks": [], "cuts_eval_batches": True}
+    return added | {"optimizers_in_training": False, "has_reentrant_checkpoints": False} | saved
 
 
 def _of_first_release(

@@ -1,14 +1,15 @@
 """A batch, and which samples make up each one. That follows from the seed and the position."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.config.sections import Config
+from engine.config.sections import Config, Loader
+from engine.errors import InputError
 from engine.task import nested
 from engine.training.data.seeding import derive
 from engine.training.devices import ranks
@@ -51,26 +52,33 @@ class Batch(NamedTuple):
         pair: tuple[Any, Any] = nested.to_device(self[:2], device, clone=self.is_on_device)
         return pair
 
-    def can_be_cut(self) -> bool:
-        """Tell whether all of its parts have a row for each sample."""
-        return nested.has_rows(self.inputs, self.size) and nested.has_rows(self.targets, self.size)
+    def can_be_cut(self, sample_lists: Collection[Any] = ()) -> bool:
+        """Tell whether all of its parts have a row for each sample, or are lists of samples."""
+        return all(nested.has_rows(part, self.size, sample_lists) for part in self[:2])
 
-    def split(self, limit: int, smallest: int = 1) -> list["Batch"]:
+    def split(
+        self, limit: int, smallest: int = 1, sample_lists: Collection[Any] = ()
+    ) -> list["Batch"]:
         """Cut it into near-equal parts of at most `limit` samples, as far as it can be cut."""
         count = min(-(-self.size // limit), self.size // smallest)
-        if count <= 1 or not self.can_be_cut():
+        if count <= 1 or not self.can_be_cut(sample_lists):
             return [self]
         edges = [self.size * index // count for index in range(count + 1)]
         return [
-            Batch._make([*nested.take(self[:2], slice(a, b)), b - a, *self[3:]])
+            Batch._make([*nested.take(self[:2], slice(a, b), sample_lists), b - a, *self[3:]])
             for a, b in itertools.pairwise(edges)
         ]
 
 
-def batch_starts(samples: int, batch_size: int) -> range:
-    """Return where batches start. A last sample joins the batch before: BatchNorm needs two."""
-    lone = batch_size > 1 and samples > 1 and samples % batch_size == 1
-    return range(0, samples - lone, batch_size)
+def batch_starts(samples: int, loader: Loader) -> range:
+    """Return where training batches start. A last sample joins the one before, for BatchNorm."""
+    size = loader.batch_size
+    if loader.drop_last and samples < size:
+        raise InputError(
+            f"loader.drop_last leaves nothing of {samples} samples. Lower loader.batch_size."
+        )
+    is_lone = size > 1 and samples > 1 and samples % size == 1
+    return range(0, samples - (samples % size if loader.drop_last else is_lone), size)
 
 
 def own_part(size: int, batch_size: int) -> tuple[slice, bool]:
@@ -107,11 +115,12 @@ def training_order(config: Config, samples: int, epoch: int, order: Rows | None 
     elif np.bincount(order).max() > 1:  # a sample that comes twice must be augmented anew
         by_row, repeats = order.argsort(kind="stable"), np.empty_like(order)
         repeats[by_row] = np.arange(len(order)) - order[by_row].searchsorted(order[by_row])
-    starts = batch_starts(len(order), batch_size)
+    starts = batch_starts(len(order), config.loader)
+    used = starts.stop if config.loader.drop_last else len(order)
     last, full = starts[-1], own_part(batch_size, batch_size)
 
     def batch(start: int) -> BatchIndices:
-        end = len(order) if start == last else start + batch_size
+        end = used if start == last else start + batch_size
         part, filler = own_part(end - start, batch_size) if start == last else full
         again = None if repeats is None else repeats[start:end][part]
         return BatchIndices("train", epoch, order[start:end][part], end - start, filler, again)

@@ -1,6 +1,7 @@
 """Reading a batch from a task's data sets, with the same result in any process."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from engine.task.supervised import SupervisedHooks
 from engine.training.data import streams
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts
 from engine.training.data.generators import OwnGenerators
-from engine.training.data.seeding import reseed
+from engine.training.data.seeding import preserved, reseed
 from engine.training.devices import ranks
 
 T = TypeVar("T")
@@ -103,6 +104,21 @@ class Datasets:
             self.can_fork = False
         return reading()
 
+    @cached_property
+    def sample_lists(self) -> set[nested.Place]:
+        """The places in a batch of the lists and tuples that have an item for each sample."""
+
+        def of_split(split: str) -> set[nested.Place]:
+            is_tiny = split not in self.streams and self.size(split) < 3
+            batches = filter(None, (self.head(split, n) for n in ((1, 2) if is_tiny else (2, 3))))
+            places = [set(nested.lists_of(batch[:2], batch.size)) for batch in batches]
+            return set.intersection(*places) if places else set()
+
+        if not (self.augments or defines(self.task, "collate")):  # torch's own stacks the samples.
+            return set()
+        with preserved():
+            return self.without_trace(lambda: set().union(*map(of_split, self.splits)))
+
     def size(self, split: str) -> int:
         """Return the number of samples in a split that is no stream."""
         return len(self.splits[split])
@@ -112,7 +128,7 @@ class Datasets:
         if self.source:
             return len(self.source)
         samples = 0 if "train" in self.streams else self.size("train")
-        return len(batch_starts(samples, self.task.config.loader.batch_size))
+        return len(batch_starts(samples, self.task.config.loader)) if samples else 0
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
         split, _, rows = indices[:3]
@@ -146,18 +162,23 @@ class Datasets:
             return nested.as_pair(self.task.collate(samples), "collate()")
 
     def read(self, indices: BatchIndices) -> tuple[Any, Any]:
-        """Read and collate the samples, each under its own seed, without `augment`."""
+        """Read and collate the samples, without `augment`. Each call has a seed of its own."""
         if table := self.in_memory.get(indices.split):
             (inputs, targets), index = table.tensors, torch.from_numpy(table.rows_for(indices.rows))
             return inputs.index_select(0, index), targets.index_select(0, index)
         dataset, samples = self.splits[indices.split], []
         streams.set_epoch(dataset, indices.epoch)
+        rows = indices.rows.tolist()
+        at_once = self.task.config.loader.getitems and _has_getitems(dataset)
         with self.generators.of_split(indices.split) as seed_own_generators:
-            for place, row in enumerate(indices.rows.tolist()):
+            for place, row in enumerate(rows[:1] if at_once else rows):
                 position = indices.split, indices.epoch, row, *_repeat(indices, place)
                 reseed(self.task.config.seed, *position)
                 seed_own_generators(*position)
-                samples.append(dataset[row])
+                if at_once:
+                    samples = dataset.__getitems__(rows)
+                else:
+                    samples.append(dataset[row])
         return self._collated(samples, *position)
 
 
@@ -169,6 +190,16 @@ def _parts(name: str, dataset: object) -> Iterator[tuple[str, object]]:
     elif isinstance(dataset, ConcatDataset):
         for number, inner in enumerate(dataset.datasets):
             yield from _parts(f"{name}.datasets[{number}]", inner)
+
+
+def _has_getitems(dataset: object) -> bool:
+    """Tell whether a data set reads whole batches. A subclass's own `__getitem__` goes first."""
+    for kind in type(dataset).__mro__:
+        if kind is Subset:  # It has the method, whatever the data set inside has.
+            return isinstance(dataset, Subset) and _has_getitems(dataset.dataset)
+        if {"__getitems__", "__getitem__"} & vars(kind).keys():
+            return callable(vars(kind).get("__getitems__"))
+    return False
 
 
 def _repeat(indices: BatchIndices, place: int) -> list[int]:

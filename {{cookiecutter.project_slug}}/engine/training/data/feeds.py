@@ -104,6 +104,8 @@ class Feed(ABC):
                 raise InputError(
                     f"The train stream gave no samples in pass {self.passes + 1}. Its __iter__ "
                     "must start over each time that the one before has ended."
+                    + " Or lower loader.batch_size, for drop_last."
+                    * self.config.loader.drop_last
                 )
             if not is_endless:
                 return
@@ -139,8 +141,8 @@ class IndexedFeed(Feed):
         self.order: Rows | None = state.get("order") if saved else _ask_order(datasets, 0)
         size = self.samples if self.order is None else len(self.order)
         self.first_size: int = state.get("first_size", size)
-        batch_size = datasets.task.config.loader.batch_size
-        super().__init__(datasets, run, saved, len(batch_starts(self.first_size, batch_size)))
+        starts = batch_starts(self.first_size, datasets.task.config.loader)
+        super().__init__(datasets, run, saved, len(starts))
         self.indices: Sequence[BatchIndices] = ()  # of this pass's batches
         self.augmenter = augmenting.DeviceAugmenter(datasets, self.gpu_cache, run)
         self.has_warned = (

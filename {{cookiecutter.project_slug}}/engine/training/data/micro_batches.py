@@ -13,9 +13,11 @@ from torch import nn
 
 from engine.errors import OutOfMemory, RetryWithLessMemory
 from engine.storage import files
+from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints.checksums import modules_of
 from engine.training.data.batch import Batch
+from engine.training.data.datasets import Datasets
 from engine.training.data.gpu_cache import GpuCache
 from engine.training.devices import memory, ranks
 
@@ -31,8 +33,14 @@ UNCUT = "this batch cannot be cut, since some part of it has no row for each sam
 class MicroBatches:
     """Knows how many samples go through the model at a time. A size of None is a whole batch."""
 
-    def __init__(self, task: SupervisedHooks, model: nn.Module, cache: GpuCache | None) -> None:
-        self.task, self.model, self.cache = task, model, cache
+    def __init__(
+        self,
+        task: SupervisedHooks,
+        model: nn.Module,
+        cache: GpuCache | None,
+        datasets: Datasets | None = None,
+    ) -> None:
+        self.task, self.model, self.cache, self.datasets = task, model, cache, datasets
         self.asked = task.config.hardware.micro_batch
         self.reduced: int | None = None  # the size since memory has run out
         modules = nn.ModuleList([model, *modules_of(task).values()]).modules()
@@ -52,7 +60,23 @@ class MicroBatches:
         if size is None or self.task.splittable is False:
             return batches
         smallest = 2 if self.uses_batch_statistics() else 1
-        return [each for batch in batches for each in batch.split(size, smallest)]
+        parts = []
+        for batch in batches:
+            is_cut = batch.size > size and self.can_be_cut(batch)
+            parts += batch.split(size, smallest, self._sample_lists(batch)) if is_cut else [batch]
+        return parts
+
+    def can_be_cut(self, batch: Batch) -> bool:
+        """Tell whether it is known where each of the batch's samples lies."""
+        if self.datasets and not self.datasets.source:
+            return batch.can_be_cut(self._sample_lists(batch))
+        # The task has made this batch itself, and a list's items may be samples or fields.
+        return batch.can_be_cut() and not nested.holds_lists(batch[:2])
+
+    def _sample_lists(self, batch: Batch) -> list[Any]:
+        found = nested.lists_of(batch[:2], batch.size)
+        places = self.datasets.sample_lists if self.datasets and found else ()
+        return [each for place, each in found.items() if place in places]
 
     def _halve(self, failed: Sequence[Batch], error: BaseException, key: str, least: int) -> str:
         """Halve the size and say so, or else raise. `key` is the one that sets the batch size."""
@@ -68,7 +92,7 @@ class MicroBatches:
         size = batch.size
         if size < (4 if self.uses_batch_statistics() else 2):  # BatchNorm needs two in each half.
             return ""
-        if not batch.can_be_cut():
+        if not self.can_be_cut(batch):
             return f"Lower {key}: {UNCUT}."
         if self.task.splittable is False:
             return f"The task has splittable = False, which rules out {_KEY}. Lower {key}."

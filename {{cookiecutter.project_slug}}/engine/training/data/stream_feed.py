@@ -29,8 +29,8 @@ class StreamFeed(Feed):
         self.stream, batches = datasets.splits["train"], None
         self.is_divided = probes.divides_among_ranks(datasets, "train")
         with contextlib.suppress(TypeError):  # most streams have no length
-            size = datasets.task.config.loader.batch_size
-            batches = None if self.is_divided else len(batch_starts(len(self.stream), size))
+            loader = datasets.task.config.loader
+            batches = None if self.is_divided else len(batch_starts(len(self.stream), loader))
         super().__init__(datasets, run, saved, batches)
         self.length = None  # what it declares is only an estimate, for the schedule
         self.saved = saved.get("feed", {})
@@ -78,6 +78,8 @@ class StreamFeed(Feed):
             batch = self._take(self.batches)
             if self.is_divided and (total := int(ranks.all_reduce_sum(batch.size if batch else 0))):
                 if ranks.all_reduce_max(batch is None)[0]:
+                    if self.config.loader.drop_last:
+                        return
                     # A rank whose part has ended must go on with the others. It borrows a batch
                     # that does not count, since rank 0's BatchNorm statistics are those that stay.
                     borrowed = next(filter(None, ranks.gather(batch)))

@@ -132,6 +132,7 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
     ) -> Iterator[tuple[Any, Place]]:
         """Yield lists of samples, each with the place after it."""
         ahead: list[Any] = []
+        drops_last = self.split == "train" and self.config.loader.drop_last
         while True:
             with one_thread():
                 chunk = ahead + list(itertools.islice(source, size - len(ahead)))
@@ -143,8 +144,8 @@ class Reader(IterableDataset[tuple[Batch | None, Any]]):
                 if takes_state:
                     following = (len(ahead), self.sum_up(ahead))
                     place = Place(place.used, state, place.used + size, place.number, following)
-            if len(ahead) == 1 < size:  # a last sample joins the batch before: BatchNorm needs two
+            if len(ahead) == 1 < size and not drops_last:  # BatchNorm needs two in a batch.
                 chunk, ahead = chunk + ahead, []
-            if not chunk:
+            if len(chunk) < (size if drops_last else 1):
                 return
             yield chunk, (place := place._replace(used=place.used + len(chunk)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from engine.config.sections import Hardware
 from engine.task.supervised import Loss
+from engine.training.losses import is_finite
 
 _NOTHING = contextlib.nullcontext()
 
@@ -20,13 +21,14 @@ class Parallel:
     """Runs a model on one device."""
 
     loss_scale = 1  # makes up for a strategy that averages gradients, where the step needs a sum
+    has_reentrant_checkpoints: bool | None = None  # DDP finds that out, and last.pt keeps it.
 
     def __init__(self, model: nn.Module, hardware: Hardware, has_train_step: bool) -> None:
         """A task's own `train_step` calls the model's parts, and so passes by any wrapper."""
         self.model, self.has_train_step = model, has_train_step
         self.device = next(model.parameters()).device
-        wrapped = self.wrap()
-        self.wrapped: Any = torch.compile(wrapped) if hardware.compile else wrapped
+        self.compiled: Any = torch.compile if hardware.compile else lambda module: module
+        self.wrapped = self.compiled(self.wrap())
 
     def wrap(self) -> nn.Module:
         """Return the model in this strategy's wrapper."""
@@ -64,6 +66,10 @@ class Parallel:
     def sum_loss(self, loss: Tensor) -> Tensor:
         """Return the sum of a loss over the ranks, without waiting for the device."""
         return loss
+
+    def has_finite_weights(self) -> bool:
+        """Tell whether no weight that learns is NaN or infinite."""
+        return all(is_finite(p) for p in self.model.parameters() if p.requires_grad)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole model's state, under the bare model's names."""

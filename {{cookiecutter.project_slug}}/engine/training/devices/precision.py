@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from engine.task import nested
+
 _B: Any = torch.backends
 _SWITCHES = [_B.cuda.matmul, _B.cudnn.conv, _B.cudnn.rnn]  # for a GPU, and then for the CPU
 _SWITCHES += [_B.mkldnn.matmul, _B.mkldnn.conv, _B.mkldnn.rnn]
@@ -16,6 +18,16 @@ def autocast_for(precision: str, device: torch.device) -> Callable[[], Any]:
     """Return what makes the context for a forward pass in `hardware.precision`."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     return partial(torch.autocast, device.type, dtype) if dtype else contextlib.nullcontext
+
+
+def widened(data: Any) -> Any:
+    """Return the data with its 16-bit floats as float32, which NumPy and a long sum need."""
+
+    def widen(leaf: Any) -> Any:
+        is_narrow = isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.bfloat16, torch.float16)
+        return leaf.float() if is_narrow else leaf
+
+    return nested.map_leaves(widen, data)
 
 
 @contextlib.contextmanager

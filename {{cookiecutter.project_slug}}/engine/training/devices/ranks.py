@@ -1,6 +1,7 @@
 """What the ranks of one run say to each other. Alone, a process is rank 0 of 1."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -17,6 +18,7 @@ from engine.training.devices.rendezvous import store_across_nodes
 T = TypeVar("T")
 
 _rank, _world_size = 0, 1  # every step asks, and torch takes longer to answer
+_own_group: Any = None  # It has this rank as its only member.
 
 
 def rank() -> int:
@@ -31,7 +33,9 @@ def world_size() -> int:
 
 def join(device: str, timeout_seconds: float, local_file: str | None = None) -> None:
     """Meet the other ranks: in a file on this machine, at rank 0's port, or at torchrun's."""
-    global _rank, _world_size
+    global _rank, _world_size, _own_group
+    # Its functions would otherwise keep for good the default group of the moment of their import.
+    importlib.import_module("torch.distributed.nn")
     own, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout, store = timedelta(seconds=timeout_seconds), None
     if local_file:
@@ -41,7 +45,24 @@ def join(device: str, timeout_seconds: float, local_file: str | None = None) -> 
     # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timeout, store=store, rank=own, world_size=size)
-    _rank, _world_size = own, size
+    _rank, _world_size, _own_group = own, size, dist.new_subgroups(1)[0]
+
+
+@contextlib.contextmanager
+def alone(in_fork: bool = False) -> Iterator[None]:
+    """Have a task's own collectives, such as a loss's `all_gather`, reach no other rank.
+
+    In evaluation the ranks do not keep in step, and each must compute what one device would.
+    A fork lacks gloo's threads, so there torch.distributed counts as not initialised.
+    """
+    if world_size() == 1:
+        yield
+        return
+    everyone, dist.group.WORLD = dist.group.WORLD, None if in_fork else _own_group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = everyone
 
 
 @contextlib.contextmanager
@@ -93,4 +114,9 @@ def barrier() -> None:
 def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     """Give all ranks rank 0's tensors, such as its BatchNorm statistics, which are those saved."""
     for tensor in tensors if world_size() > 1 else ():
-        dist.broadcast(tensor.detach(), 0)
+        if tensor.layout != torch.strided:  # No backend sends these, and they hold fixed graphs.
+            continue
+        dense = tensor.detach().contiguous()  # NCCL refuses any other.
+        dist.broadcast(dense, 0)
+        if not tensor.is_contiguous() and 0 not in tensor.stride():
+            tensor.detach().copy_(dense)

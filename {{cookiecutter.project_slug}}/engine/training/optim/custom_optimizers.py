@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 def build_optimizers(task: SupervisedHooks, model: nn.Module, groups: Groups) -> dict[str, Any]:
     """Return the task's optimizers by name. A single one has the name ""."""
+    if not task.config.train.epochs:
+        return {}
     if not any(p.requires_grad for p in model.parameters()):
         raise InputError("The model has no parameter to train.")
     if groups.penalised(optimizers.sparse_tables(model)):

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from engine.config.sections import Train
 from engine.training.losses import is_finite
+from engine.training.optim.optimizers import laid_out_like
 
 # The names of a layer's weight and of its singular vectors, in torch's two spectral norms.
 _SPECTRAL_NORMS = [
@@ -35,22 +36,35 @@ class MovingAverage:
             self.names -= {k for k in buffers if not k.endswith(("running_mean", "running_var"))}
 
     def _live(self) -> dict[str, Tensor]:
-        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        """Return the tensors that are averaged. A weight joins them once it is not frozen."""
+        weights = self.model.named_parameters()
+        learning = [(name, p) for name, p in weights if p.requires_grad or name in self.average]
+        named = [*learning, *self.model.named_buffers()]
         return {name: tensor.detach() for name, tensor in named if name in self.names}
+
+    def add_thawed(self) -> None:
+        """Begin the average of the weights that a hook has thawed, before a step moves them."""
+        if self.average:
+            self._targets()
+
+    def _targets(self) -> dict[str, Tensor]:
+        """Return what the average moves towards, and begin it for any that are new."""
+        # In fewer than 32 bits, small moves would vanish.
+        wide = {
+            k: v.to(torch.promote_types(v.dtype, torch.float32)) for k, v in self._live().items()
+        }
+        for name, live in wide.items():
+            if name not in self.average or self.average[name].shape != live.shape:
+                self.average[name] = live.clone()
+        return wide
 
     def update(self, step: int) -> None:
         """Move the average towards the model's weights, which have taken so many steps."""
         if not self.decay:
             return
-        averages, targets = [], []
-        for name, live in self._live().items():
-            live = live.to(torch.promote_types(live.dtype, torch.float32))  # or small moves vanish
-            if name not in self.average or self.average[name].shape != live.shape:
-                self.average[name] = live.clone()
-            averages.append(self.average[name])
-            targets.append(live)
+        targets = self._targets()
         decay = min(self.decay, (1 + step) / (10 + step)) if self.has_warmup else self.decay
-        torch._foreach_lerp_(averages, targets, 1 - decay)
+        torch._foreach_lerp_([self.average[k] for k in targets], [*targets.values()], 1 - decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -87,6 +101,6 @@ class MovingAverage:
 
     def load(self, saved: dict[str, Tensor]) -> None:
         """Continue from the average in last.pt."""
-        live = self._live()
+        live = dict([*self.model.named_parameters(), *self.model.named_buffers()])
         for name, value in saved.items():
-            self.average[name] = torch.empty_like(live[name], dtype=value.dtype).copy_(value)
+            self.average[name] = laid_out_like(live[name], value)

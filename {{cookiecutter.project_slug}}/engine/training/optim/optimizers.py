@@ -1,6 +1,7 @@
 """The optimizers that the `optim` section describes, and the explicit L2 penalty."""
 
 import contextlib
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
@@ -137,9 +138,15 @@ def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> N
         ) from None
     for parameter, moments in optimizer.state.items():
         for name, value in moments.items() if isinstance(parameter, Tensor) else ():
-            # Fused kernels walk raw memory: a moment must be laid out like its parameter.
             if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                moments[name] = laid_out_like(parameter, value)
+            else:  # It may still lie in the checkpoint's file.
+                moments[name] = copy.deepcopy(value)
+
+
+def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """Return a copy of `value` with the parameter's layout, since fused kernels walk raw memory."""
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _numbers(groups: list[dict[str, Any]]) -> dict[str, int]:

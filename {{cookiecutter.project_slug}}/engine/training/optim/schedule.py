@@ -87,20 +87,28 @@ class Schedule:
         """Tell whether a scheduler of the task's goes by validation."""
         return any(isinstance(each, ReduceLROnPlateau) for each in self.schedulers.values())
 
-    def updated(self, names: Iterable[str]) -> None:
+    def updated(self, names: Iterable[str], step: int) -> None:
         """Step the task's schedulers for the optimizers that have just made an update."""
         for name in names:
             scheduler = self.schedulers.get(name)
             if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
                 continue
             is_cycle = isinstance(scheduler, OneCycleLR)
-            if not is_cycle or scheduler.last_epoch < scheduler.total_steps:
+            if hasattr(scheduler, "step_update"):  # as timm's have
+                scheduler.step_update(step + 1)
+            elif not is_cycle or scheduler.last_epoch < scheduler.total_steps:
                 scheduler.step()
             elif name not in self.ended:  # A further step would raise.
                 self.ended.add(name)
                 log.warning(
                     "There are more updates than OneCycleLR has steps. Its last rate stays."
                 )
+
+    def epoch_ended(self, epochs: int, score: float | None) -> None:
+        """Tell timm's schedulers how many epochs are finished. Their `step` takes that."""
+        for scheduler in self.schedulers.values():
+            if hasattr(scheduler, "step_update"):
+                scheduler.step(epochs, score)
 
     def validated(self, score: float, validations_since_best: int) -> None:
         """Reduce the rates if a plateau has lasted long enough."""
@@ -150,7 +158,7 @@ def _build_schedulers(task: SupervisedHooks, run: Run, optimizers: Any) -> dict[
     place, mode = f"tasks/{task.config.task}: build_scheduler()", task.config.select.mode
     for scheduler in built.values():
         if not all(hasattr(scheduler, name) for name in ("step", "state_dict")):
-            raise InputError(f"{place} must give a torch scheduler or None.")
+            raise InputError(f"{place} must give a scheduler of torch or timm, or None.")
         if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
             raise InputError(
                 f"{place}: ReduceLROnPlateau gets select.metric, so set mode={mode!r}."
