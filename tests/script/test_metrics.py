@@ -87,3 +87,60 @@ def test_in_a_shared_folder_only_the_programs_own_events_count():
     with SummaryWriter("logs") as writer:
         writer.add_scalar("acc", 0.5, 0)
     assert (list(ours.read()), list(theirs.read())) == ([("val/acc", 0.5)], [])
+
+
+def points(source, text):
+    return [value for _, value in Output({"m": source}, deque()).feed(f"{text}\n".encode())]
+
+
+def test_the_last_words_are_not_those_of_a_stack_dump():
+    output = Output({}, deque())
+    dump = "Fatal Python error: Aborted\n\nCurrent thread 0x7f (most recent call first):\n"
+    dump += '  File "main.py", line 3 in <module>\n\nExtension modules: numpy (total: 1)\n'
+    assert not list(output.feed(dump.encode()))
+    assert output.last_words() == "Fatal Python error: Aborted"
+
+
+@pytest.mark.parametrize("source", [Source(json_key="acc"), Source(pattern=r"'acc': (\S+)")])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{'loss': nan, 'acc': 0.75, 'epoch': 1.0}",
+        "{'loss': '0.41', 'acc': '0.75'}",
+        " 50%|█  | 1/2 [00:01<00:01] {'acc': np.float64(0.75), 'done': True} {took 3 s}",
+        "INFO OrderedDict({'by class': {0: -inf}, 'acc': tensor(0.7500, device='cuda:0')})",
+    ],
+)
+def test_a_printed_python_dict_is_read(source, line):
+    assert points(source, line) == [0.75]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch 1 - acc: 0.9 - val_acc: 0.9",
+        "acc: 0.9\nval/acc: 0.8",
+        "Train acc: 0.9\nValidation acc: 0.8",
+        "[train] loss 1, acc: 0.9\n[eval] loss 2, acc: 0.8",
+        "epoch 1 acc: 0.9\nTest acc: 0.8",
+        "cats acc: 0.9 dogs acc: 0.8",
+        "top1 acc: 0.7\ntop5 acc: 0.9",
+    ],
+)
+def test_a_pattern_that_matches_two_metrics_is_refused(text):
+    with pytest.raises(InputError, match="matches two different metrics"):
+        points(Source(pattern=r"acc: (\S+)"), text)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"),
+    [
+        (r"acc: (\S+)", "Epoch 9 acc: 0.5\nTraining is over. Final acc: 0.75"),
+        (r"acc: (\S+)", "epoch 1 acc: 0.5 epoch 2 acc: 0.75"),
+        (r"acc: (\S+)", "Training: 10%| val_acc: 0.5\nValidation: 20%| val_acc: 0.75"),
+        (r"\bacc: (\S+)", "acc: 0.5 - val_acc: 0.1\nacc: 0.75 - val_acc: 0.2"),
+        (r"Epoch \d+.*val (\S+)", "Epoch 1 train 0.9 val 0.5\nEpoch 2 saved, val 0.75"),
+    ],
+)
+def test_one_metric_amid_changing_words_is_one_curve(pattern, text):
+    assert points(Source(pattern=pattern), text) == [0.5, 0.75]

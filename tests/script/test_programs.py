@@ -70,6 +70,7 @@ FACTS = """
         if how == "raise":
             raise ValueError("boom")
         if how == "segfault":
+            print("reading batch 7", file=sys.stderr)
             os.kill(os.getpid(), signal.SIGSEGV)
         sys.exit({"ok": None, "three": 3, "text": "gave up"}[how])
 """
@@ -89,14 +90,17 @@ def test_a_warm_program_cannot_tell_itself_from_a_plain_one(program):
         check=True,
         preexec_fn=as_in_a_terminal,
     )
-    warm, expected = (json.loads(p.read_text()) for p in (output(0, "facts"), Path("plain/facts")))
+    copy = str((SWEEP / "trials/0/working-copy").absolute())
+    warm = json.loads(output(0, "facts").read_text().replace(copy, ""))
+    expected = json.loads(Path("plain/facts").read_text())
     assert warm["path"][0] == expected["path"][0]
     assert warm | {"path": 0} == expected | {"path": 0}
     assert (output(0, "atexit").read_text(), Path("plain/atexit").read_text()) == ("True", "False")
     assert "\nloss: 0.5\nCompleted" in (SWEEP / "trials/0/train.log").read_text()
     assert column("val/loss")[0] == "0.5" and column("status")[1:] == ["failed"] * 4
     assert "exited with status 3" in column("error")[1] and "gave up" in column("error")[2]
-    assert "ValueError: boom" in column("error")[3] and "SIGSEGV" in column("error")[4]
+    assert "ValueError: boom" in column("error")[3]
+    assert column("error")[4] == "The program was killed by SIGSEGV. reading batch 7"
 
 
 HYDRA = """
@@ -116,14 +120,15 @@ def test_a_leaking_hydra_program_is_swept_unchanged_with_flat_memory(program):
     files = {"train_py": HYDRA, "conf__config_yaml": "defaults: [model: a, _self_]\nlr: 1\nseed: 9"}
     files |= {f"conf__model__{k}_yaml": f"base: {v}\ndepth: 1" for k, v in [("a", 10), ("b", 20)]}
     config = f"script: {{command: python app/train.py, style: hydra, {LOSS}}}\n"
-    sweep = program(config + "args: {seed: {seed}, hydra.run.dir: {trial_dir}}", **files)
+    sweep = program(config + "args: {seed: {seed}}", **files)
     space = ["args.model=a,b", "args.model.depth=2,3", "args.lr=0.5", "sweep.seeds=[0,1]"]
     done = sweep(*space, fresh=True).wait()
     assert list(map(float, column("val/loss"))) == [11, 12, 11.5, 12.5, 21, 22, 21.5, 22.5]
     assert done.result["best"]["point"] == {"args.model": "a", "args.model.depth": "2"}
     peaks = list(map(float, column("peak_memory_mb")))
     assert min(peaks) > 100 and max(peaks) - min(peaks) < 90
-    assert output(7, "train.log").exists() and not Path("outputs").exists()
+    assert len(list(SWEEP.glob("trials/*/work/outputs/*/*/train.log"))) == 8
+    assert not Path("outputs").exists()
     assert (SWEEP / "code/outside-program/app/train.py").read_text() == textwrap.dedent(HYDRA)
 
 
@@ -175,28 +180,66 @@ def test_any_other_command_is_pruned_as_it_runs_and_leaves_no_process(program):
     assert not any(alive(int(output(n, "helper").read_text())) for n in range(7))
 
 
-def test_an_edit_to_the_program_stops_the_sweep_until_it_is_taken(cli, program):
-    main = """
+def test_trials_run_the_saved_program_side_by_side_until_an_edit_is_taken(cli, program):
+    main = f"""
         import os, pathlib, sys, time
         os.environ["OMP_NUM_THREADS"] = "3"
         import helper, numpy
-        pathlib.Path("started").touch()
-        while not os.path.exists("open-1"): time.sleep(0.01)
-        print("loss:", helper.X)
+        pathlib.Path("best.bin").write_text(sys.argv[2])
+        pathlib.Path("{Path.cwd()}/started-" + sys.argv[2]).touch()
+        while not os.path.exists("{Path.cwd()}/open-1"): time.sleep(0.01)
+        assert sys.argv[2] != "4" or helper.X > 100
+        print("loss:", helper.X + int(open("best.bin").read()))
     """
-    sweep = program(
-        f"script: {{command: python app/main.py, {LOSS}}}", main_py=main, helper_py="X=1"
-    )
-    running = sweep("args.a=1,2", "sweep.parallel=1")
-    until(Path("started").exists)
-    Path("app/helper.py").write_text("X = 22")
+    config = f"script: {{command: python app/main.py, {LOSS}}}"
+    sweep = program(config, main_py=main, helper_py="X = 10")
+    Path("best.bin").write_text("of an earlier run")
+    running = sweep("args.a=1,2,3,4", "sweep.parallel=2", "hardware.threads=1")
+    until(lambda: len(list(Path().glob("started-*"))) == 2)
+    Path("app/helper.py").write_text("X = 200")
     open_gates(1)
-    assert "program has changed in app/helper.py" in running.wait(2).err
+    running.wait()
+    assert Path("best.bin").read_text() == "of an earlier run"
+    assert os.listdir(SWEEP / "trials/1/work") == ["best.bin"]
     assert "fresh interpreter, because it sets variables before it imports numpy" in (
         (SWEEP / "trials/0/train.log").read_text()
     )
-    cli.run("sweep.py", "--resume", SWEEP, "--new-code")
-    assert column("val/loss") == ["1.0", "22.0"] and column("code") == ["code", "code-2"]
+    cli.run("sweep.py", "--resume", SWEEP, "--retry-failed")
+    assert column("val/loss") == ["11.0", "12.0", "13.0", "204.0"]
+    assert column("code") == ["code"] * 3 + ["code-2"]
+
+
+def test_false_turns_off_a_flag_that_is_on_by_default(program):
+    main = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--augment", action=argparse.BooleanOptionalAction, default=True)
+        parser.add_argument("--amp", action="store_true")
+        args = parser.parse_args()
+        print("loss:", args.augment + 10 * args.amp)
+    """
+    sweep = program(f"script: {{command: python app/main.py, {LOSS}}}", main_py=main)
+    space = ["args.augment=true,false", "args.amp=false"]
+    assert "  python app/main.py --no-augment\n" in sweep(*space, "--dry-run").wait().out
+    sweep(*space).wait()
+    assert column("val/loss") == ["1.0", "0.0"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_single_run_leaves_no_child_and_no_daemon(cli, program, is_killed):
+    main = f"""
+        import subprocess, time
+        children = [subprocess.Popen(["sleep", "99"], start_new_session=n) for n in (False, True)]
+        print(*(child.pid for child in children), file=open("pids", "w"), flush=True)
+        print("loss: 1")
+        time.sleep({99 * is_killed})
+    """
+    program(f"script: {{command: python app/main.py, {LOSS}}}", main_py=main)
+    run = cli.start("train.py", "-c", "c.yaml", unattended=True)
+    until(lambda: "loss: 1" in run.err)
+    if is_killed:
+        os.kill(run.pid, signal.SIGKILL)
+    until(lambda: not any(alive(int(pid)) for pid in Path("pids").read_text().split()))
 
 
 def test_a_single_run_shows_the_output_and_passes_a_signal_on(cli, program):
@@ -237,7 +280,7 @@ def test_halving_spares_a_program_at_its_last_point_and_a_retry_is_named(program
         for loss in {"a": [5, 1, 9], "b": [4, 3, 2]}[sys.argv[-1]]:
             print("loss:", loss)
             time.sleep(0.2)
-            if not os.path.exists("crashed"):
+            if sys.argv[-1] == "a" and not os.path.exists("crashed"):
                 sys.exit(open("crashed", "w").close() or 1)
     """
     start = program(f"script: {{command: python app/main.py, {LOSS}}}", main_py=main)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from engine.config.project import CODE, PROJECT
-from engine.errors import exit_status
+from engine.errors import InputError, exit_status
 from engine.process import stop, streams, trees
 from engine.storage import locks
 
@@ -82,6 +82,18 @@ def _call(request: Request, supervisor_pid: int) -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop.SIGNALS)
     pkgutil.resolve_name(request.target)(*pickle.loads(request.arguments))
+
+
+def execute(argv: list[str], cwd: Path, environment: dict[str, str]) -> None:
+    """Become another program, which gets no input."""
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(signum, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        os.chdir(cwd)
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        raise InputError(f"Cannot run {argv[0]}: {error.strerror}.") from None
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ They are named rather than imported, since whoever starts them must stay free of
 """
 
 ANSWER_CALL = "engine.process.calls:answer"
+EXECUTE = "engine.process.child:execute"
 TRAIN = "engine.runner.train:train"
 SUBMITTED_RUN = "engine.runner.submit:train_in_job"
 SUBMITTED_TRIAL = "engine.sweep.backends.slurm:run_trial"

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({'|'.join(PLACEHOLDERS)})\}}")
 class Command:
     config: ScriptConfig
     run_dir: Path
+    switches: Mapping[str, list[list[str]]] = field(default_factory=dict)  # for false and true
 
     @property
     def trial_dir(self) -> Path:
@@ -50,8 +52,12 @@ class Command:
             old, new = config_file(script), str(self.config_copy())
             return [w.removesuffix(old) + new if named_file(w) == old else w for w in words]
         for key, value in self.values().items():
-            is_hydra = script.style == "hydra"
-            words += [f"{key}={_hydra(value)}"] if is_hydra else _flag(key, value, script.style)
+            if script.style == "hydra":
+                words.append(f"{key}={_hydra(value)}")
+            elif isinstance(value, bool):
+                words += self.switches.get(key, [[], [flag_of(key)]])[value]
+            elif value is not None:
+                words += _flag(flag_of(key), value, script.style)
         return words
 
     def argv(self) -> list[str]:
@@ -63,11 +69,11 @@ class Command:
 
 def named_file(word: str) -> str:
     """Return the path in a word such as `main.py` or `--config=main.yaml`."""
-    return re.sub(r"^[-\w.]+=", "", word)
+    return re.sub(r"^([-\w.]+=|@)", "", word)
 
 
 def path_of(script: Script, name: str) -> Path:
-    return script.cwd / os.path.expanduser(name)
+    return Path(os.path.normpath(script.cwd / os.path.expanduser(name)))
 
 
 def config_file(script: Script) -> str:
@@ -86,10 +92,11 @@ def config_file(script: Script) -> str:
     return found.pop()
 
 
-def _flag(key: str, value: Any, style: str) -> list[str]:
-    flag = key if key.startswith("-") else f"--{key}"
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
+def flag_of(key: str) -> str:
+    return key if key.startswith("-") else f"--{key}"
+
+
+def _flag(flag: str, value: Any, style: str) -> list[str]:
     texts = list(map(_plain, value if isinstance(value, list) else [value]))
     is_like_a_flag = isinstance(value, str) and value.startswith("-")
     return [f"{flag}={','.join(texts)}"] if style == "equals" or is_like_a_flag else [flag, *texts]

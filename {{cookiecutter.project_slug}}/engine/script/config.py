@@ -1,5 +1,6 @@
 """The keys of `task: script`."""
 
+import hashlib
 import re
 import shlex
 from pathlib import Path
@@ -60,6 +61,8 @@ class Script(Section):
     """The program and its fixed arguments, as text or a list. No shell runs it."""
     cwd: Path = Path()
     """The program's working folder."""
+    shared: tuple[str, ...] = ()
+    """Files and folders, such as a cache, of which a sweep's trials get no copies of their own."""
     style: Literal["flags", "equals", "hydra", "file"] = "flags"
     """How it gets `args`: --lr 0.1, --lr=0.1, lr=0.1, or in a copy of its own config file."""
     file: str | None = None
@@ -83,6 +86,10 @@ class Script(Section):
         if reserved := self.metrics.keys() & {"step", "epoch"}:
             raise ValueError(f"a metric cannot be named {reserved.pop()}")
         return self
+
+    def identity(self) -> str:
+        """Return what tells this program from a sweep's others, and shows no secret."""
+        return hashlib.sha256(repr((self.words(), self.cwd.name)).encode()).hexdigest()[:16]
 
     def words(self) -> list[str]:
         if not isinstance(self.command, str):

@@ -1,8 +1,7 @@
-"""What a program is made of: its own files, and the libraries that they import."""
+"""The libraries that a program imports, which a warm process can import for it."""
 
 import ast
 import contextlib
-import hashlib
 import os
 import re
 import sys
@@ -12,11 +11,9 @@ from importlib.machinery import PathFinder
 from importlib.util import decode_source
 from pathlib import Path
 
-from engine.script.command import config_file, named_file, path_of
+from engine.script.command import path_of
 from engine.script.config import Script
-from engine.storage.sources import CODE, FILE_LIMIT, Sources, is_ignored
 
-SAVED = "outside-program/"  # its folder in the saved code
 _SETS_VARIABLES = r"environ\[.*\] *=[^=]|environ\.(setdefault|update)\(|putenv\(|load_dotenv\("
 
 
@@ -109,24 +106,3 @@ def libraries_of(module: str, root: Path) -> list[str]:
     for file in (path / "__init__.py", path.with_suffix(".py")):
         found.follow(file, is_certain=True)
     return found.early
-
-
-def sources(script: Script) -> Sources:
-    """Read the code that the command names, the modules that it imports, and its config file."""
-    names = [name for name in map(named_file, script.words()) if name.endswith(CODE)]
-    paths = [path_of(script, config_file(script))] if script.style == "file" else []
-    for path in (path_of(script, name) for name in names):
-        paths += Imports.of(path).files if path.suffix == ".py" and os.path.isfile(path) else [path]
-    small = [p.resolve() for p in paths if os.path.isfile(p) and p.stat().st_size <= FILE_LIMIT]
-    relative = {path: os.path.relpath(path, script.cwd.resolve()) for path in small}
-    return {SAVED + name.replace("../", "up/"): _to_keep(p) for p, name in relative.items()}
-
-
-def _to_keep(path: Path) -> bytes:
-    return checksum_for(path.read_bytes()) if is_ignored(path) else path.read_bytes()
-
-
-def checksum_for(content: bytes) -> bytes:
-    """Return what is saved in place of a file that git ignores, as that may hold keys."""
-    digest = hashlib.sha256(content).hexdigest()
-    return f"# Git ignores this file, so it is not saved.\n# Its SHA-256 is {digest}\n".encode()

@@ -1,14 +1,15 @@
 """Starting the program: as a fork of the warm process where that changes nothing, or plainly."""
 
 import atexit
+import contextlib
 import ctypes
+import faulthandler
 import gc
 import io
 import logging
 import multiprocessing.util
 import os
 import signal
-import subprocess
 import sys
 import types
 import weakref
@@ -20,11 +21,13 @@ from typing import NoReturn
 import psutil
 
 from engine.config import project
-from engine.errors import InputError
 from engine.hardware import budget
 from engine.hardware.threads import set_count, variables
 from engine.process import child, stop, trees
+from engine.process.entry_points import EXECUTE
+from engine.process.launcher import Child, Launcher
 from engine.script import program
+from engine.storage.scratch import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,45 +38,41 @@ class Process:
     """The running program. It leads a process group, and writes to two pipes."""
 
     def __init__(self, argv: list[str], cwd: Path, threads: int, own: Mapping[str, str]) -> None:
-        environment = _environment(threads) | dict(own)
-        (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe()
-        self.status: int | None = None
-        self.plain, parent = None, os.getpid()
+        variables, parent = environment(threads, cwd, own), os.getpid()
+        self.exits, self.launcher = contextlib.ExitStack(), None
+        folder = self.exits.enter_context(temporary_folder())
+        paths = folder / "stdout", folder / "stderr"
+        for path in paths:
+            os.mkfifo(path)
+        self.stdout, self.stderr = (os.open(path, os.O_RDONLY | os.O_NONBLOCK) for path in paths)
+        pipes = [self.exits.enter_context(path.open("wb")).fileno() for path in paths]
         if _may_fork(argv, cwd):
             sys.stdout.flush()
             with stop.shielding_children():
                 if not (pid := os.fork()):
-                    _become(argv, cwd, threads, environment, parent, out, err)
-            self.pid = pid
-        else:
-            try:
-                self.plain = subprocess.Popen(
-                    argv,
-                    cwd=cwd,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=out,
-                    stderr=err,
-                    process_group=0,
-                    preexec_fn=lambda: trees.die_with(parent),
-                )
-            except OSError as error:
-                raise InputError(f"script.command: cannot run {argv[0]}: {error}.") from None
-            self.pid = self.plain.pid
-        os.close(out)
-        os.close(err)
+                    _become(argv, cwd, threads, variables, parent, *pipes)
+            self.child = Child(pid)
+        else:  # A supervisor ends all its descendants, even if this process is killed.
+            self.launcher = self.exits.enter_context(Launcher())
+            self.child = self.launcher.start(EXECUTE, argv, cwd, variables, output=paths)
+        self.pid = self.child.pid
 
     def poll(self) -> int | None:
         """Return its exit status once it has ended, which is -N after signal N."""
-        if self.plain:
-            return self.plain.poll()
-        if self.status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.status = os.waitstatus_to_exitcode(ended[1])
-        return self.status
+        if self.launcher:
+            self.launcher.wait(0)
+        elif (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.child.exit_status = os.waitstatus_to_exitcode(ended[1])
+        return self.child.exit_status
+
+    def close(self) -> None:
+        """End what is left of it."""
+        trees.kill_group(self.pid)
+        self.exits.close()
 
 
-def _environment(threads: int) -> dict[str, str]:
-    environment = os.environ | variables(threads)
+def environment(threads: int, cwd: Path, own: Mapping[str, str]) -> dict[str, str]:
+    environment = os.environ | variables(threads) | {"PWD": str(cwd), **own}
     if path := environment.pop("PYTHONPATH", ""):  # a Slurm job has the saved copy there
         saved = str(project.CODE) if project.CODE != project.PROJECT else None
         if kept := [each for each in path.split(os.pathsep) if each != saved]:
@@ -106,6 +105,7 @@ def _become(
     try:
         os.setpgid(0, 0)
         trees.die_with(parent)
+        faulthandler.disable()  # It would bury the program's last words under the engine's stack.
         os.chdir(cwd)
         os.environ.clear()
         os.environ.update(environment)

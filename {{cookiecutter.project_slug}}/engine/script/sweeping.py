@@ -1,21 +1,23 @@
 """What runs and sweeps ask about a program: its code to save, and mistakes across trials."""
 
-import logging
+import json
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from engine.config import load, project
+from engine.config.changes import flatten
 from engine.config.layers import Layer
 from engine.errors import InputError, listed
-from engine.script import program
+from engine.script import snapshot, switches
 from engine.script.command import Command
 from engine.script.config import ScriptConfig
+from engine.script.snapshot import Snapshot
+from engine.script.survey import named_files
 from engine.script.task import ScriptTask
 from engine.storage import status
 from engine.storage.sources import Sources
-
-log = logging.getLogger(__name__)
 
 
 def configs_of(task: str, stacks: Iterable[Sequence[Layer]]) -> list[ScriptConfig]:
@@ -25,25 +27,35 @@ def configs_of(task: str, stacks: Iterable[Sequence[Layer]]) -> list[ScriptConfi
 
 def sources(configs: Sequence[ScriptConfig]) -> Sources:
     """Return the programs' files, to be saved with the project's code."""
-    scripts = {repr(config.script): config.script for config in configs}.values()
-    return {name: text for script in scripts for name, text in program.sources(script).items()}
+    if not configs:
+        return {}
+    return _snapshot(configs).to_sources(len({each.script.cwd for each in configs}) == 1)
 
 
-def command_line(config: ScriptConfig, run_dir: Path) -> str:
+def _snapshot(configs: Sequence[ScriptConfig]) -> Snapshot:
+    distinct = {repr((each.script, named_files(each))): each for each in configs}
+    taken = Snapshot.take(list(distinct.values()))
+    values = (pair for each in configs for pair in flatten(each.args).items())
+    keys = {key for key, value in values if isinstance(value, bool)}
+    for config in {each.script.identity(): each for each in configs}.values():
+        if keys and config.script.style in ("flags", "equals"):
+            ScriptTask(config).prepare()
+            taken.switches[config.script.identity()] = switches.spellings(config, keys, taken)
+    return taken
+
+
+def command_line(config: ScriptConfig, run_dir: Path, saved: Sources | None = None) -> str:
     """Return the command for --dry-run, and with style file the values that its copy gets."""
-    command = Command(config, run_dir)
+    record = json.loads((saved or sources([config])).get(snapshot.RECORD, "{}"))
+    command = Command(config, run_dir, record.get("switches", {}).get(config.script.identity(), {}))
     values = f"  # with {command.values()}" if config.script.style == "file" else ""
     return shlex.join(command.words()) + values
 
 
 def require_unchanged(config: ScriptConfig) -> None:
-    """Raise unless the program is the one that the sweep has saved, since it runs in its place."""
-    today = program.sources(config.script)
-    paths = {name: project.current_code() / name for name in today}
-    saved = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
-    edited = [k for k, then in saved.items() if today[k] not in (then, program.checksum_for(then))]
-    if edited:
-        names = listed([name.removeprefix(program.SAVED) for name in edited])
+    """Raise if a file has changed of which the sweep could save only a checksum."""
+    saved = Snapshot.read(project.current_code(), config.script.cwd)
+    if names := listed(saved.edited()):
         raise InputError(f"{status.PROGRAM_CHANGED} in {names}. To take it, add --new-code.")
 
 
@@ -58,16 +70,9 @@ def check(configs: Sequence[ScriptConfig]) -> None:
             "The seeds would not reach the program. Give it the placeholder, as in "
             'args: {seed: "{seed}"}.'
         )
-    if settings.parallel == 1:
-        return
-    for name, source in script.metrics.items():
-        if source.json_key and source.path and "{trial_dir}" not in source.path:
+    for name, source in script.metrics.items() if settings.parallel != 1 else ():
+        if source.json_key and os.path.isabs(os.path.expanduser(source.path or "")):
             raise InputError(
                 f"Parallel trials would all write {name} to {source.path}. Have the program write "
-                "it under {trial_dir}, or set sweep.parallel=1."
+                "it to a relative path or under {trial_dir}, or set sweep.parallel=1."
             )
-    if script.style == "hydra" and "{trial_dir}" not in given:
-        log.warning(
-            "Hydra gives trials that start in the same second the same folder. To give each its "
-            "own, add: args.hydra.run.dir={trial_dir}"
-        )

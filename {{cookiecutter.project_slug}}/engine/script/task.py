@@ -6,16 +6,19 @@ import shlex
 import shutil
 from pathlib import Path
 
+from engine.config import project
 from engine.errors import InputError, RunError
 from engine.process import stop
 from engine.process.launcher import Child
 from engine.script import program, rewriting
 from engine.script.command import Command, config_file, path_of
 from engine.script.config import ScriptConfig
+from engine.script.snapshot import Snapshot
 from engine.script.watcher import Watcher
+from engine.script.working_copy import WorkingCopy, working_copy
 from engine.storage import files
 from engine.storage.curves import read_rows
-from engine.storage.sources import is_ignored
+from engine.storage.sources import ignored
 from engine.task.base import Run, Task
 
 log = logging.getLogger(__name__)
@@ -39,19 +42,31 @@ class ScriptTask(Task):
             raise InputError(f"script.command: there is no {argv[place]} in {script.cwd}.")
         if any("\0" in word for word in argv):
             raise InputError("A command cannot hold a null character.")
-        self._config_text(command)
+        if absent := [name for name in script.shared if not path_of(script, name).exists()]:
+            raise InputError(f"script.shared: there is no {absent[0]} in {script.cwd}. Make it.")
+        self._config_text(command, WorkingCopy())
 
-    def _config_text(self, command: Command) -> str:
+    def _config_text(self, command: Command, copy: WorkingCopy) -> str:
         if (script := self.config.script).style != "file":
             return ""
-        return rewriting.rewritten(path_of(script, config_file(script)), command.values())
+        path = copy.path(path_of(script, config_file(script)))
+        return rewriting.rewritten(path, command.values())
 
     def fit(self, run: Run) -> dict[str, float]:
-        """Run the program to its end, and return its final metrics."""
-        command = Command(self.config, run.dir)
+        """Run the program to its end, and return its final metrics. A trial runs in a copy."""
+        saved = Snapshot.read(project.current_code(), self.config.script.cwd)
+        switches = saved.switches.get(self.config.script.identity(), {})
+        command = Command(self.config, run.dir, switches)
+        if not (run.dir / "trial.json").exists():
+            return self._run(command, WorkingCopy(), run)
+        with stop.deferred(), working_copy(self.config, saved, run.dir) as copy:
+            return self._run(command, copy, run)
+
+    def _run(self, command: Command, copy: WorkingCopy, run: Run) -> dict[str, float]:
+        script = self.config.script
         with files.writing(command.trial_dir):
             command.trial_dir.mkdir(exist_ok=True)
-            if text := self._config_text(command):
+            if text := self._config_text(command, copy):
                 command.config_copy().parent.mkdir(exist_ok=True)
                 files.write_text(command.config_copy(), text)
         log.info(f"Running: {shlex.join(command.words())}")
@@ -60,14 +75,12 @@ class ScriptTask(Task):
                 "The program starts again, and so do its curves. If it goes on from a checkpoint, "
                 "they lack the earlier points."
             )
-        watcher = Watcher(command, run)
+        watcher = Watcher(command, copy, run)
         try:
             with stop.deferred():
                 status = watcher.run_program()
         finally:
-            if text and is_ignored(
-                path_of(self.config.script, config_file(self.config.script)).resolve()
-            ):
+            if text and ignored([path_of(script, config_file(script))]):
                 command.config_copy().unlink(missing_ok=True)  # It may hold keys.
         stop.check()
         ending = "\n".join(["The end of its output:", *(watcher.last_lines or ["(nothing)"])])

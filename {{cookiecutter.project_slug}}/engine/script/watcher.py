@@ -7,13 +7,15 @@ import signal
 import sys
 import time
 from collections import deque
+from pathlib import Path
 
 from engine.config import secrets
-from engine.process import stop, trees
-from engine.script.command import Command, path_of
+from engine.process import stop
+from engine.script.command import Command
 from engine.script.events import EventFiles
 from engine.script.metrics import Found, JsonFile, Output
 from engine.script.starting import Process
+from engine.script.working_copy import WorkingCopy
 from engine.storage.folders import RunFolder
 from engine.task.base import Run
 
@@ -21,25 +23,28 @@ from engine.task.base import Run
 class Watcher:
     """Copies the program's output to the log, and turns what it reports into curves."""
 
-    def __init__(self, command: Command, run: Run) -> None:
-        self.command, self.run, self.script = command, run, command.config.script
+    def __init__(self, command: Command, copy: WorkingCopy, run: Run) -> None:
+        self.command, self.copy, self.run, self.script = command, copy, run, command.config.script
         self.curves: dict[str, list[float]] = {name: [] for name in self.script.metrics}
         self.last_lines: deque[str] = deque(maxlen=15)
         self.stdout = Output(self.script.metrics, self.last_lines)
         self.stderr = Output(self.script.metrics, self.last_lines)
+        self.stderr.first_seen = self.stdout.first_seen
         self.json_files, self.event_files, self.next_look = [], [], 0.0
         for name, source in self.script.metrics.items():
-            path = path_of(self.script, str(command.filled(source.path or "{trial_dir}")))
+            given = os.path.expanduser(command.filled(source.path or "{trial_dir}"))
+            path = Path(os.path.normpath(copy.path(self.script.cwd) / given))
             if source.tensorboard:
-                is_shared = not path.is_relative_to(command.trial_dir)
+                is_shared = not path.resolve().is_relative_to(run.dir.resolve())
                 self.event_files.append(EventFiles(path, name, source.tensorboard, is_shared))
             elif source.json_key and source.path:
                 self.json_files.append(JsonFile(path, name, source.json_key))
 
     def run_program(self) -> int:
         """Return its exit status. A signal to stop is passed on, and it gets its time to save."""
-        own = {"TRIAL_DIR": str(self.command.trial_dir)}
-        process = Process(self.command.argv(), self.script.cwd, self.run.threads, own)
+        own = {"TRIAL_DIR": str(self.command.trial_dir), **self.copy.variables()}
+        argv, cwd = list(map(self.copy.word, self.command.argv())), self.copy.path(self.script.cwd)
+        process = Process(argv, cwd, self.run.threads, own)
         for each in self.event_files:
             each.pids.add(process.pid)
         streams = {process.stdout: self.stdout, process.stderr: self.stderr}
@@ -55,7 +60,7 @@ class Watcher:
                 self.read_output(streams, seconds=0.05 if streams else 0.005)
                 self.read_files()
         finally:
-            trees.kill_group(process.pid)
+            process.close()
         deadline = time.monotonic() + 2  # a daemon of its own may still hold the pipes
         while streams and time.monotonic() < deadline:
             self.read_output(streams, seconds=0.05)

@@ -10,6 +10,7 @@ from engine.errors import InputError, listed
 from engine.storage import files, signatures
 from engine.storage.sources import CODE, RESOURCES, SETTINGS, Sources
 
+PROGRAM = "outside-program/"  # the folder of a copy that holds the program of `task: script`
 _SIGNATURE = ".signature"
 # A file with one of these keys at its top is a config for the engine.
 _ENGINES_CONFIG = (
@@ -17,13 +18,13 @@ _ENGINES_CONFIG = (
 )
 
 
-def read(copy: Path) -> Sources:
-    """Return a copy's files, without what running it has added."""
-    named = {path.relative_to(copy).as_posix(): path for path in copy.rglob("*") if path.is_file()}
+def read(copy: Path, part: str = "") -> Sources:
+    """Return the files of a copy or of one folder in it, without what running it has added."""
+    paths = (path for path in (copy / part).rglob("*") if path.is_file())
     return {
-        name: path.read_bytes()
-        for name, path in named.items()
-        if name.endswith(CODE + SETTINGS + RESOURCES) or name.startswith("configs/")
+        name: (copy / name).read_bytes()
+        for name in (path.relative_to(copy).as_posix() for path in paths)
+        if name.endswith(CODE + SETTINGS + RESOURCES) or name.startswith(("configs/", PROGRAM))
         if not name.startswith(("runs/", "configs/schemas/")) and "__pycache__" not in name
     }
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -59,9 +59,8 @@ class _Walk:
         with contextlib.suppress(OSError), os.scandir(folder) as found:
             entries = list(itertools.islice(found, None if is_top else MAX_BARREN))
         names = {entry.name for entry in entries}
-        is_foreign = names & _MARKS or (names & _RECORDS and names & _BESIDE_A_RECORD)
         real = folder.resolve()
-        if real in around or (is_foreign and not is_top):
+        if real in around or (is_foreign(names) and not is_top):
             return
         if ".gitignore" in names:
             rules = [(folder, _spec(folder / ".gitignore")), *rules]
@@ -86,24 +85,36 @@ class _Walk:
                 yield from [] if _is_ignored(entry.path, rules) else [Path(entry)]
 
 
-def is_ignored(path: Path) -> bool:
-    """Tell whether git ignores a file, inside the project or not. It needs no repository."""
-    rules = _rules_around(path.parent, outermost=len(path.parents) - 1)
-    return _is_ignored(str(path), [(path.parent, _spec(path.parent / ".gitignore")), *rules])
+def is_foreign(names: set[str]) -> bool:
+    """Tell from a folder's entries whether it is an environment, a run or a sweep."""
+    return bool(names & _MARKS or (names & _RECORDS and names & _BESIDE_A_RECORD))
+
+
+def ignored(paths: Sequence[Path]) -> set[Path]:
+    """Return the files that git ignores, inside the project or not. It needs no repository."""
+    own = _users_rules()
+    rules = {
+        top: [(top, _spec(top / ".gitignore")), *_rules_around(top, len(top.parents), own)]
+        for top in {path.parent for path in paths}
+    }
+    return {path for path in paths if _is_ignored(str(path), rules[path.parent])}
 
 
 def _rules_outside() -> Rules:
     # Those that ignore the whole project, as in a scratch folder, do not count.
-    rules = _rules_around(PROJECT, outermost=0)
+    rules = _rules_around(PROJECT, 0, _users_rules())
     return [rule for rule in rules if not _is_ignored(f"{PROJECT}/train.py", [rule])]
 
 
-def _rules_around(inner: Path, outermost: int) -> Rules:
+def _users_rules() -> Path:
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return Path(git("config", "--path", "core.excludesFile") or config / "git" / "ignore")
+
+
+def _rules_around(inner: Path, outermost: int, own: Path) -> Rules:
     """Return the user's rules, and those up to the repository's top or else so many folders up."""
     folders = [inner, *inner.parents]
     depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), outermost)
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    own = Path(git("config", "--path", "core.excludesFile") or config / "git" / "ignore")
     rules = [(folder, _spec(folder / ".gitignore")) for folder in folders[1 : depth + 1]]
     rules += [(folders[depth], _spec(path)) for path in (folders[depth] / ".git/info/exclude", own)]
     return rules

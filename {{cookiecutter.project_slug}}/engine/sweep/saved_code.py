@@ -4,9 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from engine.errors import listed
 from engine.process.request import RunRequest
-from engine.script.program import SAVED
+from engine.script.snapshot import Snapshot
 from engine.storage import code, migrations
 from engine.storage.sources import current_sources
 from engine.sweep.records.trials import SweepFolder
@@ -24,8 +26,13 @@ def copy_to_run(folder: SweepFolder, is_asked_for: bool) -> Path | None:
     if is_unsigned or code.is_own(copy, saved):
         return copy
     today = current_sources()
-    own = {name: text for name, text in saved.items() if not name.startswith(SAVED)}
-    if edited := code.differences(code.with_current_engine(own, today), today, ""):
+    own = {name: text for name, text in saved.items() if not name.startswith(code.PROGRAM)}
+    edited = code.differences(code.with_current_engine(own, today), today, "")
+    if own != saved:
+        cwd = Path(yaml.safe_load(folder.record()["first_config"])["script"]["cwd"])
+        program = Snapshot.read(copy, cwd).contents.items()
+        edited += [str(p) for p, then in program if not p.is_file() or p.read_bytes() != then]
+    if edited:
         raise code.not_own(folder.path, edited)
     return copy
 

@@ -230,7 +230,8 @@ def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) 
         for config in sweeping.configs_of(
             plan.config.task, [plan.base + plan.overrides(point, seed)]
         ):
-            line = sweeping.command_line(config, sweep_dir / "trials" / str(number))
+            run_dir = sweep_dir / "trials" / str(number)
+            line = sweeping.command_line(config, run_dir, request.sources)
             yield f"  for example: {line}" if is_open else f"  {line}"
     if plan.trials > MAX_GRID:
         yield f"and {plan.trials - MAX_GRID:,} more"
