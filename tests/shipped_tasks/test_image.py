@@ -28,12 +28,12 @@ COLOURS = {"=red": (250, 0, 0), "緑": (0, 250, 0), "blue sky": (0, 0, 250)}
 PHOTOS = "data={name: folder, path: photos}"
 
 
-def photos(root="photos", classes=COLOURS, count=10):
+def photos(root="photos", classes=COLOURS, count=10, height=12):
     for name in classes:
         Path(root, name).mkdir(parents=True)
         for index in range(count):
             suffix = (".png", ".JPG", ".bmp")[index % 3]
-            Image.new("RGB", (12 + index, 12), COLOURS[name]).save(
+            Image.new("RGB", (12 + index, height), COLOURS[name]).save(
                 Path(root, name, f"{index}{suffix}")
             )
 
@@ -112,12 +112,12 @@ def test_the_split_is_by_class_seeded_and_ignores_hidden_and_system_files():
     assert listing().splits == clean.splits != listing(split_seed=1).splits
     labels = {split: [label for _, label in files] for split, files in clean.splits.items()}
     assert labels == {"train": [0] * 8 + [1] * 8 + [2] * 8, "val": [0, 1, 2], "test": [0, 1, 2]}
-    assert len(set(clean.names())) == 30
+    assert len(set(clean.cache.names)) == 30
 
 
 def test_a_class_missing_from_val_shifts_no_label():
     photos("photos/train")
-    photos("photos/val", ["緑"], count=2)
+    photos("photos/val", ["緑"], count=2, height=13)
     found = listing()
     assert [found.classes[label] for _, label in found.splits["val"]] == ["緑", "緑"]
     assert {split: len(files) for split, files in found.splits.items()} == {"train": 30, "val": 2}
@@ -168,7 +168,7 @@ def test_split_names_are_never_taken_for_classes():
         photos(f"photos/{split}", count=1)
     assert listing().splits.keys() == {"train", "val", "test"}
     assert listing().notes == ["No image is taken from these folders: extra."]
-    assert listing().classes == sorted(COLOURS) and len(listing().names()) == 9
+    assert listing().classes == sorted(COLOURS) and len(listing().cache.names) == 9
     shutil.rmtree("photos")
     photos(classes=["緑", "=red"])
     Path("photos/緑").rename("photos/train")

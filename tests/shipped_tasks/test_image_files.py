@@ -22,8 +22,8 @@ FOLDER = "data={name: folder, path: photos}"
 
 
 def write(*folders, count=4):
-    rng = np.random.default_rng(0)
     for folder in folders:
+        rng = np.random.default_rng(zlib.crc32(folder.encode()))
         Path("photos", folder).mkdir(parents=True, exist_ok=True)
         for index in range(count):
             image = Image.fromarray(rng.integers(0, 255, (12, 16, 3), dtype=np.uint8))
@@ -170,7 +170,7 @@ def test_what_a_labels_file_leaves_out_is_counted():
         ("file,kind\n0.jpg,x\n1.jpg,y", "may be a/0.jpg or b/0.jpg"),
         ("file,kind\na/0.jpg,x\na/0,y", "has another class in row 2"),
         ("file,age\na/0.jpg,2.5\na/1.jpg,3", "'2.5' is an amount"),
-        ("file,cat,dog\na/0.jpg,1,0\na/1.jpg,0,1", "Set data.target"),
+        ("file,cat,dog\na/0.jpg,x,0\na/1.jpg,y,1", "Set data.target"),
         (",id,kind\n0,a/1,x\n1,a/0,y", "several of the columns"),
         ("file,kind\nq,x\nr,y", "none of the columns"),
     ],
@@ -213,19 +213,37 @@ def test_an_offset_that_leaves_one_grey_gets_a_warning(caplog):
     assert pixels()["a/0.png"].unique().tolist() == [128] and "nearly flat" in caplog.text
 
 
-def test_dark_colours_with_16_bits_get_a_warning(caplog):
-    write("cat", "dog")
-    rows = (b"\0" + np.full(8 * 3, 3000, ">u2").tobytes()) * 8
+def deep_png(path, values):
+    """Pillow cannot write 16-bit colour."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    kind = {3: 2, 4: 6}[values.shape[2]]
     chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0),
+        b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, kind, 0, 0, 0),
         b"IDAT" + zlib.compress(rows),
     ]
     parts = [
         struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
         for each in [*chunks, b"IEND"]
     ]
-    Path("photos/cat/deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
-    assert pixels()["cat/deep.png"].max() == 3000 >> 8 and "1 colour images" in caplog.text
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
+
+
+@pytest.mark.parametrize("alpha", [0, 1])
+def test_12_bit_colour_keeps_its_bits_despite_a_hot_pixel_in_each_file(alpha):
+    values = np.random.default_rng(0).integers(0, 4096, (8, 8, 8, 3 + alpha))
+    values[:, 0, 0] = values[..., 3:] = 65535
+    for n, each in enumerate(values):
+        deep_png(f"photos/{n % 2}/{n}.png", each)
+    for keys, shift in (([], 4), (["data.bits=12"], 4), (["data.rules=1"], 8)):
+        expected = (values[3, ..., :3] >> shift).clip(0, 255)
+        assert pixels(*keys)["1/3.png"].permute(1, 2, 0).tolist() == expected.tolist()
+
+
+def test_one_saturated_file_does_not_set_the_range():
+    scans(4095)
+    Image.fromarray(np.full((16, 16), 65535, np.uint16)).save("photos/dim/white.png")
+    assert pixels()["rows/0.tif"][0].flatten().tolist() == list(range(256))
 
 
 def test_a_prediction_scales_a_dark_scan_as_training_did(cli):

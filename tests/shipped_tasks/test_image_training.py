@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 
 from engine import InputError
 from harness import assert_same_run, config_of, record, table, weights
+from tasks.image import models
 from tasks.image.metrics import macro_f1
 from tasks.image.task import ImageTask
 
@@ -101,6 +102,15 @@ def test_an_untrained_timm_model_takes_small_grey_images(keys):
     images = task.load_data()["val"].dataset.tensors[0][:2]
     assert task.forward(task.build_model(), images).shape == (2, 10)
     assert task.info["input_side"] == 32
+
+
+def test_a_vit_keeps_its_position_embedding_at_another_size(monkeypatch):
+    """The stored embedding rises evenly across the image, so the resized one must too."""
+    ramp = torch.cat([torch.tensor([7.0]), torch.linspace(0, 1, 7).repeat(7)])
+    stored = {"encoder.pos_embedding": ramp[None, :, None].repeat(1, 1, 768)}
+    monkeypatch.setattr(models, "_torchvision_weights", lambda name: stored)
+    found = models.torchvision_model("vit_b_32", 96, 3, True).encoder.pos_embedding[0, :, 0]
+    assert found.tolist() == pytest.approx([7, *[0, 0.5, 1] * 3], abs=1e-5)
 
 
 def test_a_timm_name_without_its_prefix_gets_a_hint():

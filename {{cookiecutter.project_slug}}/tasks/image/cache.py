@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import shutil
-import statistics
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,20 +36,16 @@ class ImageCache:
         stamps = [_stamp(f"{data.path}/{name}") for name in names]
         self.stamp = _hash(names, stamps, inspect.getsource(files), PIL.__version__)
 
-    def check(self) -> dict[str, int]:
-        """Name the files that are no whole images, and return the levels of the 16-bit ones."""
+    def check(self) -> tuple[list[str], list[files.Depth]]:
+        """Name the files that are no whole images. Return their hashes, and the 16-bit levels."""
         path = self._path("checked", ".json")
-        with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(path.read_bytes()))
-        log.info(f"Checking {len(self.names):,} images.")
-        deep = list(filter(None, self._each(files.check_image, self.names)))
-        levels = {"dark colour": sum(not each.is_grey and each.bright < 4096 for each in deep)}
-        if grey := [each for each in deep if each.is_grey]:
-            levels["brightest"] = max(each.brightest for each in grey)
-            levels["usual"] = statistics.median_low(each.bright for each in grey)
-            levels["darkest"] = min(each.darkest for each in grey)
-        self._write(path, [json.dumps(levels).encode()], size=100)
-        return levels
+        try:
+            found = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            log.info(f"Checking {len(self.names):,} images.")
+            found = list(self._each(files.check_image, self.names))
+            self._write(path, [json.dumps(found).encode()], size=50 * len(found))
+        return [digest for digest, _ in found], [files.Depth(*each) for _, each in found if each]
 
     def pixels(self, side: int, **reading: Any) -> Any:
         """Return as many of the first images as fit, as uint8 [images, side, side, 3]."""

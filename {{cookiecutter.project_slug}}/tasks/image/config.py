@@ -2,13 +2,13 @@
 
 import difflib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from engine import Config, Section, Select
-from tasks._files.config import CsvFormat
+from engine import Section, Select
+from tasks._files.config import CsvFormat, FilesConfig, SplitKeys
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 CACHE_GIB = 10.0
@@ -50,8 +50,8 @@ class Data(Section):
     resize: Literal["pretrained", "plain"] | None = None
     """Crop and interpolate as a pretrained model's weights expect, or take the centre square.
     null means pretrained for timm, and plain for torchvision."""
-    bits: Annotated[int, Field(ge=8, le=16)] | Literal["auto"] = 16
-    """How many bits the pixels of 16-bit grey files use. auto goes by the brightest."""
+    bits: Annotated[int, Field(ge=8, le=16)] | Literal["auto"] = "auto"
+    """How many bits the pixels of 16-bit files use. auto goes by the brightest areas."""
     augment: Augment = Augment()
 
     @model_validator(mode="after")
@@ -68,7 +68,7 @@ class Digits(Data):
     name: Literal["digits"] = "digits"
 
 
-class Folder(CsvFormat, Data):
+class Folder(SplitKeys, CsvFormat, Data):
     name: Literal["folder"] = "folder"
     path: Path
     """Holds class/file, or train|val|test/class/file. With labels, any layout will do."""
@@ -76,10 +76,18 @@ class Folder(CsvFormat, Data):
     """A CSV file with a row for each image, which gives the classes instead of the folders."""
     file_column: str | None = None
     """Its column of file names; null finds it."""
-    target: str | None = None
-    """Its column of classes; null means the only other one, or the one named label."""
+    target: str | tuple[str, ...] | None = None
+    """Its column of classes, or a list of columns of 0 and 1, one for each; null finds them."""
+    keep_masks: bool = False
+    """Take files that look like segmentation masks for samples too."""
     cache: bool | NonNegativeFloat = CACHE_GIB
     """The GiB of disk that resized images may take in data/cache/images/, or false."""
+
+    @model_validator(mode="after")
+    def _has_a_table(self) -> Self:
+        if (self.split or self.subject) and not self.labels:
+            raise ValueError("data.split and data.subject name columns, so they need data.labels")
+        return self
 
 
 class Download(Data):
@@ -134,8 +142,17 @@ class Loss(Section):
     """By class name, with 1 for the others. balanced makes every class count the same."""
 
 
-class ImageConfig(Config):
+class ImageConfig(FilesConfig):
     data: Digits | Folder | Download = Digits()
     model: Cnn | Backbone = Cnn()
     loss: Loss = Loss()
     select: Select = Select(metric="val/accuracy")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_its_bits(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Migrate a config that was saved before data.bits existed."""
+        data = given.get("data") if "format_version" in given else None
+        if isinstance(data, Data) and "bits" not in data.model_fields_set:
+            return given | {"data": data.model_copy(update={"bits": 16})}
+        return given

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from tasks.image.config import Folder
-from tasks.image.files import opened, read_image
+from tasks.image.files import Depth, opened, read_image
 from tasks.image.folder import Labelled, Listing
 
 
@@ -63,28 +63,27 @@ def usual_side(data: Folder, listing: Listing) -> int:
     return statistics.median_low(sides)
 
 
-def choose_bits(data: Folder, levels: dict[str, int], notes: list[str]) -> int:
-    """Return the bits that 16-bit grey is scaled from, and note if that loses much of it."""
-    if count := levels["dark colour"]:
-        notes.append(
-            f"{count:,} colour images have 16 bits and use 12 at most. Only the upper 8 are read, "
-            "so they are nearly black. Save them with 8 bits, or as grey."
-        )
-    if "brightest" not in levels:
+def choose_bits(data: Folder, depths: list[Depth], notes: list[str]) -> int:
+    """Return the bits that 16-bit pixels are scaled from, and note if that loses much of them."""
+    if not (depths := [each for each in depths if each.is_grey or data.rules > 1]):
         return 16
-    needed = max(8, levels["brightest"].bit_length())
-    bits = needed if data.bits == "auto" else data.bits
-    usual = max(8, levels["usual"].bit_length())
+    brightest, darkest = max(d.brightest for d in depths), min(d.darkest for d in depths)
+    bright = sorted(each.bright for each in depths)
+    median, nearly_all = statistics.median_low(bright), bright[int(0.98 * (len(bright) - 1))]
+    needed, usual, enough = (max(8, each.bit_length()) for each in (brightest, median, nearly_all))
+    # Hot pixels, or a few saturated files, must not turn all the others black.
+    automatic = enough if needed > enough + 2 and data.rules > 1 else needed
+    bits = automatic if data.bits == "auto" else data.bits
     if usual <= bits - 4:
         notes.append(
-            f"Most 16-bit images use little of the range, up to {levels['usual']} of "
-            f"{2**bits - 1}, so they are read as nearly black. Set data.bits={usual}."
+            f"Most 16-bit images use little of the range, up to {median} of {2**bits - 1}, so "
+            f"they are read as nearly black. Set data.bits={usual}."
         )
-    elif levels["usual"] - levels["darkest"] < 2 ** (bits - 4):
+    elif median - darkest < 2 ** (bits - 4):
         notes.append(
-            f"Most 16-bit images use little of the range, from {levels['darkest']} to "
-            f"{levels['usual']}, so they are read as nearly flat. Subtract the offset."
+            f"Most 16-bit images use little of the range, from {darkest} to {median}, so they are "
+            "read as nearly flat. Subtract the offset."
         )
     if needed > bits:
-        notes.append(f"Pixels go up to {levels['brightest']}, and data.bits={bits} clips them.")
+        notes.append(f"Pixels go up to {brightest}, and data.bits={bits} clips them.")
     return bits

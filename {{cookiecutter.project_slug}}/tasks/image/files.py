@@ -1,5 +1,6 @@
 """Finding image files and reading one. Training and prediction both go through here."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
@@ -69,34 +71,51 @@ class Depth(NamedTuple):
 
     is_grey: bool
     brightest: int
-    bright: int  # without the top 0.1%, which may be hot pixels
+    bright: int  # The brightest that two neighbours reach, which leaves out hot pixels.
     darkest: int
 
 
-def check_image(path: Path) -> Depth | None:
-    """Raise unless the file is whole. Decode it only if it has 16 bits, or nothing else tells."""
-    with opened(path) as image:
-        is_grey = image.mode.startswith("I")
-        if is_grey or re.search(";16[BLN]", str(getattr(image, "tile", ""))):
-            # Of colours, Pillow gives the upper 8 bits only.
-            values = np.asarray(image) if is_grey else np.asarray(image)[..., :3] * np.uint16(256)
-            return Depth(
-                is_grey, int(values.max()), int(np.quantile(values, 0.999)), int(values.min())
-            )
-        if image.format == "PNG":
-            image.verify()
-            return None
-        with path.open("rb") as file:
-            file.seek(-2, os.SEEK_END)
-            ends_as_jpeg = file.read() == b"\xff\xd9"
-        if not (image.format == "JPEG" and ends_as_jpeg):
-            image.draft(None, (1, 1))
-            image.load()
-    return None
+def check_image(path: Path) -> tuple[str, Depth | None]:
+    """Raise unless the file is whole. Return a hash of its pixels, and its levels if it is deep."""
+    with opened(path) as file:
+        file.draft(None, (64, 64))
+        deep = _deep_pixels(path, file)
+        pixels = np.asarray(ImageOps.exif_transpose(file).convert("RGBA")) if deep is None else deep
+    digest = hashlib.blake2b(ascii(pixels.shape).encode() + pixels.tobytes(), digest_size=8)
+    if deep is None:
+        return digest.hexdigest(), None
+    values = np.atleast_3d(deep)[..., :3]
+    pairs = np.minimum(values[:, 1:], values[:, :-1]) if values.shape[1] > 1 else values
+    depth = Depth(deep.ndim == 2, int(values.max()), int(pairs.max()), int(values.min()))
+    return digest.hexdigest(), depth
+
+
+def _deep_pixels(path: Path, file: Any) -> NDArray[np.uint16] | None:
+    """Return the upright pixels of a 16-bit file that is not yet decoded, or else None."""
+    if file.mode.startswith("I"):
+        return np.asarray(ImageOps.exif_transpose(file)).astype(np.uint16)
+    if not re.search("'[RGBAX]+;16[BLN]", str(file.tile)):
+        return None
+    # Pillow keeps a colour's upper byte. Told the opposite byte order, it keeps the lower one.
+    with Image.open(path) as again:
+        again.tile = [tile._replace(args=_byte_swapped(tile.args)) for tile in file.tile]
+        upper, lower = (np.asarray(ImageOps.exif_transpose(each)) for each in (file, again))
+    return np.asarray(upper.astype(np.uint16) << 8 | lower, np.uint16)
+
+
+def _byte_swapped(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return _byte_swapped(arguments[0]), *arguments[1:]
+    return arguments[:-1] + ("L" if arguments.endswith("B") else "B")
 
 
 def read_image(
-    path: Path, size: int, channels: int, bits: int = 16, resize: dict[str, Any] | None = None
+    path: Path,
+    size: int,
+    channels: int,
+    bits: int = 16,
+    resize: dict[str, Any] | None = None,
+    colour_bits: int = 16,
 ) -> Tensor:
     """Return uint8 [channels, size, size], upright.
 
@@ -104,9 +123,12 @@ def read_image(
     """
     with opened(path) as file:
         file.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # converting would clip 16-bit grey, not scale it
-            image = Image.fromarray((np.asarray(image) >> bits - 8).clip(0, 255).astype(np.uint8))
+        if (deep := _deep_pixels(path, file)) is None:
+            image = ImageOps.exif_transpose(file)
+        else:  # Converting would clip it, not scale it. Transparency always has all 16 bits.
+            used = np.array(bits if deep.ndim == 2 else [*[colour_bits] * 3, 16][: deep.shape[2]])
+            shifted = deep >> (used - 8).astype(np.uint16)
+            image = Image.fromarray(shifted.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:  # hidden pixels hold any colour; viewers show white
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
@@ -123,7 +145,11 @@ def read_image(
 
 
 def how_to_read(
-    size: int, channels: int, bits: int = 16, resize: dict[str, Any] | None = None
+    size: int,
+    channels: int,
+    bits: int = 16,
+    resize: dict[str, Any] | None = None,
+    colour_bits: int = 16,
 ) -> dict[str, Any]:
     """Describe `read_image` in Pillow's terms, for the user of an exported model."""
     mode, square = "L" if channels == 1 else "RGB", (size, size)
@@ -134,7 +160,8 @@ def how_to_read(
     steps = [
         f"Open the file. A large JPEG is decoded smaller: image.draft(None, {2 * size, 2 * size}).",
         "Turn it upright: ImageOps.exif_transpose(image).",
-        f"Shift 16-bit grey right by {bits - 8} bits and clip it. Put any transparency on white.",
+        f"Shift 16-bit grey right by {bits - 8} bits, and 16-bit colour by {colour_bits - 8}. "
+        "Clip them, and put any transparency on white.",
         f"Convert its colours: image.convert({mode!r}).",
         scale,
         "Stack the images as uint8, channels first. Do not scale or normalise the pixels: the "

@@ -6,11 +6,14 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine import InputError
+from tasks.image.cache import ImageCache
 from tasks.image.config import Folder
-from tasks.image.files import entries, files_under, is_image
-from tasks.image.splits import split_by_class
+from tasks.image.files import Depth, entries, files_under, is_image
+from tasks.image.masks import find_masks
+from tasks.image.splits import split_images
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -28,9 +31,8 @@ class Listing:
     classes: list[str]
     splits: dict[str, Labelled]
     notes: list[str]  # about what was left out, or may have been misread
-
-    def names(self) -> list[str]:
-        return sorted(name for files in self.splits.values() for name, _ in files)
+    cache: ImageCache
+    depths: list[Depth]  # of the 16-bit files
 
     def digest(self, with_labels: bool) -> str:
         """Changes when a train or val file is added, removed or renamed; not when all move."""
@@ -43,19 +45,21 @@ def list_folder(data: Folder) -> Listing:
     if not data.path.is_dir():
         raise InputError(f"data.path: {data.path} is not a folder.")
     notes: list[str] = []
+    subjects: dict[str, Any] = {}
     if data.labels:
         from tasks.image.labels import read_labels  # it imports pandas
 
-        roots, found = {"train": data.path}, {"train": read_labels(data, data.labels, notes)}
+        found, is_given, subjects = read_labels(data, data.labels, notes)
+        roots = dict.fromkeys(found, data.labels)
     else:
         roots = _split_roots(data.path, notes)
-        found = _by_class(data.path, roots, notes)
+        found, is_given = _by_class(data, roots, notes), roots["train"] != data.path
     classes = sorted(found["train"])
     if len(classes) < 2:
         raise InputError(
             f"data.path: {data.path} needs images in at least two class folders, as class/file or "
             f"train/class/file. It has {len(classes)}. If a CSV file has the classes, set "
-            "data.labels."
+            f"data.labels. {' '.join(notes)}".strip()
         )
     splits: dict[str, Labelled] = {}
     for split, by_class in found.items():
@@ -70,12 +74,22 @@ def list_folder(data: Folder) -> Listing:
             ]
     if data.folds and "val" in splits:
         notes.append(f"The images in {roots['val']} join those of train, to be cut into folds.")
-        splits["train"] += splits.pop("val")
-    if "val" not in splits:
-        files, is_whole = splits["train"], roots["train"] == data.path
-        shares = split_by_class([n for _, n in files], data, data.test_fraction * is_whole)
-        splits |= {split: [files[row] for row in rows] for split, rows in shares.items()}
-    return Listing(classes, splits, notes)
+    sides = [side for side in ("train", "val", "test") for _ in splits.get(side, [])]
+    files = [file for side in dict.fromkeys(sides) for file in splits[side]]
+    cache = ImageCache(data, sorted(name for name, _ in files))
+    hashes, depths = cache.check()
+    links = [subjects] if subjects else []
+    if data.rules > 1 and len(set(hashes)) >= 3 * len(classes):  # Fewer cannot fill three splits.
+        links.append(dict(zip(cache.names, hashes, strict=True)))
+    linked = [[link[name] for name, _ in files] for link in links]
+    rows = split_images([n for _, n in files], sides if is_given else None, linked, data)
+    splits = {side: [files[row] for row in some] for side, some in rows.items()}
+    if is_given and (lost := {*range(len(classes))} - {n for _, n in splits["train"]}):
+        raise InputError(
+            f"{data.path}: class {classes[min(lost)]} has no image left to train on, apart from "
+            "copies of those that are held out."
+        )
+    return Listing(classes, splits, notes, cache, depths)
 
 
 def _split_roots(root: Path, notes: list[str]) -> dict[str, Path]:
@@ -131,10 +145,11 @@ def _inside_its_double(folder: Path) -> Path:
     return folder / folder.name if _folders(folder) == [folder / folder.name] else folder
 
 
-def _by_class(top: Path, roots: dict[str, Path], notes: list[str]) -> dict[str, ByClass]:
+def _by_class(data: Folder, roots: dict[str, Path], notes: list[str]) -> dict[str, ByClass]:
     found: dict[str, ByClass] = {}
     spellings: dict[str, str] = {}
     left_out: list[str] = []
+    top = data.path
     for split in sorted(roots, key="train".__ne__):
         root, by_class = roots[split], found.setdefault(split, {})
         left_out += [e.path for e in entries(root) if is_image(e.name) and not e.is_dir()]
@@ -148,6 +163,11 @@ def _by_class(top: Path, roots: dict[str, Path], notes: list[str]) -> dict[str, 
             if name in by_class:
                 notes.append(f"{root}: {folder.name!a} looks the same as {name!a}, and joins it.")
             by_class.setdefault(name, []).extend(images)
+    names = [name for by_class in found.values() for each in by_class.values() for name in each]
+    masks = find_masks(data, names, notes)
+    for split, by_class in found.items():
+        kept = {key: [name for name in each if name not in masks] for key, each in by_class.items()}
+        found[split] = {key: each for key, each in kept.items() if each}
     if left_out:
         notes.append(
             f"{len(left_out):,} files are left out, as they are no images or lie in no class "
@@ -159,6 +179,7 @@ def _by_class(top: Path, roots: dict[str, Path], notes: list[str]) -> dict[str, 
 def _may_be_splits(folders: list[Path]) -> bool:
     """Tell whether would-be classes hold the same folders, or hold splits, or are named as one."""
     inner = Counter(each.name.lower() for folder in folders for each in _folders(folder))
+    del inner["images"], inner["masks"]
     parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
     vehicle = "train" if len(folders) > 3 else None
     named = [f for f, (_, rest) in parsed.items() if _folders(f) or not rest and f.name != vehicle]

@@ -4,20 +4,27 @@ import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from engine import InputError
-from tasks._files.layout import plain
+from tasks._files import roles, splits
+from tasks._files.labels import is_flag, read_classes, read_one_hot
+from tasks._files.spelling import plain
 from tasks._files.table import Table
 from tasks.image.config import Folder
 from tasks.image.files import files_under, is_image
+from tasks.image.masks import find_masks
 
 
 class Images:
     """Finds the files that a cell names: by the end of their path, with or without its suffix."""
 
-    def __init__(self, root: Path) -> None:
-        self.names = list(filter(is_image, files_under(root)))
-        self.above = _key(root.absolute().as_posix())
+    def __init__(self, data: Folder, notes: list[str]) -> None:
+        self.root, self.names = data.path, list(filter(is_image, files_under(data.path)))
+        self.masks = find_masks(data, self.names, notes)
+        self.above = _key(data.path.absolute().as_posix())
         self.exact, self.endings = (
             defaultdict[str, list[str]](list),
             defaultdict[str, list[str]](list),
@@ -42,52 +49,78 @@ def _key(path: str) -> str:
     return unicodedata.normalize("NFKC", path).replace("\\", "/").removeprefix("./")
 
 
-def read_labels(data: Folder, path: Path, notes: list[str]) -> dict[str, list[str]]:
-    """Return the sorted files of each class."""
-    images = Images(data.path)
+class Labels(NamedTuple):
+    files: dict[str, dict[str, list[str]]]  # The sorted files, by split and then by class.
+    is_split: bool
+    subjects: dict[str, int]  # by file
+
+
+def read_labels(data: Folder, path: Path, notes: list[str]) -> Labels:
+    images = Images(data, notes)
 
     def is_data(cells: list[str]) -> bool:
         return not data.header and any(is_image(cell) or images.find(cell) for cell in cells)
 
-    table = Table(path, data, data.target or data.file_column, is_data, index="unnamed")
-    column = _file_column(table, data, images)
-    target = _target(table, data, column)
-    labels = _classes(table, target)
-    rows: dict[str, int] = {}  # of each file
+    named = [data.target] if isinstance(data.target, str) else [*(data.target or ())]
+    table = Table(path, data, [*named, data.file_column][0], is_data, index="unnamed")
+    column = _file_column(table, data, images, named)
+    targets = [table.find(name, "data.target") for name in named] or _targets(table, data, column)
+    labels = read_one_hot(table, targets) if targets[1:] else read_classes(table, targets[0])
+    table.keep(np.array([*map(bool, labels)], bool))
+    counts = {"rows without a class": labels.count("")}
+    labels = list(filter(None, labels))
+    rows = _row_of_each_file(table, column, labels, images)
+    if not 2 <= (count := len(set(labels))) <= max(20, len(rows) / 2):
+        raise InputError(
+            f"{path}, column {targets[0]}: its {count:,} different value(s) for {len(rows):,} "
+            "images cannot be classes. Set data.target to the column that has them."
+        )
+    tops = {name: roles.side_of(name.partition("/")[0]) for name in rows}
+    in_folders = {*tops.values()} - {splits.VAL, splits.TEST} == {splits.TRAIN} != {*tops.values()}
+    in_folders &= data.rules > 1 and not (data.split or data.subject)
+    plan = splits.read_plan(table, data, [column, *targets], is_timed=in_folders)
+    sides = {name: tops[name] or 0 if in_folders else splits.TRAIN for name in rows}
+    if plan.given is not None:
+        sides = {name: plan.given[row] for name, row in rows.items()}
+    files: dict[str, dict[str, list[str]]] = {"train": {}}
+    for name, row in sorted(rows.items()):
+        if sides[name] != splits.UNUSED:
+            files.setdefault(splits.NAMES[sides[name]], {}).setdefault(labels[row], []).append(name)
+    counts["rows without a split"] = [*sides.values()].count(splits.UNUSED)
+    counts["repeated rows"] = len(labels) - len(rows)
+    counts[f"images in {data.path} without a class"] = len({*images.names} - images.masks - {*rows})
+    notes += [f"{path}: {count:,} {what} are left out." for what, count in counts.items() if count]
+    subjects = {} if plan.subjects is None else {n: plan.subjects[row] for n, row in rows.items()}
+    return Labels(files, in_folders or plan.given is not None, subjects)
+
+
+def _row_of_each_file(
+    table: Table, column: str, labels: list[str], images: Images
+) -> dict[str, int]:
+    rows: dict[str, int] = {}
     for row, cell in enumerate(table.text(column)):
-        if not labels[row]:
-            continue
         if not (found := images.find(cell)):
-            raise table.error(row, column, f"is no image in {data.path}. Fix or delete the row")
-        if found[1:]:
+            raise table.error(row, column, f"is no image in {images.root}. Fix or delete the row")
+        if (found := [name for name in found if name not in images.masks] or found)[1:]:
             problem = f"may be {found[0]} or {found[1]}. Set data.path to the folder that is meant"
             raise table.error(row, column, problem)
         if labels[first := rows.setdefault(found[0], row)] != labels[row]:
             problem = f"has another class in row {table.lines[first]}. An image can have only one"
             raise table.error(row, column, problem)
-    by_class = defaultdict[str, list[str]](list)
-    for name, row in sorted(rows.items()):
-        by_class[labels[row]].append(name)
-    if len(by_class) < 2 or len(by_class) > max(20, len(rows) / 2):
-        raise InputError(
-            f"{path}, column {target}: its {len(by_class):,} different value(s) for {len(rows):,} "
-            "images cannot be classes. Set data.target to the column that has them."
-        )
-    counts = {"rows without a class": labels.count("")}
-    counts["repeated rows"] = len(labels) - labels.count("") - len(rows)
-    counts[f"images in {data.path} without a class"] = len(images.names) - len(rows)
-    notes += [f"{path}: {count:,} {what} are left out." for what, count in counts.items() if count]
-    return by_class
+    return rows
 
 
-def _file_column(table: Table, data: Folder, images: Images) -> str:
+def _file_column(table: Table, data: Folder, images: Images, targets: list[str]) -> str:
     if data.file_column:
         return table.find(data.file_column, "data.file_column")
-    columns = [name for name in table.columns if name != plain(data.target or "")]
+    columns = [name for name in table.columns if name not in map(plain, targets)]
     cells = {name: set(table.text(name)) for name in columns}
     # Row numbers and classes may pass for the names of files that are numbered.
     likely = [name for name in columns if any(map(is_image, cells[name]))] or columns
     found = {name: sum(bool(images.find(cell)) for cell in cells[name]) for name in likely}
+    for name in likely if images.masks else []:  # A column of masks counts only if it is alone.
+        if all(images.masks.issuperset(images.find(cell)) for cell in cells[name]):
+            found[name] = min(found[name], 1)
     best = [name for name, count in found.items() if 2 * count > max(found.values())]
     if len(best) != 1:
         raise InputError(
@@ -97,29 +130,16 @@ def _file_column(table: Table, data: Folder, images: Images) -> str:
     return best[0]
 
 
-def _target(table: Table, data: Folder, file_column: str) -> str:
-    if data.target:
-        return table.find(data.target, "data.target")
-    others = [name for name in table.columns if name not in (file_column, "unnamed")]
-    if len(others) != 1 and "label" not in others:
+def _targets(table: Table, data: Folder, file_column: str) -> list[str]:
+    """Find the column of classes, or the columns of 0 and 1 that stand for one each."""
+    known = (file_column, "unnamed", plain(data.split or ""), plain(data.subject or ""))
+    others = [name for name in table.columns if name not in known]
+    if "label" in others:
+        return ["label"]
+    others = [name for name in others if not roles.gives_sides(table, name)] or others
+    if not others or others[1:] and not all(is_flag(table, name) for name in others):
         raise InputError(
             f"{table.path} has the columns {', '.join(table.columns)}. Set data.target to the one "
-            "that names each image's class."
+            "that names each image's class, or to a list of those that hold 1 for a class each."
         )
-    return "label" if "label" in others else others[0]
-
-
-def _classes(table: Table, target: str) -> list[str]:
-    """Return each row's class, or an empty text. pandas writes 1 as 1.0 beside a missing one."""
-    labels = table.labels(target)
-    table.warn_of_twins(target, sorted(set(labels) - {""}))
-    if target in map(plain, table.format.categorical) or not table.is_numeric(target):
-        return labels
-    labels = [re.sub(r"(?<=\d)[.,]0$", "", label) for label in labels]
-    for row, label in enumerate(labels):
-        if re.search(r"\d[.,]\d", label):
-            problem = "is an amount. If it is a class, list the column in data.categorical"
-            raise table.error(row, target, problem)
-    if "-1" in labels and "0" in labels:
-        table.warn(f"{table.path}: -1 counts as a class. If it is none, set data.missing=[-1].")
-    return labels
+    return others

@@ -84,7 +84,11 @@ def torchvision_model(name: str, side: int, classes: int, pretrained: bool) -> n
         options = {"image_size": side}
     model: nn.Module = torchvision.models.get_model(name, num_classes=classes, **options)
     if pretrained:
-        _load_what_fits(model, _torchvision_weights(name))
+        weights = _torchvision_weights(name)
+        if name.startswith("vit_"):  # Its position embedding has a row for each patch.
+            resize = torchvision.models.vision_transformer.interpolate_embeddings
+            weights = resize(side, model.patch_size, weights)
+        _load_what_fits(model, weights)
     return model
 
 

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 from engine import InputError, Run, SupervisedTask
 from tasks.image import metrics, models
 from tasks.image.augment import augment_images, beside, mix_up
-from tasks.image.cache import ImageCache
 from tasks.image.config import Backbone, Cnn, Download, Folder, ImageConfig
 from tasks.image.dataset import ImageFiles, choose_bits, usual_side
 from tasks.image.files import files_under, how_to_read, is_image, read_image
@@ -67,12 +66,12 @@ class ImageTask(SupervisedTask):
 
     def open_folder(self, data: Folder, listing: Listing) -> dict[str, ImageFiles]:
         """Fill in `info` and return the splits. The files are checked and cached the first time."""
-        cache = ImageCache(data, listing.names())
-        bits = choose_bits(data, cache.check(), listing.notes)
+        cache, bits = listing.cache, choose_bits(data, listing.depths, listing.notes)
         wanted = self.model_input(usual_side(data, listing))
         side, files = wanted["input_side"], listing.digest(with_labels=bool(data.labels))
         self.info = {"classes": listing.classes, "channels": 3, "files": files, "image_side": side}
         self.info |= wanted | ({"bits": bits} if bits != 16 else {})
+        self.info |= {"colour_bits": bits} if bits != 16 and data.rules > 1 else {}
         cached, reading = cache.pixels(side, **self.reading()), self.reading()
         rows = {name: row for row, name in enumerate(cache.names)}
         return {
@@ -104,7 +103,8 @@ class ImageTask(SupervisedTask):
     def reading(self) -> dict[str, Any]:
         """Return the arguments of `read_image` with which training and prediction read a file."""
         is_folder = isinstance(self.config.data, Folder)  # a public data set's are not cropped
-        return {key: self.info[key] for key in ("bits", "resize") if key in self.info and is_folder}
+        keys = ("bits", "colour_bits", "resize") if is_folder else ()
+        return {key: self.info[key] for key in keys if key in self.info}
 
     def weigh_classes(self, labels: Tensor) -> Tensor:
         """Return each class's weight in the loss, such that the mean over `labels` is 1."""
