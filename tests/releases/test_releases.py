@@ -7,6 +7,7 @@ import functools
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from harness import assert_same_run, record, released_project, results, table
@@ -122,6 +123,29 @@ def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, 
         assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
         predictions.append(table(cli.run("predict.py", sweep, sales)))
     assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
+
+
+@only(SECOND)
+def test_a_stored_forecast_keeps_its_rows_its_split_and_its_trees(cli, projects):
+    """Today's rules would count the missing days, and leave out the column that counts rows."""
+    days = [day for day in pd.bdate_range("2024-01-01", periods=150) if day.day != 13]
+    rows = [(shop, day) for shop in (1, 3) for day in days]
+    frame = pd.DataFrame(rows, columns=["shop", "date"]).rename_axis("id")
+    units = frame.shop * (frame.index + 9 * frame.date.dt.day_of_week + frame.index**2 % 7)
+    frame.assign(units=units).to_csv("sales.csv")
+    keys = ["data={name: csv, path: sales.csv, target: units, time: date, group: shop}"]
+    keys += ["data={horizon: 3, lags: [2], windows: [5], folds: 2}", "model.rounds=20"]
+    cli.project = projects["released"]
+    metrics = cli.train("tabular", "run", *keys).result["metrics"]
+    expected = table(cli.run("predict.py", "run", "sales.csv"))
+    assert len(expected) == 6 and metrics["train/rounds"]
+
+    cli.project = projects["today"]
+    assert table(cli.run("predict.py", "run", "sales.csv", "--new-code")) == expected
+    assert cli.run("evaluate.py", "run", "--new-code").result.items() <= metrics.items()
+    again = cli.run("train.py", "-c", "run/config.yaml", "--run-dir", "again").result["metrics"]
+    assert again == metrics
+    assert Path("again/model.txt").read_text() == Path("run/model.txt").read_text()
 
 
 @only(FIRST)

@@ -106,7 +106,7 @@ def test_what_a_format_leaves_out_or_moves_is_in_the_cached_notes():
     write_table("r.tsv", "\t")
     notes = {"years.parquet": "no name", "r.tsv": "R's row names"}
     for name, note in notes.items():
-        assert note in rows_of(name, "data.target=y").schema["notes"][0]
+        assert note in rows_of(name, "data.target=y", "data.split=random").schema["notes"][0]
 
 
 def test_an_empty_cell_between_spaces_is_refused():

@@ -177,15 +177,14 @@ def test_the_kind_follows_from_the_target_or_the_key(cells, kind, classes):
     assert load_rows(data).schema["classes"] == classes
 
 
-def test_rows_without_a_target_and_dates_without_data_time_are_warned_of():
+def test_rows_without_a_target_are_warned_of():
     frame = write_sales(days=30)
     frame.astype({"units": object}).replace({"units": {frame.units.iloc[0]: "－"}}).to_csv(
         "sales.csv", index=False
     )
-    rows = rows_and_splits(*CSV)[0]
+    rows = rows_and_splits(*SALES)[0]
     assert len(rows.y) < 150 and np.isfinite(rows.y).all()
-    left_out, dates = rows.schema["notes"]
-    assert "row 2 is one" in left_out and "set data.time=date" in dates
+    assert "row 2 is one" in rows.schema["notes"][0]
 
 
 def test_the_loss_compares_between_objectives_and_class_bagging_is_not_ignored():

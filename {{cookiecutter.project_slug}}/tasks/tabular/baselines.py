@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from tasks.tabular.folds import Numbers
-from tasks.tabular.history import History, first_repeat
 from tasks.tabular.rows import Rows
 from tasks.tabular.scores import errors, metric_names, score
 
@@ -20,18 +20,36 @@ Parts = list[tuple[Numbers, Numbers]]  # rows to learn from, and rows to predict
 
 
 class Baseline:
-    """Predicts the last known value, or else the mean or the commonest class of the rows learnt."""
+    """Predicts the last known value or season, or else the mean or the commonest class.
 
-    def __init__(self, rows: Rows, parts: Parts, gap: int) -> None:
+    It also scores other predictions of its rows.
+    """
+
+    def __init__(self, rows: Rows, parts: Parts, gap: int, naive: list[int] | None = None) -> None:
+        """`naive` is each series' choice among a forecast's baselines, if that has been made."""
         self.rows, self.classes = rows, len(rows.schema["classes"])
+        self.metrics = metric_names(self.classes, bool(rows.forecast))
         self.numbers = np.concatenate([scored for _, scored in parts])
-        self.truth = rows.y[self.numbers]
+        self.truth, self.series = rows.y[self.numbers], rows.groups[self.numbers]
+        self._units = self._series_units(parts)
         self.usual = np.concatenate([self._usual(*part) for part in parts])
         self.usual_name = "the commonest class" if self.classes else "the mean"
         self.name, self.predicted, self._chances = self.usual_name, self.usual, self.usual
-        if (last := _last_known(rows, gap)) is None:
+        if rows.start:
+            self.naive = naive or self._best_naive(rows.start.naive[self.numbers])
+            choices = np.take(self.naive, rows.groups)
+            last = rows.start.naive[np.arange(len(choices)), choices]
+            names = sorted({"season" if n else "known value" for n in np.unique(choices)})
+            self.name = f"the last {' or '.join(names)}"
+        elif (
+            rows.times is not None
+            and not pd.MultiIndex.from_arrays([rows.groups, rows.times]).has_duplicates
+        ):
+            last = pd.Series(rows.y).groupby(rows.groups).shift(1 + gap).to_numpy()
+            self.name = "the last known value"
+        else:
             return
-        self.name, own = "the last known value", last[self.numbers]
+        own = last[self.numbers]
         is_new = np.isnan(own)  # the first rows of a group
         if self.classes:
             certain = np.eye(self.classes)[np.nan_to_num(own).astype(int)]
@@ -40,13 +58,32 @@ class Baseline:
         else:
             self.predicted = self._chances = np.where(is_new, self.usual, own)
 
+    def _series_units(self, parts: Parts) -> NDArray[np.float64] | None:
+        """Return each row's unit in a forecast's loss: its series' mean error by the last value."""
+        rows = self.rows
+        if self.classes or not (rows.forecast and rows.start):
+            return None
+        seen = np.unique(np.concatenate([np.concatenate(part) for part in parts]))
+        moves = pd.Series(np.abs(rows.y - rows.start.naive[:, 0])[seen]).groupby(rows.groups[seen])
+        return np.asarray(moves.mean().replace(0, np.inf).loc[self.series])
+
+    def _best_naive(self, naive: NDArray[np.float64]) -> list[int]:
+        """A series without rows here gets the choice that is best for all together."""
+        wrong = [n != self.truth if self.classes else self.errors("loss", n) for n in naive.T]
+        count = max(1, len(self.rows.schema["groups"]))
+        sums = np.array([np.bincount(self.series, each, count) for each in wrong])
+        best = np.where(sums.any(axis=0), sums.argmin(axis=0), sums.sum(axis=1).argmin())
+        return [*map(int, best)]
+
     def _usual(self, learnt: Numbers, scored: Numbers) -> NDArray[Any]:
-        y = self.rows.y[learnt]
-        if not self.classes:
+        y, groups = self.rows.y[learnt], self.rows.groups
+        if self.classes:
+            shares = np.bincount(y.astype(int), minlength=self.classes) / len(y)
+            return np.tile(shares, (len(scored), 1))
+        if not self.rows.forecast:
             return np.full(len(scored), y.mean())
-        return np.tile(
-            np.bincount(y.astype(int), minlength=self.classes) / len(y), (len(scored), 1)
-        )
+        means = pd.Series(y).groupby(groups[learnt]).mean()
+        return np.asarray(means.reindex(groups[scored], fill_value=y.mean()))
 
     def _successors(self, last: NDArray[Any], learnt: Numbers, scored: Numbers) -> NDArray[Any]:
         """Count which class followed which, since a certain guess has an infinite log loss."""
@@ -58,20 +95,32 @@ class Baseline:
     def _for(self, metric: str) -> NDArray[Any]:
         return self._chances if metric == "loss" else self.predicted
 
-    def scores(self, split: str) -> dict[str, float]:
-        return {
-            f"{split}/baseline_{name}": score(name, self.truth, self._for(name), self.classes)
-            for name in metric_names(self.classes)
-        }
+    def errors(self, metric: str, predicted: NDArray[Any]) -> NDArray[Any]:
+        """Return each row's part in a metric. A forecast's loss has a unit for each series."""
+        if metric != "loss" or self._units is None:
+            return errors(metric, self.truth, predicted, self.classes)
+        power = 2 if self.rows.forecast["is_intermittent"] else 1
+        return np.asarray((np.abs(predicted - self.truth) / self._units) ** power)
+
+    def score(self, metric: str, predicted: NDArray[Any]) -> float:
+        if metric == "loss":
+            return float(self.errors(metric, predicted).mean())
+        return score(metric, self.truth, predicted, self.classes)
+
+    def scores(self, split: str, predicted: NDArray[Any]) -> dict[str, float]:
+        """Return the metrics of `predicted`, and the baseline's own."""
+        own = {f"{split}/baseline_{n}": self.score(n, self._for(n)) for n in self.metrics}
+        return {f"{split}/{n}": self.score(n, predicted) for n in self.metrics} | own
 
     def judge(self, split: str, predicted: NDArray[Any], select: str) -> None:
         """Log the verdict. The validation rows have chosen the model, so they prove no gain."""
-        regression = ["mae" if select == "val/mae" else "rmse"]
+        has_units = self._units is not None and np.ptp(self.series)
+        regression = ["loss" if has_units else "mae" if select == "val/mae" else "rmse"]
         for metric in ["loss", "accuracy"] if self.classes else regression:
-            ours, said = score(metric, self.truth, predicted, self.classes), []
+            ours, said = self.score(metric, predicted), []
             # On noise any constant beats the last value, so the model must beat that too.
             for name, rival in {self.name: self._for(metric), self.usual_name: self.usual}.items():
-                its = score(metric, self.truth, rival, self.classes)
+                its = self.score(metric, rival)
                 figures = f"{split}/{metric} is {ours:.4g} against {its:.4g}"
                 said.append(f"The model beats {name}: {figures}.")
                 if not self.is_beaten(metric, predicted, rival):
@@ -84,7 +133,7 @@ class Baseline:
 
     def is_beaten(self, metric: str, predicted: NDArray[Any], rival: NDArray[Any]) -> bool:
         """Make a paired t-test. Rows of one time, or within a horizon, count as one."""
-        ours, its = (errors(metric, self.truth, each, self.classes) for each in (predicted, rival))
+        ours, its = (self.errors(metric, each) for each in (predicted, rival))
         blocks = np.arange(len(ours))
         if self.rows.times is not None:
             horizon = self.rows.schema.get("forecast", {}).get("horizon", 0)
@@ -96,12 +145,3 @@ class Baseline:
         return bool(
             gains.mean() > stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / len(gains) ** 0.5
         )
-
-
-def _last_known(rows: Rows, gap: int) -> NDArray[np.float64] | None:
-    """There is none without times, or where a group has several rows at one time."""
-    if rows.last is not None or rows.times is None:
-        return rows.last
-    if first_repeat(rows.groups, rows.times) is not None:
-        return None
-    return History(rows.y, rows.groups, rows.times, 0).shifted(rows.y, 1 + gap)

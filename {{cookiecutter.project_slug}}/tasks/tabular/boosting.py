@@ -21,6 +21,8 @@ if sys.platform == "darwin":  # torch has loaded another OpenMP there, and a sec
     lgb.basic._LIB.LGBM_SetMaxThreads(1)
 
 REPORT_EVERY_ROUNDS = 10
+MAX_LABEL = 50  # A forecast's scale is tiny after a calm spell, and must not blow a jump up.
+MIN_PROGRESS = 0.005  # A forecast stops once `patience` rounds gain less than this of its loss.
 
 # These need a target that is positive, or divide by it, so they cannot learn a change.
 _OF_LEVELS = {"poisson", "gamma", "tweedie", "mape", "cross_entropy"}
@@ -35,15 +37,20 @@ class Outcome(NamedTuple):
     predicted: NDArray[Any]
 
 
-def learns_change(rows: Rows, params: Params) -> bool:
-    """Trees cannot follow a trend, so a forecast learns the change from the last known value."""
-    is_level = rows.schema["classes"] or params["objective"] in _OF_LEVELS
-    return rows.last is not None and not is_level
+def learns(rows: Rows, params: Params) -> str:
+    """Say what the trees give: the `level`, or the `change` or `ratio` to a forecast's base."""
+    if not rows.start or rows.schema["classes"]:
+        return "level"
+    if params["objective"] in _OF_LEVELS:
+        return "ratio" if rows.forecast else "level"
+    return "change"
 
 
-def offset(rows: Rows, params: Params) -> NDArray[np.float64]:
-    """Return what is added to the trees' output for each row."""
-    return np.asarray(rows.last) if learns_change(rows, params) else np.zeros(len(rows.y))
+def labels(rows: Rows, params: Params) -> NDArray[np.float64]:
+    if not rows.start or (kind := learns(rows, params)) == "level":
+        return rows.y
+    found = rows.start.to_label(rows.y, kind)
+    return found.clip(-MAX_LABEL, MAX_LABEL) if rows.forecast else found
 
 
 def binned(
@@ -56,7 +63,7 @@ def binned(
     is_prefix = numbers[-1] == len(numbers) - 1  # which needs no copy
     return lgb.Dataset(
         rows.x[: len(numbers)] if is_prefix else rows.x[numbers],
-        (rows.y - offset(rows, params))[numbers],
+        labels(rows, params)[numbers],
         reference=like,
         feature_name=names,
         categorical_feature=[at for at, feature in enumerate(features) if "categories" in feature],
@@ -82,8 +89,9 @@ def cross_validate(
         boosters[-1].add_valid(val, "val")
     sizes = [len(val) for _, val in splits.folds]
     scored = np.concatenate([val for _, val in splits.parts()])
-    truth, start = rows.y[scored], offset(rows, params)[scored]
-    best = None
+    start, kind = rows.start and rows.start.take(scored), learns(rows, params)
+    least = MIN_PROGRESS if rows.forecast else 0
+    best = progress = None
     for number in range(1, rounds + 1) if rounds else [0]:
         for booster in boosters if number else ():
             booster.update()
@@ -92,12 +100,16 @@ def cross_validate(
             losses, predictions = zip(*map(_validate, boosters), strict=True)
             loss = float(np.average(losses, weights=sizes))
             predicted = np.concatenate(predictions)
-            now = Outcome(number, loss, truth, (predicted.T + start).T)
+            if start and kind != "level":
+                predicted = start.from_label(predicted, kind)
+            now = Outcome(number, loss, rows.y[scored], predicted)
             if is_reported:
                 report(now)
             if not (best and patience) or loss < best.loss:
                 best = now
-            elif number - best.rounds >= patience:
+            if not (progress and patience) or loss < progress.loss - least * abs(progress.loss):
+                progress = now
+            elif number - progress.rounds >= patience:
                 break
     assert best
     return best
@@ -105,7 +117,7 @@ def cross_validate(
 
 def fold_sets(rows: Rows, splits: Splits, params: Params) -> Iterator[tuple[lgb.Dataset, ...]]:
     """Binning once is faster, but would let later rows shape a forecast's earlier folds."""
-    if rows.last is None:
+    if not rows.start:
         whole = binned(rows, splits.train, params).construct()
         for train, val in splits.folds:
             yield whole.subset(train.tolist()), whole.subset(val.tolist())

@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import InputError
-from tasks._files.folder import read_grouped
-from tasks._files.layout import plain
+from tasks._files import splits
+from tasks._files.folder import has_groups, read_grouped
+from tasks._files.spelling import plain
 from tasks._files.table import Table
-from tasks.tabular import columns
+from tasks.tabular import columns, forecast, migrations, targets
+from tasks.tabular.columns import listed
 from tasks.tabular.config import Csv
-from tasks.tabular.history import History, past_features, require_single_times
+from tasks.tabular.forecast import Forecasts, Series
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -26,81 +28,109 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
         )
     if table.has_index:
         table.summary += f" Its unnamed first column is taken for {data.time}."
-    y, classes = columns.read_target(table, target, data.kind)
+    advice = "To test on the newest rows, set 'data.time={}'."
+    plan = splits.read_plan(table, data, [target, *time], bool(time), advice)
+    y, classes = targets.read_target(table, target, data)
+    table.warn_of_twins(target, classes)
     names, codes = columns.read_groups(table, group)
     arrays: Arrays = {"y": y, "lines": table.lines, "groups": codes}
     schema: dict[str, Any] = {"classes": classes, "groups": names, "group": group, "time": time}
     order, whole = np.arange(len(table)), {}
     if times:
-        schema["date_order"] = times.dates and times.dates.order
         _, first, arrays["times"] = np.unique(times.order, return_index=True, return_inverse=True)
-        schema["is_dated"] = bool(times.dates)
+        schema["date_order"] = times.dates and times.dates.order
+        schema |= {"is_dated": bool(times.dates), "first_hour": times.first_hour}
         whole["stamps"] = times.clock[first].view(np.int64) if times.dates else times.clock[first]
         order = np.argsort(arrays["times"], kind="stable")
 
-    used = [column for column in table.columns if column not in {target, time, *dropped}]
+    unused = {target, *time, *dropped, *plan.columns}
+    if data.is_forecast and data.rules > 1 and not classes:
+        unused |= {*group}  # Trees overfit by a series' name, and its past says more.
+    used = [column for column in table.columns if column not in unused]
     # A forecast's categories are numbered as they appear, so that later rows change no number.
     features = columns.features_of(table, used, group, order if data.is_forecast else None)
-    if time and times and time not in dropped:
-        features += columns.calendar_features(time, times, data.is_forecast)
-    table.warn_of_twins(target, classes)
-    doubts = list(columns.doubts(table, features, bool(time)))
-    history = None
-    if time and data.is_forecast:
-        if data.windows and len(classes) > 2:
-            raise InputError(
-                f"data.windows needs numbers, and {target} has classes. See data.kind."
-            )
-        require_single_times(table, time, codes, arrays["times"])
-        history = History(y, codes, arrays["times"], data.horizon or 0)
-        if (holes := (arrays["times"] - history.shifted(arrays["times"], 1) > 1).mean()) > 0.05:
-            doubts.append(
-                f"{holes:.0%} of the rows follow a time that only other groups have. The horizon, "
-                "lags and windows count a group's own rows: add the missing ones if that matters."
-            )
-        features += past_features(target, classes, data.lags, data.windows)
-        schema["forecast"] = {"target": target, "horizon": data.horizon or 0}
-        arrays["y"], arrays["last"] = history.shifted(y, -(data.horizon or 0)), history.last
-        arrays["due"] = history.shifted(arrays["times"], -(data.horizon or 0))
-        order = order[~np.isnan(arrays["y"] + history.last)[order]]
-        if not len(order):
-            raise InputError(f"{table.path} has too few rows in a group. See data.horizon.")
-    if not features:
-        raise InputError(f"{table.path} has no column left to learn from.")
-    arrays["x"] = columns.encode(table, features, times, history)
+    for doubt in columns.doubts(table, features):
+        table.warn(doubt)
+    has_calendar = not dropped & {*time}
+    if times and data.is_forecast:
+        series = Series(table, time[0], times.clock, codes, y)
+        found, due = _forecasts(series, data, target, schema)
+        if has_calendar and data.rules > 1:
+            features += forecast.calendar_features(series, schema["forecast"])
+        elif has_calendar:
+            features += columns.calendar_features(time[0], times, is_forecast=True)
+        features += forecast.past_features(target, classes, found.past)
+        ahead = {"y": y[due], "due": arrays["times"][due], **found.start._asdict()}
+        ahead["x"] = columns.encode(table, features, found.rows, found.dates, found.past)
+        if plan.given is not None:
+            ahead["sides"] = forecast.sides(series, plan.given, found.rows, due)
+        arrays = {name: array[found.rows] for name, array in arrays.items()} | ahead
+        order = np.lexsort((found.rows, arrays["times"]))
+    else:
+        if times and has_calendar:
+            features += columns.calendar_features(time[0], times, is_forecast=False)
+        if not features:
+            raise InputError(f"{table.path} has no column left to learn from.")
+        everything = np.arange(len(table))
+        arrays["x"] = columns.encode(table, features, everything, times and times.clock, {})
+        arrays |= _splitting(plan, arrays, data)
     arrays = {name: array[order] for name, array in arrays.items()}
     if group:
         whole["by_group"] = np.argsort(arrays["groups"], kind="stable")
         sizes = np.bincount(arrays["groups"], minlength=len(names))
         whole["group_starts"] = np.append(0, sizes.cumsum())
     schema["decimal"] = min(table.marks_shown) if len(table.marks_shown) == 1 else None
-    schema |= {"features": features, "notes": [*table.notes, *doubts], "summary": table.summary}
-    return arrays | whole, schema | {"is_folder": data.path.is_dir()}
+    schema |= {"features": features, "notes": table.notes, "summary": table.summary}
+    return arrays | whole, schema | {"is_folder": has_groups(data.path, data), "units": table.units}
 
 
-def _open(data: Csv) -> tuple[Table, str, str | None, str | None, set[str]]:
+def _forecasts(
+    series: Series, data: Csv, target: str, schema: dict[str, Any]
+) -> tuple[Forecasts, NDArray[np.intp]]:
+    """Return the forecasts and the rows of their targets, and describe them in the schema."""
+    is_class = bool(schema["classes"])
+    if data.rules == 1:
+        schema["forecast"] = {"target": target, "horizon": data.horizon or 0}
+        return migrations.to_learn(series, data, is_class)
+    if data.windows and len(schema["classes"]) > 2:
+        raise InputError(f"data.windows needs numbers, and {target} has classes. See data.kind.")
+    schema["forecast"] = forecast.describe(series, data, target)
+    return forecast.to_learn(series, schema["forecast"], data, is_class)
+
+
+def _splitting(plan: splits.Plan, arrays: Arrays, data: Csv) -> Arrays:
+    """Return the units whose rows stay together, and the sides that the file gives, if any."""
+    is_timed = data.time and data.split != "random"
+    copies = None if is_timed or data.rules == 1 else splits.copies(arrays["x"], arrays["y"])
+    units = splits.joined(plan.subjects, copies)
+    sides = None if plan.given is None else splits.assign(plan.given, units, None, 0, 0, 0)
+    return {name: each for name, each in [("units", units), ("sides", sides)] if each is not None}
+
+
+def _open(data: Csv) -> tuple[Table, str, list[str], list[str], set[str]]:
     """Return the table, and the names in it of the target, the time, the group and data.drop."""
-    by_file = plain(data.group or "file") if data.path.is_dir() else None
-    table = read_grouped(data.path, data, data.target, data.time or "", by_file)
+    named = listed(data.group) or ["file"] * has_groups(data.path, data)
+    by_file = plain(named[0]) if named and data.path.is_dir() else None
+    table = read_grouped(data.path, data, data.target, "".join(listed(data.time)[:1]), by_file)
     target = table.find(data.target, "data.target")
-    time = table.find(data.time, "data.time") if data.time else None
-    group = table.find(data.group, "data.group") if data.group else by_file
+    time = [table.find(name, "data.time") for name in listed(data.time)]
+    group = [table.find(name, "data.group") for name in named]
     dropped = {table.find(name, "data.drop") for name in data.drop}
     for name in data.categorical:
         table.find(name, "data.categorical")
-    if target in (time, group) or (time and time == group):
+    if len({target, *time, *group}) <= len(time) + len(group):
         raise InputError("data.target, data.time and data.group must be different columns.")
-    table.not_numbers = {*dropped, time or "", group or ""}
+    table.not_numbers = {*dropped, *time, *group}
 
-    known = columns.has_target(table, target)
+    known = targets.has_target(table, target)
     if not known.any():
         raise InputError(f"{table.path} has no row with a value of {target}.")
     if not known.all():
         fate = "are not learnt from" if data.is_forecast else "are left out"
         row = int(known.argmin())
-        first = table.place(row) if by_file else f"row {table.lines[row]}"
+        first = table.place(row) if data.path.is_dir() else f"row {table.lines[row]}"
         table.warn(f"{(~known).sum():,} row(s) have no {target} and {fate}; {first} is one.")
-    if time and data.is_forecast:  # a day without a value still counts as a step
-        known |= np.array(table.text(time), object) != ""
+    if data.is_forecast:  # A day without a value still shows the steps.
+        known |= np.array(table.text(time[0]), object) != ""
     table.keep(known)
     return table, target, time, group, dropped

@@ -21,10 +21,12 @@ LOOSE |= {"min_data_in_leaf": 1, "bagging_fraction": 1, "feature_fraction": 1}
 
 def warn_of_leaks(rows: Rows, numbers: Numbers) -> None:
     """A forecast is judged by its changes, since a series always resembles its own past."""
+    is_ahead = rows.schema.get("forecast", {}).get("horizon")
+    if rows.forecast:  # A leak shows at the step that it gives away, which is mostly the first.
+        numbers = numbers[rows.x[numbers, -1] == 1]
     numbers = numbers[:: len(numbers) // SAMPLE_ROWS + 1]
     y, classes, leaks = pd.Series(rows.y[numbers]), len(rows.schema["classes"]), []
-    is_ahead = rows.schema.get("forecast", {}).get("horizon")
-    last = rows.last[numbers] if rows.last is not None and is_ahead and not classes else 0
+    last = rows.start.naive[numbers, 0] if rows.start and is_ahead and not classes else 0
     described = zip(feature_names(rows.schema), rows.schema["features"], strict=True)
     for at, (name, feature) in enumerate(described):
         x = pd.Series(rows.x[numbers, at]).replace([np.inf, -np.inf], np.nan)
@@ -65,7 +67,7 @@ def warn_if_constant(
 
     limits = [key for key in LOOSE if params.get(key, LOOSE[key]) != LOOSE[key]]
     if not splits_without(limits):
-        is_flat = not np.ptp((rows.y - boosting.offset(rows, params))[numbers])
+        is_flat = not np.ptp(boosting.labels(rows, params)[numbers])
         cause = "what it predicts never varies" if is_flat else "no feature tells the rows apart"
     else:
         for key in reversed(limits):  # keep only those that matter
@@ -74,5 +76,5 @@ def warn_if_constant(
         names = {"min_gain_to_split": "min_gain_to_split (min_split_gain)"}
         named = " and ".join(f"{names.get(key, key)}={params[key]:g}" for key in limits)
         cause = f"no split of its {len(numbers):,} rows is allowed by {named}"
-    change = " change" if boosting.learns_change(rows, params) else ""
+    change = " change" if boosting.learns(rows, params) == "change" else ""
     log.warning(f"The model is a constant{change}: {cause}.")

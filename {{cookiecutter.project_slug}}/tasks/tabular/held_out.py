@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 
 from engine import atomic_write
 from tasks.tabular.baselines import Baseline
+from tasks.tabular.fallback import Fallback
 from tasks.tabular.scores import answers, chances
 
 
 def save_predictions(
-    path: Path, baseline: Baseline, predicted: NDArray[Any], folds: NDArray[Any] | None = None
+    path: Path,
+    baseline: Baseline,
+    predicted: NDArray[Any],
+    fallback: Fallback | None,
+    folds: NDArray[Any] | None = None,
 ) -> None:
     rows, numbers = baseline.rows, baseline.numbers
     classes = [_as_text(name) for name in rows.schema["classes"]]
@@ -29,6 +34,8 @@ def save_predictions(
         found["fold"] = folds
     found["truth"] = np.take(classes, baseline.truth.astype(int)) if classes else baseline.truth
     found |= answers(predicted, classes)
+    if fallback:
+        found["method"] = fallback.methods(baseline.series)
     found["baseline"] = answers(baseline.predicted, classes)["prediction"]
     if classes:
         found |= {f"probability_{n}": p for n, p in zip(classes, chances(predicted).T, strict=True)}

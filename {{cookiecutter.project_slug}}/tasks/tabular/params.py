@@ -5,6 +5,7 @@ import functools
 import json
 import operator
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from lightgbm.basic import _ConfigAliases
@@ -46,7 +47,7 @@ class Booster(Section):
 
     name: str
     objective: str | None = None
-    """Such as l1, huber or poisson; null is squared error, or for classes the log loss."""
+    """Such as l1, huber or poisson; null is l2, for most forecasts l1, for classes the log loss."""
     learning_rate: PositiveFloat = 0.05
     """Each tree counts this much."""
     num_leaves: Annotated[int, Field(ge=2, le=131_072)] = 31
@@ -141,6 +142,8 @@ def check_against_data(model: Booster, schema: dict[str, Any]) -> None:
     if model.objective not in (None, *suitable):
         kind = f"{classes} classes" if classes else "regression"
         raise InputError(f"model.objective is {model.objective}, and data.kind {kind}.")
+    if model.objective == "cross_entropy" and "clock" in schema.get("forecast", {}):
+        raise InputError("model.objective=cross_entropy cannot learn a forecast. Unset it.")
     signs = _extra(model).get("monotone_constraints", [0] * len(features))
     allowed = [(0,) if "categories" in feature else (-1, 0, 1) for feature in features]
     is_list = isinstance(signs, list) and len(signs) == len(features)
@@ -152,9 +155,11 @@ def check_against_data(model: Booster, schema: dict[str, Any]) -> None:
 
 
 def lightgbm_params(
-    model: Booster, classes: int, seed: int, threads: int, gpu: bool
+    model: Booster, classes: int, seed: int, threads: int, gpu: bool, usual: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
-    objective = model.objective or {0: "regression", 2: "binary"}.get(classes, "multiclass")
+    """`usual` holds the defaults that suit the data."""
+    objective = {0: "regression", 2: "binary"}.get(classes, "multiclass")
+    objective = model.objective or usual.get("objective", objective)
     defaults = {
         "device_type": "cuda" if gpu else "cpu",
         "verbosity": -1,
@@ -170,7 +175,7 @@ def lightgbm_params(
         "num_threads": threads,
         "seed": seed % 2**31,
     }
-    return defaults | _extra(model) | model.model_dump(include=set(_OWN)) | decided
+    return defaults | dict(usual) | _extra(model) | model.model_dump(include=set(_OWN)) | decided
 
 
 def patience(model: Booster) -> int | None:

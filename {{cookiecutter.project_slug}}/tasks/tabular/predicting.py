@@ -3,63 +3,99 @@
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.folder import read_grouped
+from tasks._files.folder import has_groups, read_grouped
 from tasks._files.table import Table
-from tasks.tabular import columns
-from tasks.tabular.history import History, require_single_times
+from tasks.tabular import columns, forecast, migrations
+from tasks.tabular.history import Start
 from tasks.tabular.models import Model
 from tasks.tabular.rows import some
 from tasks.tabular.scores import answers
-from tasks.tabular.timeline import following, spelt
+from tasks.tabular.targets import target_like
+from tasks.tabular.timeline import spelt
 
 log = logging.getLogger(__name__)
 
 Models = Mapping[str | None, Model]
 
 
+class Inputs(NamedTuple):
+    """Holds an entry for each prediction."""
+
+    rows: NDArray[np.intp]  # of the table
+    x: NDArray[np.float64]
+    start: Start | None
+    shown: dict[str, list[Any]]
+
+
 def predict_file(models: Models, path: Path, format: CsvFormat) -> Iterator[dict[str, Any]]:
-    """Yield rows in the file's order. With a horizon, only those that reach past its end."""
+    """Yield rows in the file's order. With a horizon, those are the steps past each series' end."""
     schema = next(iter(models.values())).schema
     table, needed = _open(models, path, format)
     if not len(table):
         return
-    group, time, classes = schema["group"], schema["time"], schema["classes"]
-    names = table.text(group, schema["groups"]) if group else [None] * len(table)
-    shown = {name: table.text(name) for name in (group, time) if name in table.columns}
-    times = columns.read_times(table, time, schema["date_order"]) if time in needed else None
-    history = None
-    if times and "forecast" in schema:
-        codes, target = columns.read_groups(table, group)[1], schema["forecast"]["target"]
-        require_single_times(table, time, codes, times.order)
-        values = columns.target_like(table, target, classes)
-        history = History(values, codes, times.order, schema["forecast"]["horizon"])
+    group, time = schema["group"], schema["time"]
+    names, codes = columns.read_groups(table, group, schema["groups"])
+    shown = {name: table.text(name) for name in (*group, *time) if name in table.columns}
+    times = None
+    if time and time[0] in needed:
+        times = columns.read_times(table, time, schema["date_order"], schema["first_hour"])
 
     found, features = {}, None
-    for name, rows in _members(table, names, models).items():
-        model, more = models[name], dict[str, list[Any]]()
+    for code, name in _modelled(table, names, codes, models).items():
+        model = models[name]
         if model.schema["features"] != features:  # as after a sweep over data.drop
-            x = columns.encode(table, features := model.schema["features"], times, history)
-        if times and history:
-            rows, more = _forecast_rows(table, model, rows, times, history)
-        if not len(rows):
+            features, inputs = model.schema["features"], _inputs(table, model.schema, times, codes)
+            members = pd.Series(inputs.rows).groupby(codes[inputs.rows]).indices
+        if (own := members.get(code)) is None:
             continue
-        predicted = answers(model.predict(x[rows], history and history.last[rows]), classes)
+        series = np.full(len(own), model.schema["groups"].index(name) if name else 0)
+        predicted = model.predict(inputs.x[own], inputs.start and inputs.start.take(own), series)
+        more = answers(predicted, schema["classes"])
+        if model.fallback:
+            more["method"] = model.fallback.methods(series).tolist()
         if model.learned_until:
-            predicted["learned_until"] = [model.learned_until] * len(rows)
-        for at, row in enumerate(rows.tolist()):
-            found[row] = {key: values[at] for key, values in (more | predicted).items()}
+            more["learned_until"] = [model.learned_until] * len(own)
+        for n, at in enumerate(own.tolist()):
+            before = {key: values[at] for key, values in inputs.shown.items()}
+            found[inputs.rows[at], at] = before | {key: values[n] for key, values in more.items()}
     for note in table.notes:
         log.warning(note)
-    for row in sorted(found):
+    for row, at in sorted(found):
         place = {"input": str(table.files[row]), "row": int(table.lines[row])}
-        yield place | {name: cells[row] for name, cells in shown.items()} | found[row]
+        yield place | {name: cells[row] for name, cells in shown.items()} | found[row, at]
+
+
+def _inputs(
+    table: Table, schema: dict[str, Any], times: columns.Times | None, groups: NDArray[np.intp]
+) -> Inputs:
+    features, classes = schema["features"], schema["classes"]
+    if not times or "forecast" not in schema:
+        rows = np.arange(len(table))
+        return Inputs(
+            rows, columns.encode(table, features, rows, times and times.clock, {}), None, {}
+        )
+    values = target_like(table, schema["forecast"]["target"], classes)
+    series = forecast.Series(table, schema["time"][0], times.clock, groups, values)
+    if migrations.counts_rows(schema):
+        found, dates = migrations.to_predict(series, schema)
+    else:
+        found = forecast.to_predict(series, schema)
+        dates = found.dates
+    shown: dict[str, list[Any]] = {}
+    if schema["forecast"]["horizon"]:
+        shown["forecast_for"] = spelt(dates)
+    last = found.start.naive[:, 0].tolist()
+    shown["last_known"] = [classes[int(n)] for n in last] if classes else last
+    x = columns.encode(table, features, found.rows, found.dates, found.past)
+    return Inputs(found.rows, x, found.start, shown)
 
 
 def _open(models: Models, path: Path, format: CsvFormat) -> tuple[Table, list[str]]:
@@ -68,60 +104,37 @@ def _open(models: Models, path: Path, format: CsvFormat) -> tuple[Table, list[st
     if any(other.get(k) != schema.get(k) for other in others for k in ("classes", "forecast")):
         raise InputError("These models do not predict the same thing. Give one trial's folder.")
     group, time = schema["group"], schema["time"]
-    needed = [group, *(feature["column"] for each in schemas for feature in each["features"])]
-    needed = list(dict.fromkeys(filter(None, [*needed, "forecast" in schema and time])))
-    expected = next((name for name in needed if name not in (group, time)), needed[0])
-    by_file = group if path.is_dir() or schema.get("is_folder") else None
-    table = read_grouped(path, format, expected, time or "", by_file)
+    needed = [*group, *(feature["column"] for each in schemas for feature in each["features"])]
+    is_timed = "forecast" in schema or {*time} & {*needed}
+    needed = list(dict.fromkeys([*needed, *(time if is_timed else ())]))
+    expected = next((name for name in needed if name not in (*group, *time)), needed[0])
+    is_named = group and (has_groups(path, format) or schema["is_folder"])
+    table = read_grouped(path, format, expected, "".join(time[:1]), group[0] if is_named else None)
     log.info(table.summary)
     if missing := [column for column in needed if column not in table.columns]:
         rest = f"; nor has it {some(missing[1:])}" if missing[1:] else ""
         table.find(missing[0], f"the model needs it{rest}")
-    table.usual_mark = schema.get("decimal")
-    table.not_numbers = ({*table.columns} - {*needed}) | {time, group}
+    table.usual_mark, table.usual_units = schema["decimal"], schema["units"]
+    table.not_numbers = ({*table.columns} - {*needed}) | {*time, *group}
     return table, needed
 
 
-def _members(table: Table, names: list[Any], models: Models) -> dict[Any, NDArray[np.intp]]:
-    schema, members = next(iter(models.values())).schema, dict[Any, list[int]]()
-    for row, name in enumerate(names):
-        members.setdefault(name, []).append(row)
+def _modelled(
+    table: Table, names: list[str], codes: NDArray[np.intp], models: Models
+) -> dict[int, str | None]:
+    """Return the groups that have a model, by their codes."""
+    schema = next(iter(models.values())).schema
     # A forecast's input is the file that it learnt from, with the groups that were too small.
-    may_skip = ("forecast" in schema or table.path.is_dir()) and members.keys() & models.keys()
-    for name in [name for name in members if name not in models]:
-        row, is_known = members.pop(name)[0], name in schema["groups"]
+    may_skip = ("forecast" in schema or table.path.is_dir()) and models.keys() & {*names}
+    for code in pd.unique(codes) if names else ():
+        if names[code] in models:
+            continue
+        is_known = names[code] in schema["groups"]
         if not (is_known and may_skip):
             why = "has no model here" if is_known else "is not a group"
+            why += f", as {names[code]}" if schema["group"][1:] else ""
             known = some([each for each in models if each])
-            raise table.error(row, schema["group"], f"{why}. There are models for {known}")
-        log.warning(f"{name} has no model here, so it is left out.")
-    return {name: np.array(rows) for name, rows in members.items()}
-
-
-def _forecast_rows(
-    table: Table, model: Model, rows: NDArray[np.intp], times: columns.Times, history: History
-) -> tuple[NDArray[np.intp], dict[str, list[Any]]]:
-    """Choose the rows of one group to predict from, and name the times that they forecast."""
-    target, horizon = (model.schema["forecast"][key] for key in ("target", "horizon"))
-    rows = rows[np.argsort(times.order[rows])]
-    reach = max(f.get("rows", 0) + (f.get("past") == "lag") for f in model.schema["features"])
-    if len(rows) < (least := max(2, reach + max(0, horizon - 1))):
-        problem = f"ends a series of {len(rows)} row(s), and the forecast looks back over {least}"
-        if len(rows) < 2:
-            raise table.error(rows[-1], model.schema["time"], f"{problem}. Give earlier rows too")
-        log.warning(f"{table.place(rows[-1])} {problem}. The others count as missing.")
-    more: dict[str, list[Any]] = {}
-    if horizon:
-        if len(rows) < 10 and times.dates:
-            log.warning(f"{table.place(rows[-1])}: the next dates are guessed from few rows.")
-        future = following(times.clock[rows], horizon)
-        rows = rows[-horizon:]
-        more["forecast_for"] = spelt(future[-len(rows) :])
-    last, classes = history.last[rows], model.schema["classes"]
-    if horizon and np.isnan(history.values[rows[-1]]):
-        log.warning(f"{table.place(rows[-1])} has no {target}, but the forecast starts from it.")
-    if not (known := ~np.isnan(last)).all():
-        log.warning(f"{table.place(rows[0])} has no known {target} to start from, and is left out.")
-    more = {key: np.array(values)[known].tolist() for key, values in more.items()}
-    more["last_known"] = [classes[int(n)] if classes else n for n in last[known].tolist()]
-    return rows[known], more
+            row = int((codes == code).argmax())
+            raise table.error(row, schema["group"][-1], f"{why}. There are models for {known}")
+        log.warning(f"{names[code]} has no model here, so it is left out.")
+    return {code: name for code, name in enumerate(names or [None]) if name in models}

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 
-def metric_names(classes: int) -> list[str]:
+def metric_names(classes: int, is_forecast: bool = False) -> list[str]:
     if not classes:
-        return ["loss", "rmse", "mae", "r2"]
+        return ["loss", "rmse", "mae", "r2", *["smape"] * is_forecast]
     return ["loss", "accuracy", "rocauc"] if classes == 2 else ["loss", "accuracy"]
 
 
@@ -34,6 +34,9 @@ def errors(name: str, truth: NDArray[Any], predicted: NDArray[Any], classes: int
     if classes:
         right = chances(predicted)[np.arange(len(truth)), truth.astype(int)]
         return np.asarray(-np.log(right.clip(min=1e-15)))
+    if name == "smape":
+        sizes = np.abs(truth) + np.abs(predicted)
+        return np.asarray(200 * np.abs(predicted - truth) / np.where(sizes, sizes, 1))
     return np.asarray(np.abs(predicted - truth) if name == "mae" else (predicted - truth) ** 2)
 
 
