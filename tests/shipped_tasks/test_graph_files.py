@@ -86,11 +86,14 @@ def test_gephis_display_names_and_empty_columns_are_no_features():
     write("nodes.csv", [("Id", "Label", "timeset", "Group"), *rows])
     rows = [(*edge, "Directed", 2) for edge in RING]
     write("edges.csv", [("Source", "Target", "Type", "Weight"), *rows])
-    graph = graph_of("data.target=group")
+    with pytest.raises(InputError, match="type says Directed.*data.directed=true"):
+        graph_of("data.target=group")
+    keys = ["data.target=group", "data.directed=false"]
+    graph = graph_of(*keys)
     assert graph.digest == plain.digest
-    for note in ("column label holds names", "data.weight=weight", "data.directed"):
+    for note in ("column label holds names", "data.weight=weight"):
         assert note in "".join(graph.notes)
-    assert graph_of("data.target=group", "data.categorical=[label]").x.shape == (60, 61)
+    assert graph_of(*keys, "data.categorical=[label]").x.shape == (60, 61)
 
 
 @pytest.mark.parametrize("keys", [[], ["data.sep=space"], ["data.header=false"]])

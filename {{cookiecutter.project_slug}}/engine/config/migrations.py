@@ -7,6 +7,7 @@ from engine.config.syntax import Node, parse_value
 # The keys that are new in format_version 2, with the values that amount to version 1.
 BEFORE_VERSION_2 = {
     "data_seed": "null",
+    "loader.getitems": "false",
     "loader.seed_generators": "false",
     "train.ema_warmup": "false",
     "train.ema_buffers": "all",

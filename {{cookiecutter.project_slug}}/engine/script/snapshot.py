@@ -118,4 +118,4 @@ def _holds_keys(path: Path, content: bytes) -> bool:
     if path.name.endswith(CODE):
         return False
     found = secrets.found_in(content.decode(errors="replace")) if path.suffix in RESOURCES else ()
-    return path.name.startswith(".") or secrets.is_secret(path.stem) or any(found)
+    return path.name.startswith(".env") or secrets.is_secret(path.stem) or any(found)

@@ -47,6 +47,7 @@ def of_sweep(record: Record, folder: Path) -> Record:
         record = _of_first_release(record, folder)
     # These come first, so that any value of the user's wins.
     kept = [_kept(f"{key}={text}") for key, text in BEFORE_VERSION_2.items()]
+    kept.append(_kept("format_version=2"))  # By this a task knows a config that was stored.
     new = {"format_version": 2, "layers": [*kept, *record["layers"]], "resumes": []}
     return record | new | {"eval_batch_size": None, "init_checksums": {}}
 

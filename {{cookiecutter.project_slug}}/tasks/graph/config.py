@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from engine import Config, Section, Select
-from tasks._files.config import CsvFormat
+from engine import Section, Select
+from tasks._files.config import CsvFormat, FilesConfig, SplitKeys
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -35,28 +35,29 @@ class Ogb(Data):
     """Holds ogbn_proteins/ or ogbn_arxiv/."""
 
 
-class Csv(Data, CsvFormat):
+class Csv(Data, SplitKeys, CsvFormat):
     name: Literal["csv"] = "csv"
     path: Path
     """The folder of the two files."""
     nodes: str = "nodes.csv"
     """A row for each node. Its other columns are the features."""
     edges: str = "edges.csv"
-    """A row for each edge."""
+    """The file of edges."""
+    edge_format: Literal["list", "matrix", "edge_index"] | None = None
+    """A row for each edge, an adjacency matrix, or a column for each edge; null finds it."""
     id: str | None = None
     """The nodes' id column; null takes one named id or node, or else the first."""
     ends: tuple[str, str] | None = None
     """The edges' two columns; null takes source and target, or else the first two."""
-    directed: bool = False
-    """Messages pass from the first end to the second only."""
+    directed: bool | None = None
+    """With true, messages pass from the first end to the second only. null adds the reverse edges,
+    as false does, but stops if the file seems to be directed."""
     weight: str | None = None
     """The edges' column of weights, such as weight, or 3 without a header; null weighs all as 1."""
     merge_weights: Literal["sum", "mean", "max"] | None = None
     """How the weights of a repeated edge combine; with null they must be equal, and count once."""
     target: str | Annotated[tuple[str, ...], Field(min_length=1)] = "label"
     """The column of classes; or, for multi-label, a list of columns of 0 and 1."""
-    split: str | None = None
-    """A column of train, val and test; null takes one named split, or else splits at random."""
     drop: tuple[str, ...] = ()
     """Columns of the nodes that are no features."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -98,7 +99,7 @@ def is_multi_label(data: Data) -> bool:
     return data.name == "ogbn-proteins" or isinstance(getattr(data, "target", None), tuple)
 
 
-class GraphConfig(Config):
+class GraphConfig(FilesConfig):
     data: Karate | Planetoid | Ogb | Csv = Karate()
     model: Model = Model()
 
@@ -109,6 +110,9 @@ class GraphConfig(Config):
         data, loader, select = (given.get(key) for key in ("data", "loader", "select"))
         if loader and "batch_size" not in loader.model_fields_set:
             given["loader"] = loader.model_copy(update={"batch_size": 1})
+        is_stored = isinstance(data, Csv) and "format_version" in given
+        if data and is_stored and "directed" not in data.model_fields_set:  # as it was released
+            given["data"] = data.model_copy(update={"directed": False})
         if data and select and "metric" not in select.model_fields_set:
             metric = "val/rocauc" if is_multi_label(data) else "val/accuracy"
             given["select"] = Select(metric=metric, **select.model_dump(exclude_unset=True))

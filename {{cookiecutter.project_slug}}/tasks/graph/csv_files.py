@@ -13,8 +13,9 @@ from engine import InputError
 from tasks._files.layout import plain
 from tasks._files.table import Table
 from tasks.graph.config import Csv
-from tasks.graph.csv_edges import edge_table, read_edges
-from tasks.graph.csv_labels import given_split, random_split, read_classes, zero_or_one
+from tasks.graph.csv_edges import read_edges
+from tasks.graph.csv_ids import whole
+from tasks.graph.csv_labels import read_classes, read_split, zero_or_one
 from tasks.graph.graph import NO_SPLIT, SPLITS, Graph
 
 INDEX = "unnamed"  # a first column without a name: the ids, unless another has them
@@ -38,16 +39,9 @@ def read(data: Csv) -> Graph:
         names = ["2"]
     targets = [table.find(name, "data.target") for name in names]
     id_name, ids = node_ids(table, data.id)
-    split = table.find(data.split, "data.split") if data.split else "split"
     for name in data.categorical:
         table.find(name, "data.categorical")
-    unused = {
-        INDEX,
-        id_name,
-        split,
-        *targets,
-        *(table.find(name, "data.drop") for name in data.drop),
-    }
+    dropped = [table.find(name, "data.drop") for name in data.drop]
     if id_name in targets:
         raise InputError(f"{table.path}: {id_name} is the target. Name the ids with data.id.")
 
@@ -55,23 +49,18 @@ def read(data: Csv) -> Graph:
         classes, labels = read_classes(table, targets[0])
     else:
         classes, labels = targets, np.stack([zero_or_one(table, t) for t in targets], axis=1)
-    known: Any = (labels.reshape(len(ids), -1) >= 0).any(axis=1)
-    if split in table.columns:
-        codes = given_split(table, split, known)
-    else:
-        codes = random_split(data, labels, known)
+    codes, of_split = read_split(table, data, labels, [INDEX, id_name, *targets])
     for code, name in enumerate(SPLITS[:2]):
         if not (codes == code).any():
-            raise InputError(
-                f"{table.path}: none of the {known.sum()} labelled nodes is in {name}."
-            )
+            raise InputError(f"{table.path}: none of the labelled nodes is in {name}.")
+    unused = {INDEX, id_name, *targets, *dropped, *of_split}
     columns = [c for c in table.columns if c not in unused and not _holds_names(table, c)]
     has_values = any(any(table.text(column)) for column in columns)
     encoding = [_encoding(table, column) for column in columns if has_values]
     features = ", ".join(each["column"] for each in encoding) or "none, so random ones"
-    x, edges = _features(table, encoding, ids), edge_table(data, ids)
+    x, edges = _features(table, encoding, ids), read_edges(data, ids)
     y, splits = torch.from_numpy(labels), torch.from_numpy(codes)
-    graph = Graph(x, y, splits, read_edges(edges, data, ids), classes, ids, encoding)
+    graph = Graph(x, y, splits, edges.adjacency, classes, ids, encoding)
     graph.summary = f"{table.summary}\n{edges.summary}\nNode features: {features}."
     graph.notes = [*table.notes, *edges.notes]
     return graph
@@ -80,9 +69,10 @@ def read(data: Csv) -> Graph:
 def read_like(data: Csv, encoding: Encoding, names: list[str]) -> Graph:
     """For prediction: the files as they are now, encoded as in training. They need no labels."""
     table = _node_table(data, encoding[0]["column"] if encoding else data.id)
+    table.usual_units = {each["column"]: each["unit"] for each in encoding if "unit" in each}
     _, ids = node_ids(table, data.id)
     unknown = torch.full((len(ids),), NO_SPLIT)
-    adjacency = read_edges(edge_table(data, ids), data, ids)
+    adjacency = read_edges(data, ids).adjacency
     return Graph(_features(table, encoding, ids), unknown, unknown, adjacency, names, ids)
 
 
@@ -90,7 +80,7 @@ def _node_table(data: Csv, expected: str | None) -> Table:
     def is_node(cells: list[str]) -> bool:
         """Many public graphs come with a bare list of numbered nodes and their labels."""
         is_bare = data.header is None and data.target == "label" != plain(cells[-1])
-        return is_bare and len(cells) <= 2 and cells[0].isdecimal()
+        return is_bare and len(cells) <= 2 and whole(cells[0]).isdecimal()
 
     return Table(files(data)[0], data, expected, is_node, INDEX)
 
@@ -133,7 +123,8 @@ def _encoding(table: Table, column: str) -> dict[str, Any]:
     if table.is_numeric(column):
         values = table.numbers(column)
         values = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-        return {"column": column, "mean": float(values.mean()), "std": float(values.std()) or 1.0}
+        scale = {"column": column, "mean": float(values.mean()), "std": float(values.std()) or 1.0}
+        return scale | ({"unit": table.units[column]} if column in table.units else {})
     counts = Counter(filter(None, table.text(column)))
     if len(counts) > MAX_CATEGORIES:
         raise InputError(

@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import InputError
+from tasks._files import splits
 from tasks._files.layout import plain
 from tasks._files.table import Table
 from tasks.graph.config import Csv
 from tasks.graph.graph import NO_SPLIT
 
-SPLIT_WORDS = {"train": 0, "training": 0, "test": 2, "testing": 2, "": NO_SPLIT, "na": NO_SPLIT}
-SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], 1)
 FEW_CLASSES = 20
 
 
@@ -67,14 +66,32 @@ def zero_or_one(table: Table, column: str) -> NDArray[np.int8]:
     return np.nan_to_num(values, nan=-1).astype(np.int8)
 
 
-def given_split(table: Table, column: str, known: NDArray[Any]) -> NDArray[np.int8]:
-    words = [cell.lower() for cell in table.text(column)]
-    if wrong := [row for row, word in enumerate(words) if word not in SPLIT_WORDS]:
-        raise table.error(wrong[0], column, "is not train, val, test or empty")
-    return np.where(known, [SPLIT_WORDS[word] for word in words], NO_SPLIT).astype(np.int8)
+def read_split(
+    table: Table, data: Csv, labels: NDArray[Any], ignored: list[str]
+) -> tuple[NDArray[np.int8], set[str]]:
+    """Return each node's side, and the columns that are no features for the split's sake.
+
+    Nodes with equal features are no copies, since each has its own place in the graph.
+    """
+    known: Any = (labels.reshape(len(table), -1) >= 0).any(axis=1)
+    if data.rules > 1:
+        given, subjects, columns = splits.read_plan(table, data, ignored)
+    else:
+        column = table.find(data.split, "data.split") if data.split else "split"
+        given = splits.read_sides(table, column) if column in table.columns else None
+        subjects, columns = None, {column}
+    if given is None and subjects is None:
+        return _random_split(data, labels, known), columns
+    codes = np.full(len(table), NO_SPLIT, np.int8)
+    given = None if given is None else given[known]
+    subjects = None if subjects is None else subjects[known]
+    classes = labels[known] if labels.ndim == 1 else None
+    shares = data.val_fraction, data.test_fraction
+    codes[known] = splits.assign(given, subjects, classes, *shares, data.split_seed)
+    return codes, columns
 
 
-def random_split(data: Csv, labels: NDArray[Any], known: NDArray[Any]) -> NDArray[np.int8]:
+def _random_split(data: Csv, labels: NDArray[Any], known: NDArray[Any]) -> NDArray[np.int8]:
     """Each class gives its share, and keeps a node for training."""
     codes = np.full(len(labels), NO_SPLIT, np.int8)
     shuffled = np.random.default_rng(data.split_seed).permutation(np.flatnonzero(known))

@@ -9,15 +9,7 @@ from tasks.graph import csv_files, ogb_files, planetoid
 from tasks.graph.config import Csv, Data, Ogb, Planetoid
 from tasks.graph.graph import Graph
 
-_CONVERTERS = (
-    "adjacency",
-    "csv_edges",
-    "csv_files",
-    "csv_labels",
-    "graph",
-    "ogb_files",
-    "planetoid",
-)
+_CONVERTERS = ("adjacency", "csv_*", "graph", "ogb_files", "planetoid")
 
 
 def load_graph(data: Data) -> Graph:
@@ -31,5 +23,6 @@ def load_graph(data: Data) -> Graph:
     else:
         files, read = [], partial(planetoid.karate)
     settings = data.model_dump(exclude=set(Data.model_fields) - {"name"})
-    code = [*CODE, *(Path(__file__).with_name(f"{name}.py") for name in _CONVERTERS)]
+    own = (path for name in _CONVERTERS for path in Path(__file__).parent.glob(f"{name}.py"))
+    code = [*CODE, *sorted(own)]
     return Graph.from_cache(cached(files, settings, code, lambda: read().to_cache()))
