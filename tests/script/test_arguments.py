@@ -76,6 +76,10 @@ def test_a_hydra_group_and_a_key_inside_it_are_both_passed_and_saved():
     assert resolve([saved], ScriptConfig) == config(*given)
 
 
+def test_a_config_that_a_release_has_saved_opens():
+    assert words(text="format_version: 1\nargs: {lr: 1}") == ["--lr", "1"]
+
+
 OWN_FILE = """\
 lr: &lr 1e-3
 shared: &shared {size: 1, rate: *lr}

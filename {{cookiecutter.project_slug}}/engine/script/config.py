@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from engine.config.changes import flatten
+from engine.config.migrations import BEFORE_VERSION_2
 from engine.config.sections import Config, Section
 from engine.errors import did_you_mean
 
@@ -131,7 +132,7 @@ class ScriptConfig(Config):
         sections = {"loader", "optim", "schedule", "train"}
         usual = flatten(Config(task=self.task).model_dump(include=sections))
         for key, value in flatten(self.model_dump(include=sections)).items():
-            if value != usual.get(key):
+            if value != usual.get(key) and key not in BEFORE_VERSION_2:  # as a stored run has
                 raise ValueError(f"{key} does not reach the program. Did you mean args.{key}?")
         return self
 
