@@ -56,6 +56,12 @@ EXPORTS = {
     "missing words": CLEAN.replace("100,", "100,#N/A"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "an index column": "".join(f"{n or ''},{row}\n" for n, row in enumerate(CLEAN.splitlines())),
+    "Markdown's fence": f"Here it is:\n```csv\n{CLEAN}```\n",
+    "Markdown's table": "".join(f"| {row} |\n" for row in CLEAN.splitlines())
+    .replace(",", " | ")
+    .replace("\n", "\n|---|:--|---:|\n", 1),
+    "notes at the end": CLEAN + "\nSource: the exchange,,\nAll rights reserved\n",
+    "a count at the end": CLEAN + "(3 rows)\n",
     "joined files": CLEAN.replace("BRK", CLEAN.splitlines()[0] + "\nBRK"),
 }
 
@@ -69,6 +75,17 @@ def test_exports_read_like_the_clean_file(export, expected):
     assert table.text("ticker") == ["NA", "東京", "BRK/B"]
     assert table.text("id") == ["007", "012", "100"]
     np.testing.assert_array_equal(table.numbers("close_price"), [1234.5, -0.25, np.nan])
+
+
+@pytest.mark.parametrize("units", [",kg,°C", "[-],(kg),[°C]", ",-,-"])
+def test_a_row_of_units_is_no_data(units):
+    table = read(f"name,mass,heat\n{units}\na,1,2\nb,3,4\nc,5,6\n", "heat")
+    assert table.numbers("mass").tolist() == [1, 3, 5] and "row 2 is a remark" in table.notes[0]
+
+
+@pytest.mark.parametrize("last", ["Ada King Lovelace", "#python", "7", "c,-,-"])
+def test_a_last_row_without_values_is_data(last):
+    assert len(read(f"name,a,b\nx,NA,NA\ny,1,2\nz,3,4\n{last}\n", "b")) == 4
 
 
 def test_shift_jis_is_named_with_the_key_that_reads_it():

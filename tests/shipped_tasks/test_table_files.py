@@ -110,7 +110,7 @@ def test_merged_cells_name_each_column_below_them_and_fill_their_rows(target):
         sheet.merge_cells(cells)
     book.save("t.xlsx")
     table = read("t.xlsx", target)
-    assert table.columns[:3] == ["plot", "temperature_min", "temperature_max"]
+    assert table.columns[:3] == ["plot", "min", "max"]
     assert table.numbers(table.find(target, "")).tolist() == [4, 5, 6, 7]
     assert table.text("plot") == ["plot 0"] * 3 + ["plot 3"] and table.lines[0] == 4
 

@@ -252,6 +252,7 @@ def test_rs_na_is_no_class(cells, keys, classes):
 def test_values_that_look_the_same_are_one(caplog):
     table = column("Cafe\u0301 Nord", "Café Nord", "Café\xa0Nord", "Café Nord", "Ｂ", "B\u200b")
     assert table.text("a") == ["Café Nord"] * 4 + ["Ｂ"] * 2 and "look the same" in caplog.text
+    assert column("O’Neil", "O'Neil", "O'Neil").text("a") == ["O'Neil"] * 3
     assert column("A B").text("a", known=["A\xa0B"]) == ["A\xa0B"]
 
 

@@ -12,11 +12,13 @@ from engine import InputError
 from tasks._files.config import CsvFormat
 from tasks._files.numbers import INFINITE, MISSING
 from tasks._files.spelling import plain as plain
+from tasks._files.spelling import spellings
 
 csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
 
 SEPARATORS = "\t;,| "
 SAMPLE_ROWS = 200
+FENCE = re.compile(r"```\w*\s*")  # Markdown has it around a pasted table.
 _NUMBER_OR_DATE = re.compile(r"[-+$€£]*\.?[0-9][-0-9.,/: ]*([eE][-+]?[0-9]+|%)?")
 
 Row = tuple[int, list[str]]  # a row's line in the file, and its cells
@@ -57,7 +59,7 @@ def find_layout(
         return Layout(sep, line, None, 0, at, False, rows)
     (_, names), *_ = itertools.islice(rows, height)
     names = joined or names
-    if names[0] == "#" and len(names) == _width(below) + 1:  # from numpy.savetxt
+    if names[0] == "#" and len(names) == usual_width(below) + 1:  # from numpy.savetxt
         names = names[1:]
     # Unquoted decimal commas make every row too wide as well.
     may_be_from_r = bool(below) and (sep != "," or start[below[0][0] - 1][0] == '"')
@@ -65,7 +67,7 @@ def find_layout(
         names = ["", *names]
     doubtful = not format.header and _is_like_data(names, below)
     is_position = expected in [str(number) for number in range(len(names) + 1)]
-    is_amid_rows = at > 0 and _filled(sample[at - 1][1]) >= _filled(names)
+    is_amid_rows = at > 0 and count_filled(sample[at - 1][1]) >= count_filled(names)
     if not format.header and doubtful + is_position + is_amid_rows >= 2:
         raise InputError(
             f"{path} seems to have no header: row {line} looks like data. Set data.header=false, "
@@ -83,6 +85,8 @@ def _rows(
     line = first_line
     try:
         for cells in reader:
+            if len(cells) == 1 and FENCE.fullmatch(cells[0]):
+                cells = []
             if (cells and cells[0].strip(" \t\xa0\u3000\x1a")) or "".join(cells[1:]).strip():
                 yield line, cells
             line = first_line + reader.line_num
@@ -100,17 +104,17 @@ def _separator(
     given = {"tab": "\t", r"\t": "\t", "space": " "}.get(format.sep or "", format.sep or "")
     samples = {sep: list(_rows(path, iter(start), sep, strict=False)) for sep in given + SEPARATORS}
     named = [sep for sep in samples if _has(samples[sep], expected)]
-    if given in named or given and _width(samples[given]) > 1 and not set(named) - {" "}:
+    if given in named or given and usual_width(samples[given]) > 1 and not set(named) - {" "}:
         return given, samples[given]
     spaced = samples.pop(" ")
     sep = max(samples, key=lambda sep: _likelihood(samples[sep], expected))
     # Names and dates hold spaces too, so these separate only if something else says so.
-    if sep not in named and _width(spaced) > 1:
+    if sep not in named and usual_width(spaced) > 1:
         is_even = len({len(cells) for _, cells in spaced}) == 1
         last = next((cells for _, cells in reversed(spaced) if cells[0] != "#"), ["#"])
-        has_numbers = is_even and _words(last) < _width(spaced)
+        has_numbers = is_even and count_words(last) < usual_width(spaced)
         is_table = has_numbers or format.header is False or is_data(last)
-        if " " in named or is_table and _width(samples[sep]) < 2:
+        if " " in named or is_table and usual_width(samples[sep]) < 2:
             return " ", spaced
     return sep, samples[sep]
 
@@ -132,25 +136,36 @@ def _has(rows: list[Row], expected: str | None) -> bool:
 def _header_with(rows: list[Row], expected: str | None) -> int:
     """A title may hold the name too, and is emptier. So may a row of data, which has numbers."""
     name = plain(expected) if expected else None
-    holding = [at for at, (_, cells) in enumerate(rows[:50]) if name and name in map(plain, cells)]
-    return max(holding, key=lambda at: _words(rows[at][1]), default=-1)
+    top = enumerate(rows[:50] if name else [])
+    holding = [at for at, (_, cells) in top if any(name in spellings(cell) for cell in cells)]
+    return max(holding, key=lambda at: count_words(rows[at][1]), default=-1)
 
 
 def _header(rows: list[Row]) -> int:
     """Find the first row about as full as the table, unless a fuller one of words follows."""
-    usual = Counter(_filled(cells) for _, cells in rows[-50:]).most_common(1)[0][0]
+    usual = Counter(count_filled(cells) for _, cells in rows[-50:]).most_common(1)[0][0]
     for at, ((_, cells), (_, following)) in enumerate(itertools.pairwise(rows)):
-        is_words = _words(following) == _filled(following)
-        is_wide = len(cells) >= usual and _filled(cells) > usual / 2 and cells[0] not in ("#", "%")
-        is_from_r = _words(cells) == len(cells) == usual - 1 > 1 and following[0] == "1"
-        if is_from_r or is_wide and not (is_words and _filled(following) > _filled(cells)):
+        is_words = count_words(following) == count_filled(following)
+        is_wide = (
+            len(cells) >= usual and count_filled(cells) > usual / 2 and cells[0] not in ("#", "%")
+        )
+        is_from_r = count_words(cells) == len(cells) == usual - 1 > 1 and following[0] == "1"
+        if (
+            is_from_r
+            or is_wide
+            and not (is_words and count_filled(following) > count_filled(cells))
+        ):
             return at
     return 0
 
 
 def _is_title(cells: list[str], rows: list[Row]) -> bool:
     is_comment = cells[0] in ("#", "%") or cells[0].startswith(("# ", "% "))
-    return is_comment or _words(cells) == _filled(cells) == 1 and len(cells) < _width(rows)
+    return (
+        is_comment
+        or count_words(cells) == count_filled(cells) == 1
+        and len(cells) < usual_width(rows)
+    )
 
 
 def _refuse_skipped_data(
@@ -159,7 +174,7 @@ def _refuse_skipped_data(
     """Without a header, a row that is only spelt otherwise must not pass for a title."""
     for line, cells in skipped:
         parts = re.split(r"[\s;,|]+", sep.join(cells).strip(SEPARATORS))
-        is_alike = len(parts) == len(first[1]) and _words(parts) < len(parts)
+        is_alike = len(parts) == len(first[1]) and count_words(parts) < len(parts)
         if parts[0] not in "#%" and (is_alike or len(parts) <= len(first[1]) and is_data(parts)):
             raise InputError(
                 f"{path}, row {line}: {sep.join(cells)[:80]!r} looks like data, but row {first[0]} "
@@ -172,7 +187,7 @@ def _three_rows(rows: list[Row], near: int, format: CsvFormat) -> tuple[int, lis
     for at in range(max(0, near - 2), min(near + 1, len(rows) - 2)):
         levels = {plain(cells[0]): cells[1:] for _, cells in rows[at : at + 2]}
         index = rows[at + 2][1]
-        if levels.keys() == {"price", "ticker"} and _filled(index) == 1:
+        if levels.keys() == {"price", "ticker"} and count_filled(index) == 1:
             prices, tickers = levels["price"], levels["ticker"]
             if not {*tickers} & {*format.missing}:  # which makes them rows without a target
                 both = map(" ".join, zip(prices, tickers, strict=False))
@@ -195,18 +210,18 @@ def _is_like_data(header: list[str], below: list[Row]) -> bool:
     if is_count and (counted == names or len(counted) > 2):
         return False
     columns = zip(header, *(cells for _, cells in below if len(cells) >= len(header)), strict=False)
-    above = [name for name, *cells in columns if 2 * _words(cells) < _filled(cells)]
+    above = [name for name, *cells in columns if 2 * count_words(cells) < count_filled(cells)]
     above = [name for name in above if name.strip().lower() not in MISSING | INFINITE]
-    return bool(above) and not _words(above)
+    return bool(above) and not count_words(above)
 
 
-def _width(rows: list[Row]) -> int:
+def usual_width(rows: list[Row]) -> int:
     return Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0
 
 
-def _words(cells: list[str]) -> int:
-    return _filled([cell for cell in cells if not _NUMBER_OR_DATE.fullmatch(cell.strip())])
+def count_words(cells: list[str]) -> int:
+    return count_filled([cell for cell in cells if not _NUMBER_OR_DATE.fullmatch(cell.strip())])
 
 
-def _filled(cells: list[str]) -> int:
+def count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)

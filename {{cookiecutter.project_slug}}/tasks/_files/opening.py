@@ -12,7 +12,8 @@ import pandas as pd
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.layout import IsData, Layout, find_layout
+from tasks._files.layout import FENCE, IsData, Layout, find_layout
+from tasks._files.spelling import LEVEL
 from tasks._files.workbooks import read_sheet
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -27,6 +28,7 @@ class Opened(NamedTuple):
     layout: Layout
     format: CsvFormat  # The keys to read the cells with: pandas writes decimal points.
     kinds: dict[int, Kind]  # What the file declares, by the column's position.
+    is_exact: bool = True  # The format has no room for remarks.
 
 
 def open_table(path: Path, format: CsvFormat, expected: str | None, is_data: IsData) -> Opened:
@@ -36,6 +38,8 @@ def open_table(path: Path, format: CsvFormat, expected: str | None, is_data: IsD
     try:
         raw = path.read_bytes()
         raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
+        if not raw:
+            raise InputError(f"{path} is empty.")
         if suffix in PARQUET:
             return _parquet(raw, converted)
         if suffix in WORKBOOKS:
@@ -51,7 +55,7 @@ def open_table(path: Path, format: CsvFormat, expected: str | None, is_data: IsD
     text = _decoded(path, raw, format)
     if suffix in JSON_LINES:
         return _json_lines(path, text, converted)
-    return Opened(find_layout(path, text, format, expected, is_data), format, kinds)
+    return Opened(find_layout(path, text, format, expected, is_data), format, kinds, False)
 
 
 def _decoded(path: Path, raw: bytes, format: CsvFormat) -> io.TextIOWrapper:
@@ -93,7 +97,7 @@ def _parquet(raw: bytes, format: CsvFormat) -> Opened:
 def _json_lines(path: Path, text: Iterable[str], format: CsvFormat) -> Opened:
     records = {}
     for line, written in enumerate(text, 1):
-        if not written.strip():
+        if not written.strip() or FENCE.fullmatch(written):
             continue
         try:
             records[line] = {key: _json_cell(v) for key, v in json.loads(written).items()}
@@ -122,7 +126,7 @@ def _typed(frame: pd.DataFrame, lines: Iterable[int], format: CsvFormat) -> Open
         elif kind in ("floating", "decimal", "timedelta64", "timedelta"):
             kinds[at] = "number"
     levels = frame.columns.to_frame().astype(str).to_numpy()
-    header = ["\t".join(filter(None, names)) for names in levels]
+    header = [LEVEL.join(filter(None, names)) for names in levels]
     text = io.StringIO(frame.to_csv(header=False, index=False, lineterminator="\r\n"), newline="")
     rows = zip(lines, csv.reader(text), strict=True)
     return Opened(Layout(",", 1, header, 1, 0, False, rows), format, kinds)

@@ -50,7 +50,11 @@ def gives_sides(table: Table, column: str) -> bool:
 
 def counts_rows(table: Table, column: str) -> bool:
     """Tell whether a column numbers the rows, even after a shuffle or a filter."""
-    if len(table) < 20 or not table.is_numeric(column):
+    if (
+        len(table) < 20
+        or len(set(table.cells(column))) < len(table)
+        or not table.is_numeric(column)
+    ):
         return False
     values = table.numbers(column, infinite=True)
     if not np.isfinite(values).all() or (values % 1).any() or len(np.unique(values)) < len(values):

@@ -18,8 +18,9 @@ from tasks._files.config import CsvFormat
 from tasks._files.layout import IsData, Row
 from tasks._files.numbers import MISSING, Numbers
 from tasks._files.opening import open_table
+from tasks._files.remarks import without_remarks
+from tasks._files.spelling import LEVEL, plain
 from tasks._files.spelling import appearance as appearance
-from tasks._files.spelling import plain
 from tasks._files.totals import find_totals
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,14 @@ log = logging.getLogger(__name__)
 CODE = sorted(Path(__file__).parent.glob("*.py"))  # for caches of what was read
 CHUNK_ROWS = 2_000
 NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+
+
+def _shortest_names(cells: list[str]) -> list[str]:
+    """Under a merged header, a column is named by its last level unless another has that too."""
+    lasts = [cell.rpartition(LEVEL)[2] for cell in cells]
+    counts = Counter(map(plain, lasts))
+    names = (last if counts[plain(last)] == 1 else c for c, last in zip(cells, lasts, strict=True))
+    return [name.replace(LEVEL, " ").strip() for name in names]
 
 
 class Table:
@@ -56,9 +65,12 @@ class Table:
         """Columns whose points and commas say nothing about that mark."""
         self.notes: list[str] = []
         """The warnings so far, for a task that repeats them when it reads from its cache."""
-        layout, self.format, kinds = open_table(path, format, expected, is_data)
+        layout, self.format, kinds, is_exact = open_table(path, format, expected, is_data)
         self.sep, self.header_line, self._doubtful = layout.sep, layout.line, layout.doubtful
         self.has_header, rows = layout.header is not None, layout.rows
+        if not is_exact and format.rules > 1:
+            note = "{}, row {} is a remark, such as units or a source, and is left out."
+            rows = without_remarks(rows, lambda line: self.warn(note.format(path, line)))
         if (header := layout.header) is None:
             first = next(rows)
             rows = itertools.chain([first], rows)
@@ -75,10 +87,12 @@ class Table:
         if self._doubtful:
             self.warn(f"{path}: the header looks like data. Set data.header to false or true.")
         self.has_index = not header[0].strip() and plain(index) not in ("", *map(plain, header))
-        self.header = [index if self.has_index else header[0].strip(), *map(str.strip, header[1:])]
+        cells = [index if self.has_index else header[0], *header[1:]]
+        self.header = _shortest_names(cells)
         named = {at: plain(cell) for at, cell in enumerate(self.header) if plain(cell)}
         self.columns = list(named.values())
         """Their names in lower case, with _ for a space."""
+        self._full_names = {name: cells[at] for at, name in named.items()}
         self._kinds = {named[at]: kind for at, kind in kinds.items() if at in named}
         if twice := [name for name in self.columns if self.columns.count(name) > 1]:
             raise InputError(f"{path}, row {self.header_line}: two columns are named {twice[0]}.")
@@ -88,8 +102,8 @@ class Table:
         checked = self._checked(rows, header)
         while chunk := list(itertools.islice(checked, CHUNK_ROWS)):
             lines.append(np.array([line for line, _ in chunk]))
-            for part, cells in zip(parts, zip(*(c for _, c in chunk), strict=True), strict=True):
-                part.append("\0" + "\0".join(map(str.strip, cells)))
+            for part, some in zip(parts, zip(*(c for _, c in chunk), strict=True), strict=True):
+                part.append("\0" + "\0".join(map(str.strip, some)))
         self.lines = np.concatenate(lines or [np.empty(0, np.int64)])
         """For each row, its line in the file: the row number that a spreadsheet shows."""
         self._joined = {name: "".join(parts[at]) for at, name in named.items()}
@@ -164,16 +178,11 @@ class Table:
         """The column of this name. `why` is the key that names it, or whatever else needs it."""
         if plain(name) in self.columns:
             return plain(name)
-        alike = []
-        # Its last level is enough under a merged header, and m2 may be typed for m².
-        for column, cell in zip(self.columns, filter(plain, self.header), strict=True):
-            spellings = (cell.split("\t")[-1], unicodedata.normalize("NFKC", cell))
-            if plain(name) in map(plain, spellings):
-                alike.append(column)
-        if len(alike) == 1:
-            return alike[0]
+        for column, cell in self._full_names.items():  # It may have all levels, or m2 for m².
+            if plain(name) == plain(unicodedata.normalize("NFKC", cell)):
+                return column
         close = difflib.get_close_matches(plain(name), self.columns, n=1)
-        names = ", ".join(filter(None, self.header[:30])).replace("\t", " ")[:600]
+        names = ", ".join(filter(None, self.header[:30]))[:600]
         hint = f" Did you mean {close[0]}?" if close else ""
         hint = hint if self.columns[1:] else " If these are several, set data.sep."
         hint += " If that is a row of data, set data.header=false." if self._doubtful else ""
@@ -181,7 +190,7 @@ class Table:
 
     def written(self, column: str) -> str:
         """Return a column's name as the file spells it."""
-        return next(cell for cell in self.header if plain(cell) == column).replace("\t", " ")
+        return next(cell for cell in self.header if plain(cell) == column)
 
     def add_column(self, name: str, cell: str) -> None:
         """Put a column first that holds the same in each row."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks._files.config import CsvFormat
-from tasks._files.spelling import plain
+from tasks._files.spelling import LEVEL, plain, spellings
 
 HEADER_ROWS = 50  # A header lies within these.
 
@@ -65,12 +65,11 @@ def _has_column(top: Cells, name: str) -> bool:
     """A sheet of notes may mention the name too, but in a row with one other cell at most."""
     filled = (top != "").sum(axis=1)
     rows = top[filled > 2] if filled.max() > 2 else top[filled > 1][:1]
-    parts = (part for cell in rows.flat for part in (str(cell), str(cell).split("\t")[-1]))
-    return plain(name) in map(plain, parts)
+    return any(plain(name) in spellings(str(cell)) for cell in rows.flat)
 
 
 def _unmerge(cells: Cells, ranges: list[tuple[int, int, int, int]]) -> None:
-    """Repeat a merged cell in each of its rows, and join a header's levels with tabs."""
+    """Repeat a merged cell in each of its rows, and join a header's levels."""
     across: dict[int, list[slice]] = {}
     tall = set()
     for left, top, right, bottom in ranges:  # These count from 1.
@@ -101,4 +100,4 @@ def _unmerge(cells: Cells, ranges: list[tuple[int, int, int, int]]) -> None:
 
 
 def _joined(upper: object, lower: object) -> str:
-    return "\t".join(filter(None, dict.fromkeys([*str(upper).split("\t"), str(lower)])))
+    return LEVEL.join(filter(None, dict.fromkeys([*str(upper).split(LEVEL), str(lower)])))
