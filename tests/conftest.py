@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -19,6 +20,7 @@ from harness import (
     ROOT,
     Command,
     converse,
+    on_two_ranks,
     project_with_test_tasks,
     released_project,
     set_nohup,
@@ -56,6 +58,7 @@ def released(tmp_path_factory):
 def warm(project):
     libraries = ["torchvision", "tensorboard.compat.proto.event_pb2", "lightgbm", "sklearn.metrics"]
     libraries += ["torch_geometric", "threadpoolctl", "torch.utils.serialization"]
+    libraries += ["torch.distributed.fsdp", "torch.distributed.tensor.experimental"]
     libraries += ["tensorboard.summary.writer.record_writer", "optuna", "sqlite3", "warm_engine"]
     with Launcher([*TORCH, *libraries]) as launcher:
         with pytest.MonkeyPatch.context() as patch:
@@ -146,6 +149,9 @@ class Cli:
 
     def run(self, script, *arguments, status=0, **options):
         return self.start(script, *arguments, **options).wait(status)
+
+    def on_ranks(self, count, *command, status=0, **environment):
+        return on_two_ranks(functools.partial(self.start, *command), status, count, **environment)
 
     def config(self, name):
         shipped = self.project / "configs" / f"{name}.yaml"

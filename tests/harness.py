@@ -144,11 +144,11 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
-def on_two_ranks(start, status=0, **environment):
-    """Start the ranks as a Slurm job's are, which spares an import of torch, and wait for both."""
+def on_two_ranks(start, status=0, count=2, **environment):
+    """Start the ranks as a Slurm job's are, which spares an import of torch, and wait for all."""
     Path("store").unlink(missing_ok=True)
-    environment |= {"WORLD_SIZE": 2, "ENGINE_RANKS_FILE": "store", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [start(RANK=number, LOCAL_RANK=number, **environment) for number in range(2)]
+    environment |= {"WORLD_SIZE": count, "ENGINE_RANKS_FILE": "store", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [start(RANK=number, LOCAL_RANK=number, **environment) for number in range(count)]
     return [rank.wait(status) for rank in ranks][0]
 
 

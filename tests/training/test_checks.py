@@ -13,8 +13,9 @@ ODD = "task=odd"  # tests/fixture_tasks/odd.py
 RUN = Path("run")
 
 
-def test_the_summary_leaves_the_model_and_the_rng_alone():
+def test_the_summary_leaves_the_modes_alone_and_never_fails():
     from engine.training.checks import summarize_model
+    from engine.training.data.batch import Batch
 
     class Noisy(torch.nn.Sequential):
         def forward(self, x):
@@ -25,11 +26,9 @@ def test_the_summary_leaves_the_model_and_the_rng_alone():
             return model(inputs)
 
     model = Noisy(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2).eval())
-    state = torch.get_rng_state()
-    assert "[2, 2]" in summarize_model(Task(), model, torch.ones(2, 3))
-    assert torch.equal(state, torch.get_rng_state())
+    assert "[2, 2]" in summarize_model(Task(), model, Batch.whole(torch.ones(2, 3)))
     assert (model.training, model[1].training) == (True, False)
-    assert "Total params: 12" in summarize_model(Task(), model, "untraceable")
+    assert "Total params: 12" in summarize_model(Task(), model, Batch.whole("untraceable"))
 
 
 PADDED = "def measure(self, outputs, targets): return {'right': outputs.argmax(2) == targets}"

@@ -32,7 +32,7 @@ NO_VAL = "def load_data(self): return {'train': zoo.points('train'), 'test': zoo
     [
         ("def state_dict(self): return {}", [], "define both"),
         ("def build_optimizer(self, model): return 1, 2", [], "must give an optimizer"),
-        ("def build_scheduler(self, a, b): return [1]", [], "must give a torch scheduler"),
+        ("def build_scheduler(self, a, b): return [1]", [], "must give a scheduler"),
         ("def sample_order(self, epoch): return [0, 40]", [], "whole numbers from 0 to 39"),
         ("def sample_order(self, epoch): return [[0, 1]]", [], "one flat sequence"),
         ("def sample_order(self, epoch): return []", [], "one flat sequence"),

@@ -254,8 +254,8 @@ class Hardware(Section):
     """auto, cpu, cuda, cuda:N or mps. auto and cuda take the GPUs with the most free memory."""
     devices: PositiveInt | Literal["all"] = 1
     """How many GPUs, or all for every card with room. On the CPU, how many ranks."""
-    strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
-    """auto, single, ddp or dp (DataParallel). auto is ddp for several devices."""
+    strategy: Literal["auto", "single", "dp", "ddp", "fsdp"] = "auto"
+    """auto, single, ddp, fsdp or dp (DataParallel). auto is ddp for several devices."""
     shard: tuple[str, ...] = ()
     """Patterns for the modules that fsdp gathers one at a time; by default the repeated blocks."""
     threads: PositiveInt | Auto = "auto"
@@ -294,6 +294,10 @@ class Hardware(Section):
             raise ValueError("strategy single needs hardware.devices: 1")
         if self.activation_checkpointing and self.strategy == "dp":
             raise ValueError("activation_checkpointing does not work with dp. Use strategy ddp")
+        if self.strategy == "fsdp" and self.channels_last:
+            raise ValueError("fsdp shards only contiguous weights, so turn channels_last off")
+        if self.strategy == "fsdp" and self.precision == "fp16":
+            raise ValueError("fsdp does not work with the loss scaler of fp16. Use bf16")
         if self.devices != 1 and self.device not in ("auto", "cpu", "cuda"):
             raise ValueError(f"{self.device} is one device, so hardware.devices must be 1")
         return self

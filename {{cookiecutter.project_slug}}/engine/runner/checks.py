@@ -177,7 +177,7 @@ def try_data(
     return budget.peak_memory_mb(), shared_data.reference(task.config, data)
 
 
-@memory.explained()
+@memory.explained(memory.TO_TRAIN_WITH_LESS)
 def try_step(parsed: load.Parsed) -> dict[str, Any]:
     """Load the data and take one real optimizer step, on one device and without writing."""
     config = load_when_free(parsed)

@@ -168,8 +168,9 @@ def _fit(
             warn_of_surprises(config)
         stop.check()
         ranks.barrier()  # the folder is ours
+        advice = memory.TO_TRAIN_WITH_LESS if issubclass(task_type, SupervisedTask) else ""
         try:
-            with memory.explained(), ranks.timeouts_explained(), wrappers_explained():
+            with memory.explained(advice), ranks.timeouts_explained(), wrappers_explained():
                 run, task = _new_run(config, folder, placement), task_type(config)
                 if is_writer:
                     run.curves.on_write = run_record.tick

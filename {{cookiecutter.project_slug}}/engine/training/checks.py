@@ -102,9 +102,13 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
             return table, example.to_store(datasets) if is_writer else {}
 
     needs_gpu = run.device != "cpu" and _count(model) > LARGE
-    seen = None if needs_gpu else forks.in_fork(lambda: look(in_fork=True))
+    is_whole = run.placement.strategy != "fsdp"
+    if needs_gpu and not is_whole:  # It may fit on no card, so its first validation is the check.
+        seen: Any = _outline(model), datasets.without_trace(lambda: example.to_store(datasets))
+    else:
+        seen = None if needs_gpu else forks.in_fork(lambda: look(in_fork=True))
     if seen is None:  # It has failed, and shows why here; or it needs the GPU, or was too slow.
-        model.to(run.device)
+        model.to(run.device if is_whole else "cpu")
         attributes, buffers = Attributes(task, model), copy.deepcopy(dict(model.named_buffers()))
         with seeding.preserved(), run.curves.muted():
             seen = look(in_fork=False)
@@ -113,7 +117,7 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
     table, batches = seen
     if is_writer:
         files.write_text(run.dir / "summary.txt", table)
-    if batches:
+    if batches and is_writer:
         checkpoint.save(run.dir / example.FILE, {"batches": batches})
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from engine.errors import InputError, Interrupted, did_you_mean, listed
 from engine.process import stop
+from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import Loss, SupervisedHooks
 from engine.training import losses
@@ -21,8 +22,9 @@ from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices import ranks
+from engine.training.devices.parallel import Parallel
 from engine.training.devices.precision import autocast_for, widened
-from engine.training.measures import LossSums, Sums, kept
+from engine.training.measures import CPU, LossSums, Sums, kept
 from engine.training.model import device_of, inferring
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Evaluator:
         model: nn.Module,
         weighting: losses.Weighting | None = None,
         kept_in_eval: set[nn.Module] | None = None,
+        parallel: Parallel | None = None,
     ) -> None:
         self.loader, self.task, self.model = loader, loader.datasets.task, model
         self.device, self.kept_in_eval = device_of(model), kept_in_eval
@@ -44,6 +47,8 @@ class Evaluator:
         self.has_loss = defines(self.task, "loss")  # One with its own `train_step` need not.
         self.has_measure_batch = defines(self.task, "measure_batch")
         self.micro_batches = InferenceBatches(self.task, model, loader.gpu_cache, loader.datasets)
+        self.sharded = parallel if parallel and parallel.is_sharded else None
+        self.micro_batches.retries = not self.sharded  # The other ranks would not.
         self.precision = self.task.config.hardware.eval_precision
         self.autocast = autocast_for(self.precision, self.device)
 
@@ -68,14 +73,32 @@ class Evaluator:
                     raise Interrupted(signum)
                 if not any_has_more:
                     break
-                if batch is not None:
-                    self.weighting.warn_of_uncounted_padding(batch)
+                for turn in self._turns(first, batch):
+                    self.weighting.warn_of_uncounted_padding(turn[1])
+                    counted = sums if turn[1] is batch else Sums(self.task.config.task)
                     with ranks.alone():
-                        self.measure(split, first, batch, sums)
+                        self._call(self.measure, split, *turn, counted)
             whole = sums.of_all_ranks()
         if not whole.losses:
             raise InputError(f"The {split} stream gave no samples. Its __iter__ must start over.")
         return {f"{split}/{name}": float(value) for name, value in self.summarize(whole).items()}
+
+    def _turns(self, first: int, batch: Batch | None) -> list[tuple[int, Batch]]:
+        """Return the batches that this rank computes now. Only its own one counts.
+
+        A sharded model takes the same calls from all ranks. So a rank without a batch borrows one,
+        and as `measure_batch` may generate for any number of steps, all ranks compute each batch.
+        """
+        own = [] if batch is None else [(first, batch)]
+        if not self.sharded or not ranks.all_reduce_max(self.has_measure_batch or not own)[0]:
+            return own
+        by_rank = ranks.gather(nested.to_device(own, CPU))
+        by_rank[ranks.rank()] = own
+        everyones = [turn for turns in by_rank for turn in turns]
+        return everyones if self.has_measure_batch else own or everyones[:1]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.sharded.call(function, *arguments) if self.sharded else function(*arguments)
 
     def summarize(self, sums: Sums) -> dict[str, float]:
         """Return the mean losses, and the task's own metrics."""
@@ -90,16 +113,19 @@ class Evaluator:
         return list(sums.losses) if self.has_loss else []
 
     def _ask_task(self, split: str) -> dict[str, float]:
-        """Call the task's own `score` on rank 0. It changes nothing, so a signal may cut it off."""
+        """Call the task's own `score`: on rank 0, where a signal may cut it off, or else on all."""
         metrics: Mapping[str, float] = {}
-        if ranks.rank() == 0:
+        if self.sharded:
+            ranks.broadcast(self.model.buffers())
+        if ranks.rank() == 0 or self.sharded:
             seeding.reseed(self.task.config.seed, split, device=self.device.type)
-            at_once = stop.deferred(deferring=False)
+            at_once = stop.deferred(deferring=bool(self.sharded))
             evaluating = inferring(self.model, self.kept_in_eval)
             with ranks.alone(), evaluating, contextlib.suppress(Interrupted), at_once:
-                stop.check()
+                if not self.sharded:
+                    stop.check()
                 with self.autocast():
-                    metrics = self.task.score(self.model, split)
+                    metrics = self._call(self.task.score, self.model, split)
         if signum := ranks.all_reduce_max(stop.requested())[0]:
             raise Interrupted(signum)
         return ranks.gather({name: float(value) for name, value in metrics.items()})[0]

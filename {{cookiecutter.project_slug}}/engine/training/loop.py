@@ -75,14 +75,13 @@ class Trainer:
         if not saved:
             checks.check_new_model(datasets, self.model, run)
 
-        self.model.to(run.device)
-        if self.config.hardware.channels_last:
-            self.model.to(memory_format=torch.channels_last)
         self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache, datasets)
         if self.stepper.schedule.has_plateau():
             checks.require_validation(datasets, "ReduceLROnPlateau")
         self.ema = MovingAverage(self.model, self.config.train)
-        self.evaluator = Evaluator(feed.loader, self.model, self.stepper.weighting, kept_in_eval)
+        self.evaluator = Evaluator(
+            feed.loader, self.model, self.stepper.weighting, kept_in_eval, self.stepper.parallel
+        )
 
     def start(self) -> None:
         """Get ready for the next step."""
@@ -152,7 +151,7 @@ class Trainer:
                 if has_after_step:
                     self._same_on_all_ranks("after_step")
                     with torch.no_grad():
-                        self.task.after_step(self.model)
+                        self.stepper.parallel.call_hook(self.task.after_step, self.model)
             self.ema.update(progress.step)
             if is_last or not self.feed.steps_taken:
                 checks.refuse_weights_outside(self.task, self.model)
@@ -237,7 +236,8 @@ class Trainer:
         self._wait_for_files()
         self._same_on_all_ranks("after_validation")
         with self.feed.loader.during_hook(), inferring(self.model, self.evaluator.kept_in_eval):
-            self.task.after_validation(self.model, dict(self.progress.pending_metrics))
+            metrics = dict(self.progress.pending_metrics)
+            self.stepper.parallel.call_hook(self.task.after_validation, self.model, metrics)
         self.progress.pending_metrics = None
         self.saver.save()
 

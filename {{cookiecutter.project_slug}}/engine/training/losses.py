@@ -13,7 +13,7 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import Loss, SupervisedHooks
 from engine.training.data.batch import Batch
-from engine.training.devices import ranks
+from engine.training.devices import ranks, shards
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +165,8 @@ class LossMeter:
 
 def is_finite(values: Tensor) -> bool:
     """Tell whether all values are finite. `isfinite` would take twice their memory for that."""
+    if shards.is_sharded(values):
+        return not ranks.all_reduce_max(not is_finite(shards.local(values)))[0]
     largest = torch.linalg.vector_norm(values.detach(), math.inf) if values.numel() else 0.0
     return math.isfinite(largest)
 

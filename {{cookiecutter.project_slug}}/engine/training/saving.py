@@ -86,11 +86,12 @@ class Saver:
         last = model | self._training_state()
         size = sum(each.numel() * each.element_size() for each in nested.tensors(last))
         in_background = self.is_large and budget.free_memory_mb() * budget.MB > 2 * size
-        to_cpu = checkpoint.ToCpu(copying=in_background)
+        to_cpu = checkpoint.ToCpu(in_background, keeping=ranks.rank() == 0)
         states = {"last.pt": self._portable(last, to_cpu)}
         if model_files and self.ema.decay:  # The model's files have it as it is validated.
             with self.ema.applied():
-                scored = self._scored(self._model_state(), metrics, checkpoint.ToCpu(copying=True))
+                anew = checkpoint.ToCpu(copying=True, keeping=to_cpu.keeping)
+                scored = self._scored(self._model_state(), metrics, anew)
         elif model_files:
             scored = self._scored(model, metrics, to_cpu)
         # last.pt goes before best.pt, since a resume can make that from it.
@@ -107,8 +108,6 @@ class Saver:
         self.saved_at = time.monotonic()
 
     def _portable(self, state: dict[str, Any], to_cpu: checkpoint.ToCpu) -> dict[str, Any]:
-        if ranks.rank():
-            return {}
         return {
             k: checkpoint.portable(v, f"The run's {k}", to_cpu=to_cpu) for k, v in state.items()
         }

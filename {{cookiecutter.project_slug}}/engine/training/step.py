@@ -2,7 +2,7 @@
 
 Those make one update, and a step has one unless the task's `train_step` asks for others. An update
 learns from all of the step's `train.accumulate` batches. A batch may be cut into micro-batches to
-fit in memory, and under DDP each rank has only its part of it. Each micro-batch's mean loss is
+fit in memory, and with several ranks each has only its part of it. Each micro-batch's mean loss is
 weighted by its size, so the gradients are those of one large batch, but for BatchNorm and dropout.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.task.base import defines
-from engine.task.supervised import LossFunction, Step, SupervisedHooks
+from engine.task.supervised import Loss, LossFunction, Step, SupervisedHooks
 from engine.training.data.batch import Batch
 from engine.training.data.datasets import Datasets
 from engine.training.data.gpu_cache import GpuCache
@@ -32,7 +32,7 @@ from engine.training.run import TrainingRun
 
 
 class Stepper:
-    """Owns the optimizers, and takes steps on a model that is on its device already."""
+    """Owns the optimizers, and takes steps. It puts the model on its device."""
 
     def __init__(
         self,
@@ -45,16 +45,17 @@ class Stepper:
     ) -> None:
         self.task, self.config, self.model = task, task.config, model
         self.run, self.progress = run, run.progress
+        hardware = self.config.hardware
+        recomputing.turn_on(model, hardware)
+        self.device = torch.device(run.device)
+        self.parallel = strategy_for(run.placement)(model, self.device, hardware)
         self.groups = Groups(model, self.config.optim)
         self.optimizers = build_optimizers(task, model, self.groups)  # by name
         self.schedule = Schedule(task, run, self.optimizers, steps_per_epoch)
         self.has_train_step = defines(task, "train_step")
         self.has_l2 = bool(self.groups.penalised(model.parameters()))
 
-        hardware = self.config.hardware
-        recomputing.turn_on(model, hardware)
-        self.parallel = strategy_for(run.placement)(model, hardware, self.has_train_step)
-        self.device = self.parallel.device
+        self.parallel.start(self.has_train_step)
         self.autocast = autocast_for(hardware.precision, self.device)
         is_fp16 = hardware.precision == "fp16"  # Its small gradients need scaling up.
         self.scaler = torch.amp.GradScaler(self.device.type) if is_fp16 else None
@@ -91,7 +92,7 @@ class Stepper:
 
         Returns this rank's part of the mean loss.
         """
-        task, parallel, scaler = self.task, self.parallel, self.scaler
+        parallel, scaler = self.parallel, self.scaler
         chosen = optimizers.named(self.optimizers, name)
         parameters = optimizers.parameters_of(*chosen.values())
         if self.frozen:
@@ -99,7 +100,7 @@ class Stepper:
         parallel.before_update(name)
 
         # The loss is a mean over the samples of all ranks, or over what `loss_count` counts.
-        micro_batches = self.micro_batches.cut(batches)
+        micro_batches = parallel.evened_out(self.micro_batches.cut(batches))
         counts = [self.weighting.count(batch) for batch in micro_batches]
         if self.weighting.has_loss_count:
             total = parallel.sum_count(sum(counts))
@@ -118,10 +119,7 @@ class Stepper:
             model = parallel.module_for(batch.size)
             with parallel.accumulating(is_last=number == len(micro_batches)):
                 with self.autocast():
-                    if loss_fn:
-                        given = loss_fn(model, inputs, targets)
-                    else:
-                        given = task.loss(task.forward(model, inputs), targets)
+                    given = parallel.call(loss_fn or self._loss, model, inputs, targets)
                 losses = self.weighting.means(parallel.gather_loss(given), count)
                 loss_weight = count / total if count else 0.0
                 self._backward(losses["loss"], loss_weight * parallel.loss_scale)
@@ -151,6 +149,9 @@ class Stepper:
         self.losses.add(self.progress.step + 1, means, total)
         return means["loss"]
 
+    def _loss(self, model: nn.Module, inputs: Any, targets: Any) -> Loss:
+        return self.task.loss(self.task.forward(model, inputs), targets)
+
     def _backward(self, loss: Tensor, weight: float) -> None:
         """Add the gradients of `weight * loss`."""
         if self.frozen and not loss.requires_grad:  # All that it depends on is frozen for now.
@@ -161,8 +162,8 @@ class Stepper:
             loss = self.scaler.scale(loss)
         if weight:
             loss.backward()
-        else:  # A mean over nothing may be NaN, yet DDP needs a backward pass from every rank.
-            with optimizers.discarding_new_gradients(list(self.model.parameters())):
+        else:  # A mean over nothing may be NaN, yet every rank must make its backward pass.
+            with self.parallel.discarding_gradients():
                 loss.backward()
 
     def _for_task(

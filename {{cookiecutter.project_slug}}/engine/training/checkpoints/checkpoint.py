@@ -20,6 +20,7 @@ from torch import Tensor
 from engine.errors import InputError, refuse_newer
 from engine.storage import files
 from engine.training.checkpoints import migrations
+from engine.training.devices import shards
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -58,19 +59,23 @@ def dump(state: dict[str, Any], path: Path) -> None:
 class ToCpu:
     """Brings tensors to the CPU, each once, however many names and checkpoints have it."""
 
-    def __init__(self, copying: bool = False) -> None:
-        """With `copying`, those that are there already are copied, since training changes them."""
-        self.copying = copying
-        self.seen: dict[object, tuple[Tensor, Tensor]] = {}  # The original keeps its address taken.
+    def __init__(self, copying: bool = False, keeping: bool = True) -> None:
+        """`copying` is also for those that are there already, which training would change.
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return tensor.to("cpu", copy=self.copying)
-        key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in self.seen:
-            moved = tensor.to("cpu", copy=self.copying, memory_format=torch.contiguous_format)
-            self.seen[key] = tensor, moved.contiguous()
-        return self.seen[key][1]
+        A rank that is not `keeping` them only gives its shards.
+        """
+        self.copying, self.keeping = copying, keeping
+        self.seen: dict[Tensor, Tensor | None] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor | None:
+        if tensor not in self.seen:
+            whole = shards.whole(tensor)
+            self.seen[tensor] = self._moved(whole) if self.keeping else None
+        return self.seen[tensor]
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        moved = tensor.to("cpu", copy=self.copying)
+        return moved.contiguous() if moved.layout == torch.strided else moved
 
 
 def portable(value: Any, name: str, is_state: bool = False, to_cpu: ToCpu | None = None) -> Any:

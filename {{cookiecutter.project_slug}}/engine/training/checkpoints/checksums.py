@@ -51,7 +51,8 @@ def attributes_of(owners: Mapping[str, object]) -> dict[Key, Any]:
             left_out = _OF_THE_ENGINE
         for name, value in values.items():
             declared = getattr(type(owner), name, None)
-            if name not in left_out and not isinstance(declared, cached_property):
+            is_fsdps = name.startswith("__composable")
+            if name not in left_out and not is_fsdps and not isinstance(declared, cached_property):
                 found[owner_name, name] = value
     return found
 

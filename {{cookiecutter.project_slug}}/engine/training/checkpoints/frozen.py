@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import InputError, listed
+from engine.training.devices import shards
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,11 +34,12 @@ def checksum(weight: Tensor) -> int:
 
     A matrix is first reduced to the sums of its rows and columns, so that it need not leave a GPU.
     """
-    bits = weight.detach().view(_INTEGERS[weight.element_size()])
+    bits = shards.whole(weight).view(_INTEGERS[weight.element_size()])
     if bits.dim() > 1:
         bits = torch.cat([bits.flatten(1).sum(axis, dtype=bits.dtype) for axis in (0, 1)])
     form = f"{weight.dtype} {list(weight.shape)}".encode()
-    return zlib.crc32(bits.cpu().numpy().tobytes(), zlib.crc32(form))
+    # NumPy gets a copy, since torch could never again free memory that it has lent to NumPy.
+    return zlib.crc32(bits.to("cpu", copy=True).numpy().tobytes(), zlib.crc32(form))
 
 
 def left_out(model: nn.Module, as_built: Mapping[str, int]) -> dict[str, int]:

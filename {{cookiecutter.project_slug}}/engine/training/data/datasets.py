@@ -228,7 +228,7 @@ def _check_splits(splits: Mapping[str, Any], task: SupervisedHooks) -> None:
         raise InputError(f"tasks/{name}: sample_order() needs a train set that is read by index.")
     if isinstance(splits["train"], BatchSource) and ranks.world_size() > 1:
         raise InputError(
-            f"The {name} task makes its batches in one process, so it cannot train with ddp. "
+            f"The {name} task makes its batches in one process, so it cannot train on ranks. "
             "For several GPUs, set hardware.strategy=dp."
         )
     for split, dataset in splits.items():

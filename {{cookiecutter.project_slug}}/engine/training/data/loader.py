@@ -17,7 +17,7 @@ from engine.training.checkpoints import checksums
 from engine.training.data.batch import Batch, BatchIndices
 from engine.training.data.datasets import Datasets
 from engine.training.data.gpu_cache import GpuCache
-from engine.training.data.pool import Pool, ReadCost, Request
+from engine.training.data.pool import Pool, ReadCost, Request, pinnable
 from engine.training.data.streams import Reader
 from engine.training.run import TrainingRun
 
@@ -157,7 +157,7 @@ def _pinned(batch: Any) -> Any:
             return leaf
         return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
 
-    return nested.map_leaves(pin, batch)
+    return nested.map_leaves(pin, pinnable(batch))
 
 
 def _advice(message: str) -> str:

@@ -156,6 +156,8 @@ class TrainingBatches(MicroBatches):
 class InferenceBatches(MicroBatches):
     """Cuts the batches of evaluation and prediction, whose passes can simply be repeated."""
 
+    retries = True
+
     def run(self, work: Callable[[Sequence[Batch]], T], batch: Batch) -> T:
         """Call `work` with the whole batch, or with micro-batches once memory has run out."""
         while True:
@@ -165,6 +167,9 @@ class InferenceBatches(MicroBatches):
             except (RuntimeError, MemoryError) as error:
                 if not memory.is_oom(error):
                     raise
+                if not self.retries:
+                    message = memory.explain(error, "in evaluation")
+                    raise OutOfMemory(f"{message}\nLower loader.eval_batch_size.") from None
                 if not (self.cache and self.cache.release()):
                     least = batch.size if self.asked == "auto" else self.asked
                     least = 1 if self.may_cut_unasked() else least

@@ -114,7 +114,7 @@ class _InWorker(Dataset[Any]):
         waits = psutil.Process().num_ctx_switches().voluntary
         wall, cpu = time.perf_counter(), time.thread_time()
         try:
-            batch = self.datasets[request.indices]
+            batch = pinnable(self.datasets[request.indices])
         except InputError as error:
             return (error,)  # If it were raised, torch would put a traceback into its message.
         wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
@@ -131,10 +131,22 @@ class _StreamInWorker(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             for batch, origin in self.reader:
-                _share(batch)
+                _share(batch := pinnable(batch))
                 yield batch, origin
         except InputError as error:
             yield error, None
+
+
+def pinnable(batch: Any) -> Any:
+    """Give each element of an expanded tensor its own memory, or pinning the batch would fail."""
+
+    def is_expanded(leaf: Any) -> bool:
+        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        return is_dense and not leaf.is_nested and 0 in leaf.stride()
+
+    if not any(map(is_expanded, nested.leaves(batch))):
+        return batch
+    return nested.map_leaves(lambda leaf: leaf.contiguous() if is_expanded(leaf) else leaf, batch)
 
 
 def _share(batch: Batch | None) -> float:

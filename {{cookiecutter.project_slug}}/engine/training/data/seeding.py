@@ -35,7 +35,9 @@ def reseed(*position: object, device: str = "cpu") -> None:
     np.random.seed(seed >> 32)  # the other half than torch's, whose generator is the same
     torch.default_generator.manual_seed(seed)  # torch.manual_seed takes 25 times as long
     if device == "cuda":
-        for index, generator in enumerate(torch.cuda.default_generators):
-            generator.manual_seed(seed ^ index)
+        # A rank's own card gets the seed itself, and DataParallel's further cards get others.
+        generators, own = torch.cuda.default_generators, torch.cuda.current_device()
+        for index, generator in enumerate(generators):
+            generator.manual_seed(seed ^ ((index - own) % len(generators)))
     elif device == "mps":
         torch.mps.manual_seed(seed)

@@ -36,7 +36,7 @@ class Placement:
     @property
     def ranks(self) -> int:
         """Return the number of training processes."""
-        return self.devices if self.strategy == "ddp" else 1
+        return self.devices if self.strategy in ("ddp", "fsdp") else 1
 
     @property
     def starts_ranks(self) -> bool:
@@ -97,9 +97,7 @@ def _claim_devices(hardware: Hardware) -> Placement:
     elif hardware.device != "cpu" and (taken := claims.claim(hardware, torch_build())):
         log.info(f"Took {', '.join(map(str, taken))}.")
         device, count = "cuda", len(taken)
-    strategy: str = hardware.strategy
-    if strategy != "dp":
-        strategy = "ddp" if count > 1 else "single"
+    strategy = "dp" if hardware.strategy == "dp" else _for_ranks(hardware, count)
     # A MIG slice, or a card that hides its memory as a partitioned one does, has two UUIDs.
     is_whole = all(gpu.uuid.startswith("GPU-") and gpu.free_mb is not None for gpu in taken)
     uuids = tuple(gpu.uuid for gpu in taken if is_whole)
@@ -109,12 +107,18 @@ def _claim_devices(hardware: Hardware) -> Placement:
 def _as_torchrun_says(hardware: Hardware) -> Placement:
     count = int(os.environ["WORLD_SIZE"])
     if count > 1 and hardware.strategy in ("single", "dp"):
-        raise InputError(f"torchrun started {count} ranks, so hardware.strategy must be ddp.")
+        raise InputError(
+            f"torchrun started {count} ranks, so hardware.strategy must be ddp or fsdp."
+        )
     visible = 0 if hardware.device == "cpu" else torch.cuda.device_count()
     needed = int(os.environ["LOCAL_RANK"]) + 1
     if visible < needed and (visible or hardware.device not in ("auto", "cpu")):
         raise InputError(f"torchrun started more ranks here than there are GPUs ({visible}).")
-    return Placement("cuda" if visible else "cpu", count, "ddp" if count > 1 else "single")
+    return Placement("cuda" if visible else "cpu", count, _for_ranks(hardware, count))
+
+
+def _for_ranks(hardware: Hardware, count: int) -> str:
+    return "single" if count == 1 else "fsdp" if hardware.strategy == "fsdp" else "ddp"
 
 
 def activate_device(placement: Placement, config: Config) -> torch.device:

@@ -102,9 +102,7 @@ def _has_reentrant_checkpoint(loss: Loss) -> bool:
 
 
 def _require_same_on_all_ranks(next_update: str | None) -> None:
-    code = zlib.crc32(repr(next_update).encode())
-    highest, negated_lowest = ranks.all_reduce_max(code, -code)
-    if highest != -negated_lowest:
+    if not ranks.all_equal(zlib.crc32(repr(next_update).encode())):
         raise RunError(
             "train_step() made other updates on one rank than on another. Decide by step.number, "
             "a seeded draw or the loss that update() returns."

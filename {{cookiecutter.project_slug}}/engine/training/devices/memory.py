@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from engine.errors import OutOfMemory
+from engine.errors import OutOfMemory, RetryWithLessMemory
 from engine.hardware import budget, gpus
 from engine.training.devices import ranks
 
@@ -20,6 +20,10 @@ _SIGNS = (
     "Invalid buffer size",  # MPS
     "NVML_SUCCESS == ",  # on a MIG slice, torch fails as it looks up who holds the memory
 )
+TO_TRAIN_WITH_LESS = (
+    "If the model itself is too large, hardware.activation_checkpointing=true keeps fewer of its "
+    "activations, and hardware.strategy=fsdp divides its weights among several hardware.devices."
+)
 
 
 def is_oom(error: BaseException) -> bool:
@@ -30,14 +34,17 @@ def is_oom(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explained(advice: str = "") -> Iterator[None]:
     """Turn running out of memory into an `OutOfMemory`, in the process that knows its GPU."""
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_oom(error):
+    except RetryWithLessMemory:
+        raise
+    except (RuntimeError, MemoryError, OutOfMemory) as error:
+        if not isinstance(error, OutOfMemory) and not is_oom(error):
             raise
-        raise explain(error) from None
+        message = error if isinstance(error, OutOfMemory) else explain(error)
+        raise OutOfMemory(f"{message}\n{advice}".rstrip()) from None
 
 
 def free_unused() -> None:

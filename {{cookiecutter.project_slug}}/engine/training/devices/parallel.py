@@ -5,6 +5,7 @@ own, which strategies.py names. Any wrapper stays in here, so all other code see
 """
 
 import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from engine.config.sections import Hardware
 from engine.task.supervised import Loss
+from engine.training.data.batch import Batch
 from engine.training.losses import is_finite
 
 _NOTHING = contextlib.nullcontext()
@@ -22,12 +24,23 @@ class Parallel:
 
     loss_scale = 1  # makes up for a strategy that averages gradients, where the step needs a sum
     has_reentrant_checkpoints: bool | None = None  # DDP finds that out, and last.pt keeps it.
+    is_sharded = False  # Then every call of the model takes all ranks.
 
-    def __init__(self, model: nn.Module, hardware: Hardware, has_train_step: bool) -> None:
-        """A task's own `train_step` calls the model's parts, and so passes by any wrapper."""
-        self.model, self.has_train_step = model, has_train_step
-        self.device = next(model.parameters()).device
+    def __init__(self, model: nn.Module, device: torch.device, hardware: Hardware) -> None:
+        """Put a model that is on the CPU on the device."""
+        self.model, self.device, self.hardware = model, device, hardware
         self.compiled: Any = torch.compile if hardware.compile else lambda module: module
+        self.place()
+
+    def place(self) -> None:
+        """Move the model. This may replace its parameters, so the optimizers are built later."""
+        self.model.to(self.device)
+        if self.hardware.channels_last:
+            self.model.to(memory_format=torch.channels_last)
+
+    def start(self, has_train_step: bool) -> None:
+        """Get ready to train. A task's own `train_step` passes by any wrapper."""
+        self.has_train_step = has_train_step
         self.wrapped = self.compiled(self.wrap())
 
     def wrap(self) -> nn.Module:
@@ -37,6 +50,18 @@ class Parallel:
     def module_for(self, samples: int) -> Any:
         """Return the module to call with so many samples."""
         return self.wrapped
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that uses the model."""
+        return function(*arguments)
+
+    def call_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """Do the same for a hook, which may also change the weights."""
+        return hook(*arguments)
+
+    def evened_out(self, micro_batches: Sequence[Batch]) -> Sequence[Batch]:
+        """Return the micro-batches that this rank passes through the model in an update."""
+        return micro_batches
 
     def gather_loss(self, loss: Loss) -> Loss:
         """Return the loss of a micro-batch, from what the wrapped model's outputs gave."""
@@ -48,6 +73,15 @@ class Parallel:
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Return the context for one micro-batch's forward and backward pass."""
         return _NOTHING
+
+    @contextlib.contextmanager
+    def discarding_gradients(self) -> Iterator[None]:
+        """Make a backward pass in this block add zeros, whatever it computes."""
+        with contextlib.ExitStack() as hooks:
+            for parameter in self.model.parameters():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            yield
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         """Combine the gradients that the backward pass has left apart."""
@@ -73,7 +107,7 @@ class Parallel:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole model's state, under the bare model's names."""
-        return self.model.state_dict()
+        return self.model.state_dict(keep_vars=True)  # So a tied weight is one object.
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load what `state_dict` returned, under any strategy."""

@@ -18,7 +18,8 @@ from engine.training.devices.rendezvous import store_across_nodes
 T = TypeVar("T")
 
 _rank, _world_size = 0, 1  # every step asks, and torch takes longer to answer
-_own_group: Any = None  # It has this rank as its only member.
+_everyone: Any = None  # These are the group of all ranks, and that of this rank alone.
+_own_group: Any = None
 
 
 def rank() -> int:
@@ -33,7 +34,7 @@ def world_size() -> int:
 
 def join(device: str, timeout_seconds: float, local_file: str | None = None) -> None:
     """Meet the other ranks: in a file on this machine, at rank 0's port, or at torchrun's."""
-    global _rank, _world_size, _own_group
+    global _rank, _world_size, _everyone, _own_group
     # Its functions would otherwise keep for good the default group of the moment of their import.
     importlib.import_module("torch.distributed.nn")
     own, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -45,7 +46,8 @@ def join(device: str, timeout_seconds: float, local_file: str | None = None) -> 
     # Votes and metrics go over gloo on GPUs too, so that they never wait for the device.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timeout, store=store, rank=own, world_size=size)
-    _rank, _world_size, _own_group = own, size, dist.new_subgroups(1)[0]
+    _rank, _world_size = own, size
+    _everyone, _own_group = dist.group.WORLD, dist.new_subgroups(1)[0]
 
 
 @contextlib.contextmanager
@@ -58,11 +60,11 @@ def alone(in_fork: bool = False) -> Iterator[None]:
     if world_size() == 1:
         yield
         return
-    everyone, dist.group.WORLD = dist.group.WORLD, None if in_fork else _own_group
+    dist.group.WORLD = None if in_fork else _own_group
     try:
         yield
     finally:
-        dist.group.WORLD = everyone
+        dist.group.WORLD = _everyone
 
 
 @contextlib.contextmanager
@@ -93,8 +95,14 @@ def all_reduce_max(*votes: int) -> list[int]:
     if world_size() == 1:
         return list(votes)
     tensor = torch.tensor(votes, dtype=torch.int64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _everyone)
     return tensor.tolist()
+
+
+def all_equal(value: int) -> bool:
+    """Tell whether all ranks have the same value."""
+    highest, negated_lowest = all_reduce_max(value, -value)
+    return highest == -negated_lowest
 
 
 def all_reduce_sum(value: float) -> float:

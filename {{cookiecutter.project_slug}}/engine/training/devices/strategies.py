@@ -14,6 +14,10 @@ from engine.training.devices.parallel import Parallel
 
 def strategy_for(placement: Placement) -> type[Parallel]:
     """Return the class for what `hardware.strategy` has become."""
+    if placement.strategy == "fsdp":
+        from engine.training.devices.fsdp import Sharded  # It takes a while to import.
+
+        return Sharded
     if placement.strategy == "ddp":
         return Distributed
     if placement.strategy == "dp" and placement.device == "cuda":

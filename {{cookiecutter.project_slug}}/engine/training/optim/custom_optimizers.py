@@ -11,6 +11,7 @@ from engine.config import changes
 from engine.errors import InputError, listed
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
+from engine.training.devices import shards
 from engine.training.optim import optimizers
 from engine.training.optim.groups import Groups
 
@@ -25,9 +26,17 @@ def build_optimizers(task: SupervisedHooks, model: nn.Module, groups: Groups) ->
         raise InputError("The model has no parameter to train.")
     if groups.penalised(optimizers.sparse_tables(model)):
         raise InputError("Sparse gradients cannot have an l2 penalty. Set sparse=False.")
-    if not defines(task, "build_optimizer"):
-        return _by_name(optimizers.from_config(model, task.config.optim, groups))
+    if defines(task, "build_optimizer"):
+        built = _of_task(task, model, groups)
+    else:
+        built = _by_name(optimizers.from_config(model, task.config.optim, groups))
+    is_factored = any("adafactor" in type(each).__name__.lower() for each in built.values())
+    if is_factored and any(map(shards.is_sharded, model.parameters())):
+        raise InputError("FSDP cannot shard Adafactor's moments of rows and columns. Use adamw.")
+    return built
 
+
+def _of_task(task: SupervisedHooks, model: nn.Module, groups: Groups) -> dict[str, Any]:
     vars(task)["_groups"] = groups  # for `super().build_optimizer`
     built = _by_name(task.build_optimizer(model))
     place = f"tasks/{task.config.task}: build_optimizer()"

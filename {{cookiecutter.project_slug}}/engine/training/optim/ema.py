@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from engine.config.sections import Train
+from engine.training.devices import shards
 from engine.training.losses import is_finite
-from engine.training.optim.optimizers import laid_out_like
 
 # The names of a layer's weight and of its singular vectors, in torch's two spectral norms.
 _SPECTRAL_NORMS = [
@@ -74,14 +74,14 @@ class MovingAverage:
             return
         live = {name: buffer.detach() for name, buffer in self.model.named_buffers()} | self._live()
         values = self.average | self._singular_vectors(live)
-        own = {name: live[name].to("cpu", copy=True) for name in values}
+        own = {name: shards.local(live[name]).to("cpu", copy=True) for name in values}
         for name, value in values.items():
-            live[name].copy_(value)
+            shards.fill(live[name], value)
         try:
             yield
         finally:
             for name, value in own.items():
-                live[name].copy_(value)
+                shards.local(live[name]).copy_(value)
 
     def _singular_vectors(self, live: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return spectral norm's vectors for the averaged weights, by power iteration."""
@@ -91,7 +91,7 @@ class MovingAverage:
                 weight, left, right = (f"{path}.{name}".lstrip(".") for name in names)
                 if weight in self.average and left in live and left not in self.average:
                     rows = int(getattr(layer, "transposed", False))  # as in ConvTranspose2d
-                    matrix = self.average[weight].movedim(rows, 0).flatten(1)
+                    matrix = shards.whole(self.average[weight]).movedim(rows, 0).flatten(1)
                     u = live[left].to(matrix.dtype)
                     for _ in range(50):
                         v = normalize(matrix.T @ u, dim=0)
@@ -103,4 +103,4 @@ class MovingAverage:
         """Continue from the average in last.pt."""
         live = dict([*self.model.named_parameters(), *self.model.named_buffers()])
         for name, value in saved.items():
-            self.average[name] = laid_out_like(live[name], value)
+            self.average[name] = shards.laid_out_like(live[name], value)

@@ -1,10 +1,8 @@
 """The optimizers that the `optim` section describes, and the explicit L2 penalty."""
 
-import contextlib
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.optim import Optimizer
 
 from engine.config.sections import Optim
 from engine.errors import InputError, did_you_mean
+from engine.training.devices import shards
 from engine.training.optim.groups import REST, Groups
 
 CLASSES = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
@@ -130,23 +129,26 @@ def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> N
             then, now = _numbers(saved["param_groups"]), _numbers(groups)
             state = {now[k]: state[n] for k, n in then.items() if n in state and k in now}
         saved = {"state": state, "param_groups": groups}
+    # The moments are copied out of the file first, or torch would put them whole on the device.
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    owners = dict(zip(numbers, parameters_of(optimizer), strict=False))
+    state = {n: _own_copy(moments, owners.get(n)) for n, moments in saved["state"].items()}
     try:
-        optimizer.load_state_dict(saved)
+        optimizer.load_state_dict(saved | {"state": state})
     except ValueError as error:
         raise InputError(
             f"The optimizer has other groups than the one in last.pt: {error}"
         ) from None
-    for parameter, moments in optimizer.state.items():
-        for name, value in moments.items() if isinstance(parameter, Tensor) else ():
-            if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                moments[name] = laid_out_like(parameter, value)
-            else:  # It may still lie in the checkpoint's file.
-                moments[name] = copy.deepcopy(value)
 
 
-def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    """Return a copy of `value` with the parameter's layout, since fused kernels walk raw memory."""
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+def _own_copy(moments: Any, parameter: Tensor | None) -> Any:
+    """Copy a parameter's state. Fused kernels walk raw memory, so a moment needs its layout."""
+    if parameter is not None and isinstance(moments, dict):
+        return {name: _own_copy(value, parameter) for name, value in moments.items()}
+    is_moment = isinstance(moments, Tensor) and moments.dim()
+    if parameter is not None and is_moment and moments.shape == parameter.shape:
+        return shards.laid_out_like(parameter, moments)
+    return copy.deepcopy(moments)
 
 
 def _numbers(groups: list[dict[str, Any]]) -> dict[str, int]:
@@ -182,15 +184,5 @@ def l2_penalty(parameters: list[nn.Parameter], l2: float) -> float:
     """Return l2 * sum(w^2)."""
     if not (parameters := [p for p in parameters if p.requires_grad]):
         return 0.0
-    return l2 * torch.stack(torch._foreach_norm(list[Tensor](parameters))).square().sum().item()
-
-
-@contextlib.contextmanager
-def discarding_new_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Make a backward pass in this block add zeros, whatever it computes."""
-    hooks = [p.register_hook(torch.zeros_like) for p in parameters if p.requires_grad]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()
+    norms = [shards.whole(norm) for norm in torch._foreach_norm(list[Tensor](parameters))]
+    return l2 * torch.stack(norms).square().sum().item()
