@@ -34,7 +34,7 @@ def checksum(weight: Tensor) -> int:
 
     A matrix is first reduced to the sums of its rows and columns, so that it need not leave a GPU.
     """
-    bits = shards.whole(weight).view(_INTEGERS[weight.element_size()])
+    bits: Tensor = shards.whole(weight).view(_INTEGERS[weight.element_size()])
     if bits.dim() > 1:
         bits = torch.cat([bits.flatten(1).sum(axis, dtype=bits.dtype) for axis in (0, 1)])
     form = f"{weight.dtype} {list(weight.shape)}".encode()

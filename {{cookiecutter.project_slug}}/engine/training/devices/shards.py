@@ -1,5 +1,7 @@
 """Tensors of which each rank may hold only some rows, as under FSDP. Any other passes through."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,14 +13,16 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Tensor) -> Any:
     """Return all of a tensor. All ranks must ask for a sharded one together."""
-    return getattr(tensor.detach(), "full_tensor", tensor.detach)()
+    plain: Any = tensor.detach()
+    return plain.full_tensor() if is_sharded(plain) else plain
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Any:
     """Return the rows that this rank holds."""
-    return getattr(tensor.detach(), "to_local", tensor.detach)()
+    plain: Any = tensor.detach()
+    return plain.to_local() if is_sharded(plain) else plain
 
 
 def fill(target: Tensor, value: Tensor) -> Tensor:

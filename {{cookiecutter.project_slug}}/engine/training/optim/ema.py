@@ -64,7 +64,8 @@ class MovingAverage:
             return
         targets = self._targets()
         decay = min(self.decay, (1 + step) / (10 + step)) if self.has_warmup else self.decay
-        torch._foreach_lerp_([self.average[k] for k in targets], [*targets.values()], 1 - decay)
+        averages = [shards.local(self.average[name]) for name in targets]
+        torch._foreach_lerp_(averages, list(map(shards.local, targets.values())), 1 - decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
