@@ -100,6 +100,7 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/graph_speed.py
 	"$(PYTHON)" benchmarks/reversi.py
 	"$(PYTHON)" benchmarks/tabular.py
+	"$(PYTHON)" benchmarks/forecast.py
 	"$(PYTHON)" benchmarks/recipe_scores.py
 
 soak: $(READY)

@@ -390,7 +390,24 @@ def following(times, count):
 
 @pytest.mark.parametrize(
     "frequency",
-    ["D", "B", "W-FRI", "2W", "4W", "MS", "ME", "BME", "QS", "QE", "YS", "h", "bh", "15min", "s"],
+    [
+        "D",
+        "B",
+        "W-FRI",
+        "2W",
+        "SMS",
+        "4W",
+        "MS",
+        "ME",
+        "BME",
+        "QS",
+        "QE",
+        "YS",
+        "h",
+        "bh",
+        "15min",
+        "s",
+    ],
 )
 @pytest.mark.parametrize("length", [60, 63])
 def test_dates_go_on_as_pandas_would_continue_them(frequency, length):

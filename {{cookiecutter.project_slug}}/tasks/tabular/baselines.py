@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from tasks.tabular.folds import Numbers
+from tasks.tabular.migrations import counts_rows
 from tasks.tabular.rows import Rows
 from tasks.tabular.scores import errors, metric_names, score
 
@@ -132,16 +133,20 @@ class Baseline:
                 log.log(logging.INFO if split == "test" else logging.DEBUG, said[0])
 
     def is_beaten(self, metric: str, predicted: NDArray[Any], rival: NDArray[Any]) -> bool:
-        """Make a paired t-test. Rows of one time, or within a horizon, count as one."""
+        """Make a paired t-test. Rows of one time count as one, and so do overlapping forecasts."""
         ours, its = (self.errors(metric, each) for each in (predicted, rival))
-        blocks = np.arange(len(ours))
-        if self.rows.times is not None:
-            horizon = self.rows.schema.get("forecast", {}).get("horizon", 0)
-            ranks = np.unique(self.rows.times[self.numbers], return_inverse=True)[1]
-            blocks = ranks // max(1, 2 * horizon - 1)
+        rows, blocks = self.rows, np.arange(len(ours))
+        if (times := rows.due if rows.forecast else rows.times) is not None:
+            blocks = np.unique(times[self.numbers], return_inverse=True)[1]
+        if counts_rows(rows.schema):
+            blocks //= max(1, 2 * rows.schema["forecast"]["horizon"] - 1)
         gains = np.bincount(blocks, its - ours)
         if len(gains) < 2 or gains.sum() <= MIN_GAIN * its.sum():
             return False
-        return bool(
-            gains.mean() > stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / len(gains) ** 0.5
-        )
+        if rows.forecast and gains.sum() > its.sum() / 2:  # A short test cannot show more.
+            return True
+        count, rests = float(len(gains)), gains - gains.mean()
+        if rows.forecast and rests.any():  # This is the effective size of an AR(1) sample.
+            correlation = max(0, rests[1:] @ rests[:-1] / (rests @ rests))
+            count = max(2, count * (1 - correlation) / (1 + correlation))
+        return bool(gains.mean() > stdtrit(count - 1, 0.975) * gains.std(ddof=1) / count**0.5)

@@ -15,7 +15,7 @@ from tasks.tabular.history import SERIES, Floats, History, Keys, Past, Start
 from tasks.tabular.seasons import find_seasons
 from tasks.tabular.timeline import DAY, Clock, Times, find_clock, parse_frequency, spelt
 
-MAX_FORECASTS = 100_000  # To stay below this, each origin is learnt with a sample of its steps.
+MAX_FORECASTS = 60_000  # To stay below this, each origin is learnt with a sample of its steps.
 MAX_GAP = 10**7  # No feature looks further back, and the keys must stay within their series.
 # A part of the date is a feature if the steps are shorter than the first number of days, and the
 # file is longer than the second. Otherwise the trees would only memorise dates by it.

@@ -114,6 +114,7 @@ class History:
         oldest = np.minimum(self._upto(origins - 8 * self._short - 1) + 1, now)
         slope = (last - self._values[oldest]) / np.maximum(1, self._keys[now] - self._keys[oldest])
         found: Past = {("last", None): last, ("drift", None): last + steps * slope}
+        found["mean", None] = self._mean(self._sums, origins, SERIES // 4)
         for window in (3, self._short, 6 * self._short):
             found["mean", window] = self._mean(self._sums, origins, window)
         for season in self.seasons:

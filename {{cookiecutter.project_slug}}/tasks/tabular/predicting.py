@@ -49,14 +49,13 @@ def predict_file(models: Models, path: Path, format: CsvFormat) -> Iterator[dict
         times = columns.read_times(table, time, schema["date_order"], schema["first_hour"])
 
     found, features = {}, None
-    for code, name in _modelled(table, names, codes, models).items():
-        model = models[name]
+    for model, members in _members(table, names, codes, models):
         if model.schema["features"] != features:  # as after a sweep over data.drop
             features, inputs = model.schema["features"], _inputs(table, model.schema, times, codes)
-            members = pd.Series(inputs.rows).groupby(codes[inputs.rows]).indices
-        if (own := members.get(code)) is None:
+        if not len(own := np.flatnonzero(np.isin(codes[inputs.rows], members))):
             continue
-        series = np.full(len(own), model.schema["groups"].index(name) if name else 0)
+        positions = pd.Index(model.schema["groups"]).get_indexer(names) if names else [0]
+        series = np.take(positions, codes[inputs.rows[own]])
         predicted = model.predict(inputs.x[own], inputs.start and inputs.start.take(own), series)
         more = answers(predicted, schema["classes"])
         if model.fallback:
@@ -119,10 +118,10 @@ def _open(models: Models, path: Path, format: CsvFormat) -> tuple[Table, list[st
     return table, needed
 
 
-def _modelled(
+def _members(
     table: Table, names: list[str], codes: NDArray[np.intp], models: Models
-) -> dict[int, str | None]:
-    """Return the groups that have a model, by their codes."""
+) -> list[tuple[Model, list[int]]]:
+    """Return each model that the table needs, with the codes of its groups."""
     schema = next(iter(models.values())).schema
     # A forecast's input is the file that it learnt from, with the groups that were too small.
     may_skip = ("forecast" in schema or table.path.is_dir()) and models.keys() & {*names}
@@ -137,4 +136,8 @@ def _modelled(
             row = int((codes == code).argmax())
             raise table.error(row, schema["group"][-1], f"{why}. There are models for {known}")
         log.warning(f"{names[code]} has no model here, so it is left out.")
-    return {code: name for code, name in enumerate(names or [None]) if name in models}
+    members: dict[int, tuple[Model, list[int]]] = {}
+    for code, name in enumerate(names or [None]):
+        if model := models.get(name):
+            members.setdefault(id(model), (model, []))[1].append(code)
+    return [*members.values()]

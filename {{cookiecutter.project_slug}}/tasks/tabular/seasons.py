@@ -18,24 +18,26 @@ def find_seasons(calendar: list[int], values: Floats, keys: Keys) -> list[int]:
     for rows in series[:MAX_SERIES]:
         steps = np.arange(keys[rows[0]], min(keys[rows[-1]] + 1, keys[rows[0]] + MAX_STEPS))
         filled.append(np.interp(steps, keys[rows], values[rows]))
-    found = _peak([np.diff(each) for each in filled], 0.1) or _peak(filled, 0.3)
     seasons = {*calendar}
-    if found and all(found % n and abs(found - n) > 0.05 * n for n in calendar):
-        seasons |= {found, _LONGER.get(found, found)}
+    for found in sorted({_peak(filled, of_changes=True), _peak(filled, of_changes=False)} - {0}):
+        if all(found % n and abs(found - n) > 0.05 * n for n in seasons):
+            seasons |= {found, _LONGER.get(found, found)}
     return sorted(n for n in seasons if 1.2 * n <= np.ptp(keys[series[0]]) + 1)
 
 
-def _peak(series: list[Floats], least: float) -> int | None:
-    """Return the lag at which the mean autocorrelation peaks, if that is clear.
+def _peak(series: list[Floats], of_changes: bool) -> int:
+    """Return the lag at which the mean autocorrelation peaks clearly, or else 0.
 
     Changes show a sharp season under a trend, and levels a smooth one under noise.
     """
-    rests = [detrend(each) for each in series if len(each) >= 8 and np.ptp(np.diff(each))]
-    if not rests:
-        return None
+    varying = [each for each in series if len(each) > 8 and np.ptp(np.diff(each))]
+    rests = [detrend(np.diff(each) if of_changes else each) for each in varying]
+    if not (rests := [each for each in rests if each.any()]):
+        return 0
     curves = [correlate(x, x)[len(x) - 1 :][: len(x) // 2 + 1] / (x @ x) for x in rests]
     longest = max(map(len, curves))
     curve = np.mean([np.pad(each, (0, longest - len(each))) for each in curves], axis=0)[1:]
-    heights = np.minimum(curve, curve - np.minimum.accumulate(curve))
-    is_clear = heights.max() > max(least, min(0.6, 5 / sum(map(len, rests)) ** 0.5))
-    return int(heights.argmax()) + 1 if is_clear else None
+    neighbours = np.maximum(np.append(1, curve[:-1]), np.append(curve[1:], 0))
+    heights = curve - np.maximum(0, neighbours if of_changes else np.minimum.accumulate(curve))
+    least = max(0.1 if of_changes else 0.3, min(0.6, 5 / sum(map(len, rests)) ** 0.5))
+    return int(heights.argmax()) + 1 if heights.max() > least else 0

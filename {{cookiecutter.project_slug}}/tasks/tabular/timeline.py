@@ -72,6 +72,11 @@ class Clock(NamedTuple):
         ahead = np.arange(1, count + 1)
         if self.months:
             return _following_months(pd.DatetimeIndex(times[-12:]), self.months * ahead)
+        if self.kind == "dates" and 13 * DAY <= self.step <= 17 * DAY:
+            seen = pd.DatetimeIndex(times[-6:])
+            for twice in (pd.offsets.SemiMonthBegin, pd.offsets.SemiMonthEnd):
+                if len(seen) > 2 and all(map(twice().is_on_offset, seen)):
+                    return np.array([seen[-1] + twice(int(n)) for n in ahead], "datetime64[us]")
         ticks, half = self._ticks(times[-5:]), self.step // 2
         # The newest time may be off its beat, as a Thursday is before a holiday.
         shift = np.sort((ticks - ticks[-1] + half) % self.step - half)[(len(ticks) - 1) // 2]
@@ -79,18 +84,17 @@ class Clock(NamedTuple):
 
     def _open_steps(self) -> NDArray[Any]:
         daily = DAY // int(self.step)
-        return np.add.outer(daily * np.array(self.weekdays or range(7)), self.slots or range(daily))
+        days = daily * np.array(self.weekdays or range(7))
+        return np.asarray(np.add.outer(days, self.slots or range(daily))).ravel()
 
     def _ticks(self, times: Times) -> NDArray[Any]:
         """Place times on an axis that leaves out the closed ones."""
         if self.kind != "dates":
-            return (
-                np.asarray(times // 100 * 12 + times % 100 - 1) if self.kind == "yyyymm" else times
-            )
+            return times // 100 * 12 + times % 100 - 1 if self.kind == "yyyymm" else times
         ticks = (times - MONDAY).astype(np.int64)
         if not (self.weekdays or self.slots):
             return np.asarray(ticks)
-        steps, weeks = self._open_steps().ravel(), ticks // (7 * DAY)
+        steps, weeks = self._open_steps(), ticks // (7 * DAY)
         within = np.searchsorted(steps, ticks % (7 * DAY) // self.step)
         return np.asarray((weeks * len(steps) + within) * self.step + ticks % self.step)
 
@@ -98,7 +102,7 @@ class Clock(NamedTuple):
         if self.kind != "dates":
             return ticks // 12 * 100 + ticks % 12 + 1 if self.kind == "yyyymm" else ticks
         if self.weekdays or self.slots:
-            steps = self._open_steps().ravel()
+            steps = self._open_steps()
             weeks, within = np.divmod(ticks // self.step, len(steps))
             ticks = weeks * 7 * DAY + steps[within] * self.step + ticks % self.step
         return np.asarray(MONDAY + ticks.astype("timedelta64[us]"))
@@ -152,7 +156,9 @@ def _usual(gaps: NDArray[Any]) -> float:
     near = gaps[(gaps >= short) & (gaps < 1.5 * short)]
     usual = near[(len(near) - 1) // 2]
     is_astray = np.abs(gaps / usual - np.round(gaps / usual)) > 0.2
-    return float(gaps[0] if is_astray.mean() > 0.2 and not (gaps % gaps[0]).any() else usual)
+    if is_astray.mean() <= 0.2:
+        return float(usual)
+    return float(gaps[len(gaps) // 2] if (gaps % gaps[0]).any() else gaps[0])
 
 
 def _following_months(seen: Any, ahead: NDArray[Any]) -> Times:
