@@ -139,6 +139,7 @@ def test_a_pattern_that_matches_two_metrics_is_refused(text):
         (r"acc: (\S+)", "epoch 1 acc: 0.5 epoch 2 acc: 0.75"),
         (r"acc: (\S+)", "Training: 10%| val_acc: 0.5\nValidation: 20%| val_acc: 0.75"),
         (r"\bacc: (\S+)", "acc: 0.5 - val_acc: 0.1\nacc: 0.75 - val_acc: 0.2"),
+        (r" - acc: (\S+)", "9ms/step - acc: 0.5\n1s/step - acc: 0.75"),
         (r"Epoch \d+.*val (\S+)", "Epoch 1 train 0.9 val 0.5\nEpoch 2 saved, val 0.75"),
     ],
 )

@@ -15,7 +15,7 @@ from engine.script import working_copy as module
 from engine.script.config import ScriptConfig
 from engine.script.snapshot import Snapshot
 from engine.script.working_copy import working_copy
-from engine.storage import code
+from engine.storage import code, scratch
 
 BASE = "task: script\nscript: {command: python main.py, cwd: app, metrics: {val/loss: '(.*)'}}"
 
@@ -117,3 +117,34 @@ def test_a_released_sweep_runs_what_it_saved_and_todays_other_files():
     write({"sweep/code/outside-program/main.py": "1", "sweep/code/outside-program/up/a.py": "2"})
     write({"app/main.py": "edited", "a.py": "edited", "app/conf/b.yaml": "3", "sweep/trial/x": ""})
     assert shell(config(), Path("sweep/code"), "cat main.py ../a.py conf/b.yaml") == "123"
+
+
+def test_an_environment_and_a_run_that_the_command_names_are_linked_and_not_saved():
+    others = [".venv/pyvenv.cfg", ".venv/bin/python", ".venv/lib/x.py", "old/.run.lock", "old/y.py"]
+    write({f"app/{name}": "1" for name in ["main.py", "old/config.yaml", *others]})
+    copy = saved(chosen := config("script.command=.venv/bin/python main.py old/config.yaml"))
+    names = {path.name for path in Snapshot.read(copy, chosen.script.cwd).contents}
+    assert names == {"main.py", "config.yaml"}
+    assert shell(chosen, copy, f"cat {' '.join(others)}") == "11111"
+
+
+def test_a_package_from_elsewhere_that_runs_with_m_is_saved(monkeypatch):
+    write({"app/x": "", "lib/fitter/__init__.py": "", "lib/fitter/go.py": "print(1)"})
+    monkeypatch.syspath_prepend(Path("lib").absolute())
+    copy = saved(chosen := config("script.command=python -m fitter.go"))
+    write({"lib/fitter/go.py": "print(22)"})
+    assert shell(chosen, copy, f"{sys.executable} -m fitter.go") == "1\n"
+
+
+def test_after_a_kill_links_lead_nowhere_and_the_next_attempt_goes_on():
+    write({"app/main.py": "1", "app/state.json": "0", "app/.env": "SECRET", "app/own.json": "a"})
+    copy, trial = saved(chosen := config()), Path("sweep/trial").absolute()
+    if not (pid := os.fork()):
+        with working_copy(chosen, Snapshot.read(copy, chosen.script.cwd), trial):
+            (trial / "work/state.json").write_text("5")
+            os._exit(0)
+    os.waitpid(pid, 0)
+    scratch.remove_abandoned()
+    assert not any(b"SECRET" in content for content in left().values())
+    write({"app/main.py": "2", "app/own.json": "b"})
+    assert shell(chosen, saved(chosen), "cat main.py own.json state.json .env") == "2b5SECRET"

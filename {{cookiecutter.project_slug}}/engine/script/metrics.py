@@ -73,10 +73,8 @@ class Output:
             self.on_this_line[name] = numbers
             for number in numbers:
                 try:
-                    yield (
-                        name,
-                        float(re.sub(r"^[\w.]+\(", "", number).strip(" '\"").rstrip(".,;%)]}'\"")),
-                    )
+                    bare = re.sub(r"^[\w.]+\(", "", number)  # as in tensor(0.5)
+                    yield name, float(bare.strip(" '\"").rstrip(".,;%)]}'\""))
                 except ValueError:
                     if name not in self.warned:
                         log.warning(f"{name} has matched {number!r}, which is not a number.")
@@ -103,6 +101,8 @@ def _labels(match: re.Match[str], text: str) -> dict[str, str]:
     before = _same_splits(text[max(0, match.start() - 200) : match.start()])
     inside = _same_splits(text[match.start() : match.start(1)])
     labels = {kind: "".join(re.findall(ending, before)) for kind, ending in _ENDINGS.items()}
+    if not inside[:1].isalpha():  # The match does not continue a name.
+        del labels["prefix"]
     labels["neighbours"] += re.sub(r"(?<![\w@])[\d.]+", "", inside)
     splits = re.findall(_SPLIT, before + inside)
     return labels | ({"split": splits[-1]} if splits else {})

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 RECORD = f"{PROGRAM}.program.json"
 TEXT_LIMIT = 100_000  # bytes; a larger JSON or text file is data, unless the command names it
 FEW_FILES = 30  # So is one of more than these in a folder without code.
+_YAML, _OUR_CONFIG = (".yaml", ".yml"), rb"(?m)^task: *script\b"
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Snapshot:
             if not os.access(path, os.R_OK):
                 continue
             content = path.read_bytes()
-            if path.suffix in (".yaml", ".yml") and re.search(rb"(?m)^task: *script\b", content):
-                continue  # This is the engine's config, which the run saves anyway.
+            if path not in named and path.suffix in _YAML and re.search(_OUR_CONFIG, content):
+                continue  # The run saves that anyway, and compares it by its values.
             is_private = path in private or _holds_keys(path, content)
             if not is_private and len(content) <= min(room, FILE_LIMIT):
                 contents[path], room = content, room - len(content)

@@ -6,17 +6,20 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 from engine.config.project import PROJECT
 from engine.script.command import Command, named_file, path_of
 from engine.script.config import ScriptConfig
+from engine.script.program import hides
 from engine.storage import sources
 
 CODE = (*sources.CODE, ".bash", ".jl", ".lua", ".m", ".r", ".R")
 SETTINGS = (*sources.SETTINGS, ".args", ".conf", ".gin", ".jsonnet", ".libsonnet")
 MAX_DATA, MAX_ENTRIES = 1000, 20_000  # entries below a folder without code, and entries in all
 _TOP_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
+_STANDARD_LIBRARY = Path(os.__file__).parent
 _NOT_THE_PROGRAMS = ("wandb", "mlruns", "mlflow.db", "node_modules")
 
 
@@ -29,10 +32,18 @@ class Survey:
 
 
 def named_files(config: ScriptConfig) -> list[Path]:
-    """Return the files that the command and `args` name."""
+    """Return the code and config files that the command and `args` name, also with `-m`."""
     words = [*config.script.words(), *map(str, Command(config, Path()).values().values())]
     paths = [path_of(config.script, named_file(word)) for word in words]
-    return [path for path in paths if os.path.isfile(path) and "site-packages" not in path.parts]
+    package = dict(itertools.pairwise(words[:4])).get("-m", "").partition(".")[0]
+    if package.isidentifier() and not hides(config.script.cwd, package):
+        paths += [Path(spec.origin or "")] if (spec := find_spec(package)) else []
+    return [
+        path
+        for path in paths
+        if path.name.endswith((*CODE, *SETTINGS, ".json")) and os.path.isfile(path)
+        if "site-packages" not in path.parts and not path.is_relative_to(_STANDARD_LIBRARY)
+    ]
 
 
 def survey(config: ScriptConfig, wanted: Iterable[Path] = ()) -> Survey:
@@ -42,38 +53,38 @@ def survey(config: ScriptConfig, wanted: Iterable[Path] = ()) -> Survey:
     """
     script, named = config.script, named_files(config)
     starts = {script.cwd, *(path.parent for path in named if path.name.endswith(CODE))}
-    tops = set(map(_top, starts))
+    starts |= set(map(_top, starts))
     shared = {path_of(script, name) for name in script.shared}
-    near = {parent for path in [*tops, *named] for parent in path.parents[:3]}  # for ../data
+    near = {parent for path in [*starts, *named] for parent in path.parents[:3]}  # for ../data
     needed = starts | {parent for path in [*starts, *named, *wanted] for parent in path.parents}
-    # Each folder comes with the room that it shares with the others below the last code.
-    found, queue = Survey(), deque([(Path("/"), [MAX_DATA])])
+    # A folder comes with the room that it shares with the others below the last one with code.
+    found, queue = Survey(), deque([(Path("/"), False, [MAX_DATA])])
     while queue:
-        folder, room = queue.popleft()
-        is_inside = any(map(folder.is_relative_to, tops))
-        limit = MAX_ENTRIES if is_inside else MAX_DATA * (folder in near)
-        if folder not in needed:
+        folder, is_inside, room = queue.popleft()
+        if folder in needed:
+            limit = None if is_inside or folder in starts else MAX_DATA * (folder in near)
+        else:
             is_full = room[0] <= 0 or len(found.files) + len(found.folders) > MAX_ENTRIES
             limit = 0 if is_full else 5 * MAX_DATA
-        names = _names(folder, None if folder in starts else limit)
-        data = sum(not name.endswith(CODE + SETTINGS) for name in names)
+        names = _names(folder, limit)
+        is_inside = folder in starts or (is_inside and not sources.is_foreign(set(names)))
         has_code = folder in needed or any(name.endswith(CODE) for name in names)
-        if folder in shared or (folder not in needed and sources.is_foreign(set(names))):
+        data = 0 if has_code else sum(not name.endswith(SETTINGS) for name in names)
+        if folder in shared or not (is_inside or folder in needed):
             found.foreign.append(folder)
-            continue
-        if folder not in needed and (len(names) == limit or (data > room[0] and not has_code)):
+        elif folder not in needed and (len(names) == limit or data > room[0]):
             found.large.append(folder)
             room[0] -= 100  # Looking has its cost, and there may be a thousand such folders.
-            continue
-        room[0] -= 0 if has_code else data
-        found.folders.append(folder)
-        paths = {folder / name for name in names} | {p for p in needed if folder == p.parent != p}
-        for path in sorted(paths):
-            is_own = is_inside and path.name not in _NOT_THE_PROGRAMS and path not in shared
-            if path in needed or (is_own and _is_plain_folder(path)):
-                queue.append((path, [MAX_DATA] if has_code else room))
-            else:
-                (found.files if is_own and os.path.isfile(path) else found.foreign).append(path)
+        else:
+            found.folders.append(folder)
+            room[0] -= data
+            on_the_way = {path for path in needed if folder == path.parent != path}
+            for path in sorted({folder / name for name in names} | on_the_way):
+                is_own = is_inside and path.name not in _NOT_THE_PROGRAMS and path not in shared
+                if path in needed or (is_own and _is_plain_folder(path)):
+                    queue.append((path, is_inside, [MAX_DATA] if has_code else room))
+                else:
+                    (found.files if is_own and os.path.isfile(path) else found.foreign).append(path)
     return found
 
 

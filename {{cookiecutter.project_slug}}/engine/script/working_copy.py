@@ -8,7 +8,6 @@ import contextlib
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +20,10 @@ from engine.script.config import ScriptConfig
 from engine.script.snapshot import Snapshot
 from engine.script.survey import CODE, Survey, survey
 from engine.storage import files, scratch, status
+from engine.storage.sources import RESOURCES
 
 COPY_LIMIT = 256 * MB  # of the newest files, which are the likeliest to be written again
+_UNTOUCHED = 10**18  # The saved files get this time, so that any write to them shows.
 _LINKED = ".linked"  # All links lead through this folder, so those that a kill leaves lead nowhere.
 
 
@@ -67,21 +68,18 @@ def working_copy(config: ScriptConfig, snapshot: Snapshot, folder: Path) -> Iter
             for each in found.folders:
                 copy.path(each).mkdir(exist_ok=True)
             for path in saved:
-                copy.path(path).unlink(missing_ok=True)
-                copy.path(path).write_bytes(snapshot.contents[path])
-                copy.path(path).chmod(0o755 if os.access(path, os.X_OK) else 0o644)
-                os.utime(copy.path(path), (time.time(), time.time() - 2))  # so that a write shows
+                _write(copy.path(path), snapshot.contents[path], os.access(path, os.X_OK))
             private, too_large = _link(copy, found, temporary / _LINKED)
             shortcut.unlink(missing_ok=True)
             shortcut.symlink_to(copy.path(config.script.cwd).relative_to(folder))
         too_large += [each for each in found.large if each not in folder.parents]
-        before = {path: _stamp(path) for path in [*map(copy.path, saved), *private, *too_large]}
+        before = {path: _stamp(path) for path in [*private, *too_large]}
         try:
             yield copy
         finally:
             with files.writing(copy.root):
                 for path in map(copy.path, saved):
-                    if _stamp(path) == before[path]:
+                    if _stamp(path)[0] == _UNTOUCHED:
                         path.unlink()
                 _remove_links(copy.root, {path: before[path] for path in private})
                 if not shortcut.exists():
@@ -94,6 +92,15 @@ def working_copy(config: ScriptConfig, snapshot: Snapshot, folder: Path) -> Iter
         )
 
 
+def _write(path: Path, content: bytes, is_executable: bool) -> None:
+    """Write a saved file, unless it is an output that an earlier attempt has changed."""
+    if path.suffix not in RESOURCES or _stamp(path)[0] in (0, _UNTOUCHED):
+        path.unlink(missing_ok=True)
+        path.write_bytes(content)
+        path.chmod(0o755 if is_executable else 0o644)
+        os.utime(path, ns=(_UNTOUCHED, _UNTOUCHED))
+
+
 def _link(copy: WorkingCopy, found: Survey, temporary: Path) -> tuple[list[Path], list[Path]]:
     """Link what is not saved. Return the private copies, and the files that had no room there."""
     own, originals = WorkingCopy(temporary / "own"), WorkingCopy(temporary / "originals")
@@ -101,8 +108,9 @@ def _link(copy: WorkingCopy, found: Survey, temporary: Path) -> tuple[list[Path]
     originals.root.symlink_to("/")
     links = {path: originals.path(path) for path in [*found.foreign, *found.large, *found.files]}
     private, too_large, room = [], [], COPY_LIMIT
-    # Code stays where it is, since Python looks for modules beside the end of a link.
-    data = [path for path in found.files if not path.name.endswith(CODE)]
+    # Code is not copied. It looks for its parts beside the end of its link, and /tmp may be noexec.
+    data = [path for path in found.files if not path.name.endswith((*CODE, ".so", ".dylib"))]
+    data = [path for path in data if path.suffix or not os.access(path, os.X_OK)]
     for path in sorted(data, key=_stamp, reverse=True):
         if (size := _stamp(path)[1]) <= room and _copied(path, own.path(path)):
             links[path], room = own.path(path), room - size
