@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from engine.errors import InputError
+from engine.export import devices
 from engine.export.cases import Case
 from engine.export.description import KEY
 from engine.export.forward import Forward, Tensors
@@ -29,6 +30,7 @@ class Traced(NamedTuple):
 def trace_pt2(forward: Forward, case: Case, shapes: Any, strict: bool) -> Traced:
     """Trace a model for torch.export.load."""
     program = torch.export.export(forward, _arguments(case), dynamic_shapes=shapes, strict=strict)
+    devices.follow_inputs(program)
     # The file keeps its example inputs, and real samples must not travel with the model.
     program.example_inputs = tuple(map(torch.zeros_like, _arguments(case))), {}
     for module in program.graph_module.modules():
