@@ -17,6 +17,7 @@ from engine.sweep.records.trials import Trial
 from harness import assert_same_run, config_of, open_gates, record, results, until
 from slurm_cluster import slurm
 
+TESTS = Path(holding.__file__).parent  # An `own` task imports the zoo from there.
 ON_SLURM = ["sweep.backend=slurm", "slurm.poll_seconds=0.3"]
 MID_EPOCH = "train.checkpoint_every_steps=7"  # which is then the third save
 
@@ -152,6 +153,32 @@ def test_two_nodes_that_run_out_of_memory_are_requeued_with_smaller_batches(cli,
     cli.train("toy", "nodes", *keys, GLOO_SOCKET_IFNAME="lo", TOY_SAMPLES_THAT_FIT=2)
     until(lambda: Path("nodes/run.json").exists() and record(Path("nodes")).get("metrics"), 240)
     assert record(Path("nodes"))["resolved"]["micro_batch"] == 2
+
+
+FETCHES = """
+class Own(zoo.Plain, SupervisedTask):
+    config: Config
+    def build_model(self):
+        if "SLURM_JOB_ID" in os.environ:  # There is no network here.
+            assert os.path.exists("downloaded")
+            seen = [os.environ.get(name) for name in ("OF_THE_SHELL", "LISTED")]
+            print(*seen, __import__("engine").__file__, file=open("seen", "w"))
+        open("downloaded", "w").close()
+        return super().build_model()
+"""
+
+
+def test_a_job_finds_its_weights_downloaded_and_a_listed_export_adds_to_the_environment(
+    cli, cluster, own
+):
+    own(FETCHES)
+    keys = ["--submit", "slurm.options.export=LISTED=2", "train.epochs=1"]
+    variables = {"OF_THE_SHELL": 1, "SLURM_EXPORT_ENV": "NONE", "PYTHONPATH": TESTS}
+    cli.train("own", "run", *keys, **variables)
+    until(lambda: not slurm("squeue", "-h"))
+    assert record(Path("run"))["status"] == "completed"
+    of_the_shell, listed, code = Path("seen").read_text().split(maxsplit=2)
+    assert (of_the_shell, listed) == ("1", "2") and Path(code).is_relative_to(Path("run").resolve())
 
 
 def test_a_limit_on_queued_jobs_is_waited_out_and_a_winners_last_step_is_a_job(cli, cluster):

@@ -8,9 +8,11 @@ from typing import Any
 
 from engine.config.load import Parsed, check_saves, to_yaml
 from engine.config.project import is_script
-from engine.config.sections import Config
-from engine.errors import InputError
+from engine.config.sections import Config, Hardware
+from engine.errors import InputError, describe
 from engine.process import entry_points
+from engine.process.calls import call
+from engine.process.launcher import Launcher
 from engine.process.request import RunRequest, is_other_rank
 from engine.runner.claim import save_code
 from engine.runner.decide import decide
@@ -21,9 +23,15 @@ from engine.slurm import queue, submit
 from engine.slurm.job import on_this_node
 from engine.storage import status
 from engine.storage.folders import RunFolder, new_folder
+from engine.storage.logs import log_to_stderr
+from engine.storage.scratch import temporary_folder
 from engine.task.discovery import new_task
+from engine.task.supervised import SupervisedHooks
 from engine.tracking.sending import require_clients
 from engine.training.devices import claims
+from engine.training.devices.choosing import activate_device, choose_devices
+from engine.training.loop import Trainer
+from engine.training.run import silent_run
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +54,9 @@ def submit_run(request: RunRequest, parsed: Parsed) -> dict[str, Any]:
     if folder and decision.action == "complete":
         train(request, parsed)  # which only renames or sends it
         return {"run": str(folder.path), "metrics": folder.record()["metrics"]}
-    prepare(task)  # here, since compute nodes often have no network
+    prepare(task)  # This happens here, since compute nodes often have no network.
+    if isinstance(task, SupervisedHooks) and not (folder and (folder.path / "last.pt").exists()):
+        _download(parsed)
     folder = folder or RunFolder(new_folder(config.output_dir, config.task))
     with folder.owned():
         if decision.action == "start":  # so that it can be resumed even if the job never starts
@@ -57,12 +67,34 @@ def submit_run(request: RunRequest, parsed: Parsed) -> dict[str, Any]:
     name = queue.job_name(config.task, folder.path)
     request = replace(request, run_dir=folder.path, sources={})
     # The config itself stays here, since unpickling it would import the task before its time.
-    call = (entry_points.SUBMITTED_RUN, request, config.slurm.gpus, config.hardware.device)
+    target = (entry_points.SUBMITTED_RUN, request, config.slurm.gpus, config.hardware.device)
     claims.release()  # the job inherits our environment
-    id = submit.submit(config, name, folder.path, copy, *call)
+    id = submit.submit(config, name, folder.path, copy, *target)
     follow = shlex.join(["tail", "-F", str(submit.output_of(folder.path, id))])
     log.info(f"Submitted Slurm job {id}. Follow it with: {follow}")
     return {"run": str(folder.path), "job": id}
+
+
+def _download(parsed: Parsed) -> None:
+    """Have the task fetch its pretrained weights, in a child that a login node may kill."""
+    log.info("Building the model once, so that the job finds whatever that downloads.")
+    try:
+        with Launcher() as launcher:
+            call(launcher, f"{__name__}:{assemble.__name__}", parsed)
+    except InputError:
+        raise
+    except Exception as error:  # The model may need a GPU, or more memory than there is here.
+        log.warning(f"That failed here, so it is left to the job. {describe(error)}")
+
+
+def assemble(parsed: Parsed) -> None:
+    """Load the data and build the model, on the CPU and without writing."""
+    log_to_stderr(logging.ERROR)  # The job gives any warnings.
+    task = new_task(load_at_once(parsed))
+    assert isinstance(task, SupervisedHooks)
+    activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
+    with temporary_folder() as folder:
+        Trainer(task, silent_run(folder, placement))
 
 
 def _live_job(config: Config, folder: RunFolder) -> str | None:

@@ -79,7 +79,7 @@ def submit(config: Config, name: str, folder: Path, code: Path, *call: Any) -> s
         wckey=None,
         stderr_to_stdout=True,
         additional_parameters={
-            **{flag: value for flag, value in slurm.options.items() if value is not False},
+            **_flags(slurm),
             "requeue": True,
             "signal": f"USR1@{slurm.seconds_to_save()}",
         },
@@ -87,8 +87,11 @@ def submit(config: Config, name: str, folder: Path, code: Path, *call: Any) -> s
             f'export PYTHONPATH={shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
             *(f"export {key}={shlex.quote(text)}" for key, text in environment_for(code).items()),
         ],
-        # Some versions of srun do not inherit the number of cores.
-        srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        srun_args=[
+            "--kill-on-bad-exit=1",
+            "--export=ALL",  # Under a site's SBATCH_EXPORT=NONE, it would drop the lines above.
+            *([f"--cpus-per-task={cpus}"] if cpus else []),  # Not every srun inherits this.
+        ],
     )
     try:
         quiet = contextlib.redirect_stderr(io.StringIO())  # submitit would print our error first
@@ -100,6 +103,15 @@ def submit(config: Config, name: str, folder: Path, code: Path, *call: Any) -> s
                 left.unlink()
         raise InputError(f"Slurm refused the job. See the slurm keys.\n{error}".strip()) from None
     return str(job.job_id)
+
+
+def _flags(slurm: Slurm) -> dict[str, Any]:
+    """Return `slurm.options` for sbatch. Variables that `export` lists add to the environment."""
+    flags = {flag: value for flag, value in slurm.options.items() if value is not False}
+    listed = flags.get("export")
+    if isinstance(listed, str) and not {"ALL", "NONE", "NIL"} & set(listed.upper().split(",")):
+        flags["export"] = f"ALL,{listed}"
+    return flags
 
 
 @contextlib.contextmanager
