@@ -130,15 +130,20 @@ def mlflow_server(database, port):
 
 @contextlib.contextmanager
 def serving(answer):
-    """Give the URL of a server that replies with the JSON of `answer(path, body)`."""
+    """Give the URL of a server that replies with the JSON of `answer(path, body)`.
+
+    A tuple is an HTTP status and the JSON.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
             result = answer(self.path, body)
+            status = 503 if result is None else 200
+            status, result = result if isinstance(result, tuple) else (status, result)
             with contextlib.suppress(OSError):  # the client may have been ended
-                self.send_response(503 if result is None else 200)
+                self.send_response(status)
                 self.end_headers()
                 self.wfile.write(json.dumps(result).encode())
 
@@ -159,6 +164,10 @@ class WandbServer:
     """Stands in for W&B's server, as far as the real client needs it to start and resume a run."""
 
     def __init__(self):
+        self.run, self.rows, self.summary, self.deleted = {}, [], {}, []
+
+    def delete_run(self):
+        self.deleted.append(self.run["name"])
         self.run, self.rows, self.summary = {}, [], {}
 
     def __call__(self, path, body):
@@ -172,6 +181,9 @@ class WandbServer:
         request = json.loads(body)
         project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "me"}}
         if "upsertBucket" in request["query"]:
+            if (id := request["variables"].get("name")) in self.deleted:
+                message = f"run {id} was previously created and deleted; try a new run id"
+                return 409, {"errors": [{"message": message}], "data": {"upsertBucket": None}}
             self.run |= {k: v for k, v in request["variables"].items() if v is not None}
             return {
                 "data": {"upsertBucket": {"bucket": self.run | {"id": "r", "project": project}}}

@@ -1,5 +1,6 @@
 """The real clients: W&B offline and against a stand-in, and MLflow on SQLite and on its server."""
 
+import importlib
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import pytest
 
 import trackers
 from engine.errors import InputError
-from engine.tracking.follower import QUIET_CLIENTS
+from engine.tracking.follower import QUIET_CLIENTS, Follower
 from engine.tracking.sending import require_clients
 from harness import (
     alive,
@@ -36,7 +37,7 @@ HANG = {"TOY_HANG_IN": "training pass 25"}  # step 12 is logged then, and last.p
 @pytest.fixture(autouse=True)
 def nothing_leaves_this_machine(monkeypatch, tmp_path):
     """Any request for another host goes to a proxy, which notes and refuses it."""
-    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    for name in [each for each in os.environ if each.startswith(("WANDB", "MLFLOW", "DATABRICKS"))]:
         monkeypatch.delenv(name)
     asked = []
     with trackers.serving(lambda path, _: asked.append(path)) as proxy:
@@ -161,6 +162,68 @@ def test_online_wandb_gets_only_the_rows_that_it_lacks(cli):
     assert curves_of(server.rows) == curves_in(RUN)
     assert [server.run[key] for key in ("name", "displayName", "tags")] == [id, "later", ["b"]]
     assert server.summary["final/test/loss"] == record(RUN)["metrics"]["test/loss"]
+
+
+def test_a_run_that_was_deleted_in_wandb_is_sent_anew_and_then_continued(cli):
+    with trackers.serving(server := trackers.WandbServer()) as url:
+        online = {"WANDB_MODE": "online", "WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
+        keys = ["tracking.send_to=[wandb]", "schedule.name=constant"]
+        cli.train("toy", RUN, *keys, "train.epochs=1", **online)
+        server.delete_run()
+        cli.run("train.py", "--resume", RUN, "train.epochs=2", WANDB_INIT_TIMEOUT=4, **online)
+        assert curves_of(server.rows) == curves_in(RUN)
+        server.deleted.clear()  # W&B frees the id after a week.
+        cli.run("train.py", "--resume", RUN, "train.epochs=3", **online)
+    assert server.run["name"] == f"{record(RUN)['id']}_v2"
+    assert curves_of(server.rows) == curves_in(RUN)
+
+
+@pytest.fixture
+def to_mlflow(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    module = importlib.import_module("engine.tracking.to_mlflow")
+    yield module
+    module._client.cache_clear()
+    module._experiment.cache_clear()
+
+
+def test_a_deleted_mlflow_experiment_stays_deleted_and_the_run_goes_beside_it(
+    to_mlflow, reference, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "old")
+    client = to_mlflow._client()
+    client.delete_experiment(client.create_experiment("old"))
+    for _ in range(2):  # The second finds what the first has made.
+        to_mlflow._experiment.cache_clear()
+        assert Follower("mlflow", reference).send_all(is_last=True)
+    (run,) = in_mlflow(tmp_path / "mlflow.db", "old-2")
+    assert run.curves == curves_in(reference)
+    assert [each.name for each in client.search_experiments(filter_string="name LIKE 'old%'")] == [
+        "old-2"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("cats", "/Users/me@example.com/cats"), ("/Shared/cats", "/Shared/cats")]
+)
+def test_an_experiment_on_databricks_is_a_path(to_mlflow, monkeypatch, name, path):
+    made = []
+
+    def workspace(address, body):
+        if address.endswith("/scim/v2/Me"):
+            return {"userName": "me@example.com"}
+        if address.endswith("/experiments/create"):
+            made.append(json.loads(body)["name"])
+            return {"experiment_id": "7"}
+        return 404, {"error_code": "RESOURCE_DOES_NOT_EXIST", "message": "There is none."}
+
+    with trackers.serving(workspace) as url:
+        monkeypatch.setenv("DATABRICKS_HOST", url)
+        monkeypatch.setenv("DATABRICKS_TOKEN", "made-up")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks")
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
+        assert to_mlflow._experiment() == "7" and made == [path]
 
 
 def test_an_offline_run_that_is_synced_and_extended_and_synced_has_each_step_once(cli):

@@ -1,6 +1,8 @@
 """Sending a run to MLflow. Its store is asked what it has, so nothing is noted on our side."""
 
 import functools
+import itertools
+import logging
 import math
 import os
 import re
@@ -18,6 +20,8 @@ from engine.storage import files, locks, scratch
 from engine.storage.curves import Row, scalars
 from engine.storage.status import FAILURES
 from engine.tracking.snapshot import Labels, Snapshot, digest
+
+log = logging.getLogger(__name__)
 
 _STATUSES = {"running": "RUNNING", "interrupted": "KILLED"} | dict.fromkeys(FAILURES, "FAILED")
 
@@ -115,9 +119,25 @@ def _find(labels: Labels) -> Any:
 def _experiment() -> str:
     if id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
         return id
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT.name
-    found = _client().get_experiment_by_name(name)
+    name = wanted = _in_workspace(os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT.name)
+    numbers = itertools.count(2)
+    # A deleted experiment keeps its name and takes no runs. Restoring it would bring back its own.
+    while (found := _client().get_experiment_by_name(name)) and found.lifecycle_stage == "deleted":
+        name = f"{wanted}-{next(numbers)}"
+    if name != wanted:
+        log.info(f"MLflow's experiment {wanted} has been deleted, so this goes to {name}.")
     return str(found.experiment_id if found else _client().create_experiment(name))
+
+
+def _in_workspace(name: str) -> str:
+    """Put a bare name in the user's own folder on Databricks, whose experiments are paths."""
+    scheme, _, profile = mlflow.get_tracking_uri().partition("://")
+    if scheme != "databricks" or name.startswith("/"):
+        return name
+    from databricks.sdk import WorkspaceClient  # MLflow depends on it.
+
+    user = WorkspaceClient(profile=profile or None).current_user.me()
+    return f"/Users/{user.user_name}/{name}"
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -34,6 +35,23 @@ def _project() -> str:
     return wandb.setup().settings.project or re.sub(r"[/\\#?%:]", "_", PROJECT.name)
 
 
+def _start(run: Snapshot, **options: Any) -> Any:
+    """Start W&B's run. It refuses the id of a deleted one, so that is followed by ID_v2, ID_v3...
+
+    Each refusal takes W&B's whole init timeout. Its local folders tell where the last search ended.
+    """
+    tried = [re.search(r"_v(\d+)", each.name) for each in _local_folders(run, "*run")]
+    version = max((int(found[1]) for found in tried if found), default=1)
+    while True:
+        try:
+            id = run.labels.id if version == 1 else f"{run.labels.id}_v{version}"
+            return wandb.init(id=id, **options)
+        except wandb.errors.CommError as error:
+            if "previously created and deleted" not in str(error):
+                raise
+        version += 1
+
+
 class Upload:
     """W&B's own step counts the rows, and on a resume it drops the steps that it has."""
 
@@ -44,8 +62,8 @@ class Upload:
         # `wandb sync` would add its rows to those that it has synced before.
         earlier = _local_folders(run, "offline-run") if _is_offline() else []
         tags = [tag[:64] for tag in run.labels.tags]
-        self.run = wandb.init(
-            id=run.labels.id,
+        self.run = _start(
+            run,
             resume=None if _is_offline() else "allow",
             reinit="create_new",
             project=_project(),
