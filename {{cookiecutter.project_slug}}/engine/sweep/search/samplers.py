@@ -18,7 +18,14 @@ class Sampler:
             from engine.sweep.search.study import Study  # Optuna takes a second to import
 
             self.study = Study(plan, select)
-        self.taken = set(map(self.identity, taken))
+        self.taken: set[tuple[str | None, ...]] = set()
+        for point in taken:
+            self._take(point)
+
+    def _take(self, point: Point) -> None:
+        if self.study:
+            self.study.start(point)
+        self.taken.add(self.identity(point))
 
     def identity(self, point: Point) -> tuple[str | None, ...]:
         return tuple(map(point.get, self.plan.dimensions))
@@ -37,7 +44,7 @@ class Sampler:
         point = next(
             p for p in map(plan.grid.active, candidates) if self.identity(p) not in self.taken
         )
-        self.taken.add(self.identity(point))
+        self._take(point)
         return point
 
 

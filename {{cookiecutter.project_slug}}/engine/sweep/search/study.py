@@ -1,11 +1,14 @@
 """Optuna's TPE and pruning, on a study in memory. The trial folders stay the only record."""
 
 import math
+import warnings
 from decimal import Decimal
 from typing import Any
 
 import optuna
 from optuna import distributions
+from optuna.exceptions import ExperimentalWarning
+from optuna.samplers import TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from engine.config.sections import Select
@@ -21,6 +24,7 @@ class Study:
         self.distributions = {key: _distribution(each) for key, each in self.dimensions.items()}
         self.direction: Any = f"{select.mode}imize"
         self.told: dict[tuple[tuple[str, str], ...], FrozenTrial] = {}
+        self.running: dict[tuple[str | None, ...], Point] = {}
         self._study: optuna.Study | None = None
 
     @property
@@ -30,26 +34,42 @@ class Study:
             self._study.add_trials(self.told.values())
         return self._study
 
+    def start(self, point: Point) -> None:
+        """Add a point that has no result yet, so that TPE keeps away from it meanwhile."""
+        self.running[tuple(map(point.get, self.dimensions))] = point
+
     def tell(self, point: Point, score: float | None, curve: Curve) -> None:
         """Add an ended point. Without a score it counts as pruned, or Optuna would repeat it."""
-        keys = [key for key in self.dimensions if key in point]
-        trial = create_trial(
+        trial = self._trial(
+            point,
             state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
             value=score,
-            params={key: _to_param(self.dimensions[key], point[key]) for key in keys},
-            distributions={key: self.distributions[key] for key in keys},
             intermediate_values={k: v for k, v in curve.items() if math.isfinite(v)},
         )
+        self.running.pop(tuple(map(point.get, self.dimensions)), None)
         if (identity := tuple(point.items())) in self.told:
             self._study = None  # it has been promoted since, and Optuna cannot change a trial
         elif self._study:
             self._study.add_trial(trial)
         self.told[identity] = trial
 
+    def _trial(self, point: Point, **outcome: Any) -> FrozenTrial:
+        keys = [key for key in self.dimensions if key in point]
+        return create_trial(
+            params={key: _to_param(self.dimensions[key], point[key]) for key in keys},
+            distributions={key: self.distributions[key] for key in keys},
+            **outcome,
+        )
+
     def suggest(self, seed: int) -> Point:
-        self.study.sampler = optuna.samplers.TPESampler(seed=seed)
+        # Both are Optuna 5's defaults. Optuna 4 has them off, and calls them experimental.
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            self.study.sampler = TPESampler(seed=seed, multivariate=True, constant_liar=True)
+        for point in self.running.values():
+            self.study.add_trial(self._trial(point, state=TrialState.RUNNING))
         asked = self.study.ask(self.distributions)
-        self.study.tell(asked, state=TrialState.FAIL)  # its outcome arrives through `tell`
+        for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            self.study.tell(trial.number, state=TrialState.FAIL)  # TPE ignores it from now on.
         return {key: _to_text(each, asked.params[key]) for key, each in self.dimensions.items()}
 
     def should_prune(self, curve: Curve) -> bool:
