@@ -110,6 +110,7 @@ def install():
         return pinned
 
     torch.cuda._lazy_init = lambda: None
+    torch.cuda.current_device = lambda: 0
     torch.cuda.mem_get_info = lambda device=None: (card.free, 2**30)
     torch.cuda.get_device_capability = lambda device=None: (8, 0)
     torch.Tensor.pin_memory = pin

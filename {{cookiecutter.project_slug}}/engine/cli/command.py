@@ -19,6 +19,8 @@ from engine.process import request, stop, streams
 from engine.storage import scratch
 from engine.storage.logs import log_to_stderr
 
+TRAINED = "a run or sweep folder for its best model, or any checkpoint of a run"
+
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     os.environ.update(threads.without_spinning())  # before any library loads
@@ -94,6 +96,8 @@ def parse_with_source(parser: argparse.ArgumentParser, kind: str, argv: list[str
     source = parser.add_mutually_exclusive_group(required=True)
     add_config(source, "a YAML file; several are merged in order")
     source.add_argument("--resume", type=path, metavar="DIR", help=f"continue this {kind}")
+    state = "go on from a run's config and full state: its state-N.pt, or its folder for last.pt"
+    source.add_argument("--branch", type=path, metavar="STATE", help=state)
     again = f"use this folder; the same command again continues the {kind}"
     parser.add_argument(f"--{kind}-dir", dest="dir", type=path, metavar="DIR", help=again)
     parser.add_argument("--dry-run", action="store_true", help="validate, print, and write nothing")

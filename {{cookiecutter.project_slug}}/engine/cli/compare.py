@@ -1,13 +1,16 @@
 """List runs and sweeps side by side, with their metrics and the keys that differ."""
 
 import argparse
+import contextlib
+import io
 import logging
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from engine.cli import command
-from engine.errors import InputError
+from engine.errors import InputError, Interrupted
 from engine.report import differences, formats, page, reading, table
 from engine.report.entries import Entry, averaged, differing_keys
 from engine.storage import files
@@ -15,6 +18,8 @@ from engine.storage.folders import is_sweep
 
 log = logging.getLogger(__name__)
 
+WATCH_SECONDS = 2.0
+_CLEAR = "\x1b[H\x1b[2J"
 WRITERS = {".csv": formats.csv, ".md": formats.markdown, ".tex": formats.latex}
 
 
@@ -23,6 +28,28 @@ def main(argv: list[str]) -> None:
     suffix = args.output.suffix.lower() if args.output else ""
     if args.output:
         _check_output(args.output, suffix)
+    (_watch if args.watch else _show)(args, suffix)
+
+
+def _watch(args: argparse.Namespace, suffix: str) -> None:
+    """Show the table anew whenever it changes, until Ctrl-C."""
+    shown = None
+    with contextlib.suppress(Interrupted):
+        while True:
+            started = time.monotonic()
+            with contextlib.redirect_stdout(text := io.StringIO()):
+                try:
+                    _show(args, suffix)
+                except InputError as error:  # The runs may be yet to start.
+                    print(error)
+            if text.getvalue() != shown:
+                start = _CLEAR if sys.stdout.isatty() else "" if shown is None else "\n"
+                print(start, shown := text.getvalue(), sep="", end="", flush=True)
+            # Many runs take long to read, and the machine is shared.
+            time.sleep(max(WATCH_SECONDS, 10 * (time.monotonic() - started)))
+
+
+def _show(args: argparse.Namespace, suffix: str) -> None:
     entries, sweep = _read(args.dirs or [Path("runs")], lists_trials=bool(args.dirs))
     if not (entries := table.filtered(entries, args.where)):
         raise InputError(f"No run has {' and '.join(args.where)}.")
@@ -60,6 +87,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--reverse", action="store_true", help="reverse the order")
     add("--average", action="store_true", help="merge runs that differ only in seed or fold")
     add("--average-over", action="append", default=[], metavar="KEY", help="and in this key")
+    add("--watch", action="store_true", help="keep it current, with the progress of live runs")
     add("--columns", metavar="A,B", help="the columns to show, such as 'name,optim.lr,test/*'")
     return parser.parse_intermixed_args(argv)
 
@@ -112,5 +140,6 @@ def _columns(entries: list[Entry], wanted: str | None, is_for_a_paper: bool) -> 
         names = (name for each in patterns for name in table.matching(entries, each, "--columns"))
         return list(dict.fromkeys(names)) or ["name"]
     is_complete = all(entry.status == "completed" for entry in entries)
-    unwanted = ["folder", "tags", "age", "error", *(["status"] if is_complete else [])]
+    unwanted = ["folder", "tags", "age", "error", "progress", "time_left"]
+    unwanted += ["status"] if is_complete else []
     return [x for x in table.default_columns(entries) if not (is_for_a_paper and x in unwanted)]

@@ -1,6 +1,8 @@
-"""Show who holds the GPUs, what this machine leaves us, and what dead runs left behind."""
+"""Show the state of this machine, try or profile a config, or explain a step of a run."""
 
+import contextlib
 import shutil
+import sys
 import time
 
 from engine.cli import command
@@ -8,6 +10,8 @@ from engine.config.layers import read_layers
 from engine.config.load import parse
 from engine.hardware import budget, load
 from engine.process import orphans
+from engine.runner.run_code import Choice, RunCode
+from engine.storage.folders import RunFolder
 
 
 def main(argv: list[str]) -> None:
@@ -15,10 +19,21 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     command.add_config(parser, "check its data, and try a step")
     add("--kill-orphans", action="store_true", help="end what this project's dead runs left")
-    command.add_overrides(parser, "for the config")
+    add("--profile", action="store_true", help="with -c: where an epoch's time and memory go")
+    add("--step", type=int, metavar="N", help="with DIR: explain this step, as at a spike")
+    command.add_code_choice(parser)
+    replayed = "a run, to replay up to its first step that is not finite; keys for it or for -c"
+    command.add_overrides(parser, replayed, "DIR | KEY=VALUE")
     args = parser.parse_intermixed_args(argv)
+    if args.profile and not args.config:
+        parser.error("--profile needs -c")
+    if args.step is not None and (args.step < 1 or args.config or not args.overrides):
+        parser.error("--step needs a run's folder, and counts from 1")
     if args.overrides and not args.config:
-        parser.error("KEY=VALUE needs -c")
+        first, *keys = args.overrides
+        if "=" in first and not command.path(first).exists():
+            parser.error("KEY=VALUE needs -c, or a run's folder before it")
+        return _replay(RunFolder(command.path(first).absolute()), args.code, args.step, keys)
     parsed = parse(read_layers(args.config, args.overrides)[0]) if args.config else None
     disk = parsed.engine.output_dir if parsed else command.path(".").absolute()
     disk = next(folder for folder in (disk, *disk.parents) if folder.exists())
@@ -30,11 +45,20 @@ def main(argv: list[str]) -> None:
     _show_orphans(args.kill_orphans)
     _show_gpus()
     if parsed:
-        from engine.runner.checks import try_step
+        from engine.doctor.trial import try_config
 
         print("", *args.config, sep="\n", flush=True)
-        for name, finding in try_step(parsed).items():
+        for name, finding in try_config(parsed, args.profile).items():
             print(f"  {name}: {finding}")
+
+
+def _replay(folder: RunFolder, choice: Choice, step: int | None, keys: list[str]) -> None:
+    code = RunCode([folder], choice)
+    with code.active(), contextlib.redirect_stdout(sys.stderr):  # The task may print.
+        from engine.doctor.replay import replay
+
+        findings = replay(folder, code.layers(folder), step, keys)
+    print(findings)
 
 
 def _show_cores() -> None:

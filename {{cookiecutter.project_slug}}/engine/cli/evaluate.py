@@ -13,9 +13,9 @@ from engine.sweep.records.results import winning_run
 
 def main(argv: list[str]) -> None:
     parser = command.parser_for("evaluate.py", __doc__)
-    parser.add_argument("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
+    parser.add_argument("dir", type=command.path, metavar="DIR", help=command.TRAINED)
     parser.add_argument("--split", choices=["val", "test"], default="test")
-    command.add_overrides(parser, "loader, hardware or data.path")
+    command.add_overrides(parser, "of loader, hardware or data, such as data.path for other data")
     command.add_code_choice(parser)
     args = parser.parse_intermixed_args(argv)
     folder = winning_run(args.dir)

@@ -18,7 +18,7 @@ SUFFIXES = (".onnx", ".pt2", ".safetensors", ".pth")
 def main(argv: list[str]) -> None:
     parser = command.parser_for("export.py", __doc__)
     add = parser.add_argument
-    add("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
+    add("dir", type=command.path, metavar="DIR", help=command.TRAINED)
     own = "as for predict.py; the file is then checked on these, and not on the run's example"
     add("inputs", nargs="*", default=[], metavar="INPUT", help=own)
     kinds = ".onnx or .pt2 for the task's forward(); .safetensors or .pth for the bare weights; "

@@ -19,7 +19,7 @@ from engine.sweep.records.results import winning_runs
 def main(argv: list[str]) -> None:
     parser = command.parser_for("predict.py", __doc__)
     add = parser.add_argument
-    add("dir", type=command.path, metavar="DIR", help="a run or sweep folder")
+    add("dir", type=command.path, metavar="DIR", help=command.TRAINED)
     add("inputs", nargs="+", metavar="INPUT", help="whatever the task reads")
     add("-o", "--output", type=command.path, metavar="FILE", help="instead of stdout")
     settable = "a key of data, loader or hardware, such as the inputs' data.encoding"

@@ -10,6 +10,7 @@ from engine.process.request import RunRequest
 from engine.script import sweeping
 from engine.storage.files import to_json
 from engine.storage.folders import is_sweep
+from engine.storage.parents import branch_layers
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import current_sources
 from engine.sweep import start
@@ -41,6 +42,8 @@ def main(argv: list[str]) -> None:
         originals: dict[Path, bytes] = {}
         if folder and args.resume:
             plan = Plan.from_record(folder.record(), args.overrides)
+        elif args.branch:
+            plan = Plan.from_arguments(branch_layers(args.branch), args.overrides)
         else:
             layers, originals = read_layers(args.config)
             plan = Plan.from_arguments(layers, args.overrides)

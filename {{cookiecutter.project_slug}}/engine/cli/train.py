@@ -1,4 +1,4 @@
-"""Train one model from a YAML config, or continue a run."""
+"""Train one model from a YAML config, or continue or branch a run."""
 
 import contextlib
 import logging
@@ -19,6 +19,7 @@ from engine.script import sweeping
 from engine.slurm import queue
 from engine.storage.files import to_json
 from engine.storage.folders import RunFolder
+from engine.storage.parents import branch_layers
 from engine.storage.provenance import provenance, requirements
 from engine.storage.sources import current_sources
 from engine.task.discovery import importing_quickly, load_config, new_task
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> None:
     originals: dict[Path, bytes] = {}
     if args.resume:
         layers = RunFolder(run_dir).saved_layers() + list(map(Layer, args.overrides))
+    elif args.branch:
+        layers = branch_layers(args.branch) + list(map(Layer, args.overrides))
     else:
         layers, originals = read_layers(args.config, args.overrides)
     parsed = parse(layers)

@@ -1,11 +1,12 @@
 """What may differ between a saved config and the one that continues it."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from engine.config.migrations import BEFORE_VERSION_2
-from engine.config.sections import Config, Decay, TimedSchedule
+from engine.config.sections import Config, Decay, Schedule, TimedSchedule
 from engine.errors import InputError
 
 MOVABLE = ("hardware.*", "slurm.*", "tracking.*", "loader.num_workers", "data.path")
@@ -53,13 +54,20 @@ def continued(saved: Config, wanted: Config, place: object) -> Config:
     advice = f"A resume can change {', '.join(MOVABLE)} and raise train.epochs. For anything else"
     refuse_changes(diff(saved, config), allowed, place, f"{advice}, start a new run.")
     end = config.schedule.epochs if isinstance(config.schedule, Decay) else None
-    if raised and end and end < config.train.epochs and not getattr(new, "final_factor", 0):
+    if raised and end and end < config.train.epochs and ends_at_zero(new):
+        keys = ["schedule.name=wsd", f"train.epochs={config.train.epochs}"]
         raise InputError(
             f"The {new.name} schedule of {place} ends with epoch {end}, so further epochs would "
-            "learn at a rate of nearly 0. Start a new run with more train.epochs, and add "
-            f"train.init_from={place} to begin it from this one's weights."
+            "learn at a rate of nearly 0. To go on at the full rate, and let it fall again: "
+            + shlex.join(["python", "train.py", "--branch", str(place), *keys])
         )
     return config
+
+
+def ends_at_zero(schedule: Schedule) -> bool:
+    """Tell whether nothing is learned after the schedule's end."""
+    falls = isinstance(schedule, Decay) and getattr(schedule, "decay_epochs", None) != 0
+    return falls and not getattr(schedule, "final_factor", 0)
 
 
 def _with_migrated_keys(saved: Config, wanted: Config) -> Config:

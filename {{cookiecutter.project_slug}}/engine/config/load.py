@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from engine.config import direction, project, secrets, syntax
+from engine.config.changes import ends_at_zero
 from engine.config.layers import Layer, merge
 from engine.config.sections import FORMAT_VERSION, Config, Decay
 from engine.config.validate import validate
@@ -85,7 +86,7 @@ def warn_of_surprises(config: Config) -> None:
             f"{config.optim.name} has no weight decay here, unlike torch's. See optim.weight_decay."
         )
     schedule, epochs = config.schedule, config.train.epochs
-    end = schedule.epochs if isinstance(schedule, Decay) and not schedule.final_factor else None
+    end = schedule.epochs if isinstance(schedule, Decay) and ends_at_zero(schedule) else None
     if end and end < epochs:
         log.warning(
             f"The {schedule.name} schedule ends with epoch {end}, and later epochs learn "

@@ -158,9 +158,18 @@ class TimedSchedule(Schedule):
 
 
 class Decay(TimedSchedule):
-    name: Literal["cosine", "linear"] = "cosine"
     final_factor: BelowOne = 0.0
     """The rate falls towards lr * final_factor."""
+
+
+class WholeDecay(Decay):
+    name: Literal["cosine", "linear"] = "cosine"
+
+
+class Wsd(Decay):
+    name: Literal["wsd"] = "wsd"
+    decay_epochs: NonNegativeFloat | None = None
+    """The rate stays, and falls in a straight line over so many last epochs; null is a fifth."""
 
 
 class Stepwise(TimedSchedule):
@@ -206,10 +215,16 @@ class Train(Section):
     """Write last.pt when it is this old."""
     keep_every_epochs: PositiveInt | None = None
     """Keep the model of every such epoch, as epoch-N.pt."""
+    keep_state_every_epochs: PositiveInt | None = None
+    """Keep all of last.pt after every such epoch, as state-N.pt, to branch from."""
     save_frozen: bool = True
     """With false, checkpoints leave out the weights that build_model froze."""
     init_from: Path | None = None
     """Start from the weights in this file, or from this run folder's best.pt."""
+    branch_from: Path | None = None
+    """Go on from another run's full state: its state-N.pt, or its folder for last.pt."""
+    skip_nonfinite: NonNegativeInt = 0
+    """Skip and count up to so many steps in a row whose loss or gradient is not finite."""
     keep_eval_modes: bool = False
     """A part that build_model leaves in evaluation mode stays there, even if it learns."""
     deterministic: bool = False
@@ -441,7 +456,7 @@ class Config(Section):
     """Where new run and sweep folders go."""
     loader: Loader = Loader()
     optim: Adam | Sgd | Rmsprop | Muon | Adadelta | Adagrad | OtherOptim = Adam()
-    schedule: Constant | Decay | Stepwise | Plateau = Constant()
+    schedule: Constant | WholeDecay | Wsd | Stepwise | Plateau = Constant()
     train: Train = Train()
     select: Select = Select()
     hardware: Hardware = Hardware()

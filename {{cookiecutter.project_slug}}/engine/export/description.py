@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.export.forward import Tensors, named_leaves
+from engine.runner.saved_run import metrics_of
 from engine.storage.folders import RunFolder
 from engine.task.base import Task
 from engine.task.supervised import SupervisedHooks
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 def of_run(task: Task, folder: RunFolder) -> dict[str, Any]:
     """Describe what every format has in common. `info` may be private, so it stays out."""
     facts = {"format_version": FORMAT_VERSION, "task": task.config.task}
-    facts["metrics"] = folder.record().get("metrics", {})
+    facts["metrics"] = metrics_of(task, folder)
     if not isinstance(task, SupervisedHooks):
         return facts
     try:

@@ -26,7 +26,9 @@ def of_run(task: Task, model: nn.Module, folder: RunFolder) -> dict[str, Any]:
         return model.state_dict()
     # Not the model's own, since in evaluation mode an adapter may have merged itself.
     assert isinstance(task, SupervisedHooks)
-    state: dict[str, Any] = whole_weights(task, checkpoint.load_best(folder.path), model)
+    state: dict[str, Any] = whole_weights(
+        task, checkpoint.load_model(folder.path, folder.checkpoint), model
+    )
     return state
 
 

@@ -13,7 +13,8 @@ from engine.config.sections import Config, Section, Select
 from engine.storage.folders import RunFolder
 
 # These say how a run was launched and labelled, and not what it trained.
-_BOOKKEEPING = ("format_version", "output_dir", "tracking.", "sweep.", "slurm.")
+_BOOKKEEPING: tuple[str, ...] = ("format_version", "output_dir", "tracking.", "sweep.", "slurm.")
+_BOOKKEEPING += ("train.branch_from",)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Entry:
     point: int | None = None  # shared by the trials that a sweep averages
     members: tuple["Entry", ...] = ()  # those of which it is the mean
     spreads: dict[str, float] = field(default_factory=dict)  # their standard deviations
+    parent: dict[str, Any] = field(default_factory=dict)  # of a branch, as in run.json
+    progress: str = ""  # of one that is running
+    seconds_left: float | None = None
 
     @property
     def score(self) -> float | None:
@@ -102,7 +106,7 @@ def averaged(entries: Sequence[Entry], over: Sequence[str] = ()) -> list[Entry]:
     keys = [key for key in differing_keys(entries) if not is_repetition(key) and key not in over]
     alike: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        setting: Hashable = tuple(repr(entry.config.get(key)) for key in keys)
+        setting: Hashable = entry.parent.get("step"), *(repr(entry.config.get(k)) for k in keys)
         if entry.status != "completed" or entry.members:  # a sweep's winner was chosen, not drawn
             setting = id(entry)
         elif entry.point is not None and not over:

@@ -17,7 +17,7 @@ from engine.errors import InputError, describe, refuse_newer
 from engine.report import table
 from engine.report.entries import Entry, mean_of, peak, ranked
 from engine.storage import status
-from engine.storage.curves import scalars
+from engine.storage.curves import read_rows, scalars
 from engine.storage.folders import RunFolder, is_sweep
 from engine.sweep.records.results import ran_different_code
 from engine.sweep.records.trials import SweepFolder, Trial, read_trial, shown
@@ -103,7 +103,22 @@ def read_run(path: Path, name: str) -> Entry:
         record.get("seconds"),
         record.get("peak_memory_mb"),
         error,
+        parent=record.get("parent", {}),
+        **(_progress(folder, record, config) if state == "running" else {}),
     )
+
+
+def _progress(folder: RunFolder, record: Record, config: Record) -> Record:
+    """Say how far a live run has come by its last logged step, with its latest score."""
+    rows = [row for row in read_rows(folder.path) if "step" in row]
+    first, metric = record.get("parent", {}).get("step", 0), config["select.metric"]
+    step = max((row["step"] for row in rows), default=first)
+    scores = [scalars(row)[metric] for row in rows if metric in row]
+    latest = f", {metric} {table.measured(scores[-1])}" if scores else ""
+    if not (total := record.get("resolved", {}).get("total_steps")):
+        return {"progress": f"step {step}{latest}"}
+    left = record["seconds"] / (step - first) * (total - step) if step > first else None
+    return {"progress": f"step {step}/{total}{latest}", "seconds_left": left}
 
 
 def _saved_config(folder: RunFolder) -> dict[str, Any]:
@@ -170,6 +185,9 @@ def read_sweep(path: Path, name: str) -> Sweep:
         peak_memory_mb=peak(trials),
         error=next((trial.error for trial in trials if trial.status == "damaged"), ""),
     )
+    if about.status == "running":
+        ended = sum(trial.status not in ("running", "interrupted", "queued") for trial in trials)
+        about = replace(about, progress=f"{ended} trial(s) ended")
     skipped = record["skipped"]
     groups = {shown(group): skipped.get(group, "") for group in record["groups"]}
     space = {key: each for key, each in spaces.items() if each}
@@ -183,8 +201,13 @@ def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> E
         key: shown(text) if key == group_key else _typed(text, first.get(key))
         for key, text in trial.point.items()
     }
+    is_live, own = trial.status == "running", {}
+    if is_live or first.get("train.branch_from"):
+        own = trial.folder.record()
     return replace(
         blank,
+        parent=own.get("parent", {}),
+        **(_progress(trial.folder, own, first) if is_live else {}),
         status=trial.status,
         run=trial.folder,
         started=_time(trial.started),

@@ -1,5 +1,6 @@
 """The columns of a comparison, and choosing and ordering its rows."""
 
+import datetime
 import json
 import math
 import operator
@@ -7,6 +8,7 @@ import re
 import time
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from engine.config.direction import natural_mode
@@ -15,7 +17,7 @@ from engine.errors import InputError, did_you_mean
 from engine.report.entries import Entry, differing_keys
 
 FACTS: tuple[str, ...] = ("name", "folder", "tags", "status", "age", "count", "code", "error")
-FACTS += ("seconds", "peak_memory_mb")
+FACTS += ("seconds", "peak_memory_mb", "parent", "progress", "time_left")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
@@ -27,6 +29,11 @@ def value(entry: Entry, column: str) -> Any:
             return str(entry.path)
         case "age":
             return entry.started and max(0, round(time.time() - entry.started))
+        case "time_left":
+            return entry.seconds_left and max(0, round(entry.seconds_left))
+        case "parent":
+            parent = entry.parent
+            return f"{Path(parent['run']).name} at step {parent['step']}" if parent else None
         case "count":
             return len(entry.members) or (1 if entry.status == "completed" else None)
         case "error":
@@ -43,6 +50,8 @@ def text(entry: Entry, column: str) -> str:
     if column == "age":
         unit = next(unit for unit, size in _UNITS.items() if found >= size or size == 1)
         return f"{found // _UNITS[unit]}{unit}"
+    if column == "time_left":
+        return str(datetime.timedelta(seconds=found))
     if column == "tags":
         return ", ".join(map(str, found))
     if column in entry.config:
@@ -91,8 +100,18 @@ def default_columns(entries: Sequence[Entry]) -> list[str]:
         "folder": any(entry.config.get("tracking.name") for entry in entries),
         "count": any(entry.members[1:] for entry in entries),
     }
-    columns = ["name", "folder", "tags", "status", "age", "count", *metrics_of(entries)]
-    columns += [*differing_keys(entries), "code", "error"]
+    columns = [
+        "name",
+        "folder",
+        "tags",
+        "status",
+        "progress",
+        "time_left",
+        "age",
+        "parent",
+        "count",
+    ]
+    columns += [*metrics_of(entries), *differing_keys(entries), "code", "error"]
     return [x for x in dict.fromkeys(columns) if wanted.get(x, any(text(e, x) for e in entries))]
 
 

@@ -51,7 +51,8 @@ def _table(entries: list[Entry], ranking: list[Entry], sweep: Sweep | None, tota
     select, keys = entries[0].select, _keys(entries)
     means = {each.point: table.text(each, select.metric) for each in ranking}
     is_named = not sweep and any(entry.config.get("tracking.name") for entry in entries)
-    last = [*([] if sweep else ["tags"]), *(["folder"] if is_named else []), "code", "seconds"]
+    last = [*([] if sweep else ["tags"]), *(["folder"] if is_named else [])]
+    last += [*([] if sweep else ["parent"]), "code", "seconds"]
     last = [x for x in [*last, "peak_memory_mb", "error"] if any(table.text(e, x) for e in entries)]
     names = ["name", select.metric, *([MEAN] if means.keys() - {None} else []), "status"]
     names += ["count"] if any(entry.members[1:] for entry in entries) else []
@@ -108,7 +109,8 @@ def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
 def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
     """Return an entry's curves: by epoch if it has one point in each, and else by step."""
     found: dict[str, list[Any]] = defaultdict(list)
-    for row in read_rows(entry.run.path) if entry.run else []:
+    own = read_rows(entry.run.path) if entry.run else []
+    for row in [*entry.parent.get("last_rows", []), *own]:  # A branch starts on its parent's curve.
         for name in (wanted or row) if isinstance(row, dict) and "step" in row else ():
             if name in row and name not in ("step", "epoch"):
                 found[name].append(row)

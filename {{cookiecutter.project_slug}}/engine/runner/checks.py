@@ -1,10 +1,10 @@
 """Checks that need the task's code: a sweep's, which run in a child process, and doctor.py's."""
 
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ import torch
 from engine.config import changes, load, variants
 from engine.config.layers import Layer, merge
 from engine.config.sections import Config, Hardware
-from engine.errors import InputError, RetryWithLessMemory, refuse_all
+from engine.errors import InputError, refuse_all
 from engine.hardware import budget
 from engine.process.request import SweepCheck
 from engine.runner import shared_data
-from engine.runner.loading import load_at_once, load_when_free, reserve_gpus
+from engine.runner.loading import load_at_once, reserve_gpus
 from engine.runner.prepare import data_key, prepare, preparing
 from engine.script import sweeping
 from engine.script.config import ScriptConfig
@@ -27,7 +27,7 @@ from engine.task.discovery import config_type, find_task, new_task
 from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints import init_from
 from engine.training.data import datasets, fingerprint
-from engine.training.devices import claims, memory
+from engine.training.devices import claims
 from engine.training.devices.choosing import activate_device, choose_devices, torch_build
 from engine.training.loop import Trainer
 from engine.training.optim import optimizers
@@ -146,7 +146,7 @@ def _needs(config: Config, gpu_count: int) -> tuple[int, int]:
 
 
 def try_data(
-    layers: list[Layer], data: dict[str, Any], has_checksum: bool
+    layers: list[Layer], data: dict[str, Any], has_checksum: bool, sweep_dir: Path
 ) -> tuple[float, dict[str, Any]]:
     """Assemble the task on the CPU, which downloads once and shows mistakes before any trial.
 
@@ -155,7 +155,8 @@ def try_data(
     """
     log_to_stderr(logging.WARNING)
     task = new_task(load_at_once(load.parse(layers)))
-    activate_device(placement := choose_devices(Hardware(device="cpu", threads=1)), task.config)
+    placement = choose_devices(Hardware(device="cpu", threads=1), sweep_dir=sweep_dir)
+    activate_device(placement, task.config)
     if isinstance(task, SupervisedHooks):
         with temporary_folder() as folder:
             try:
@@ -171,49 +172,12 @@ def try_data(
             if task.config.sweep.sampler == "tpe" or task.config.sweep.pruner:
                 raise InputError(f"{problem}, which tpe and a pruner need.")
             log.warning(f"{problem}.")
+    elif task.config.train.branch_from:
+        raise InputError(f"The {task.config.task} task trains in its own way, so it cannot branch.")
     elif not has_checksum:
         fingerprint.refuse_other_data(now := shared_data.of_files(task.config), data)
         data = data or now  # without the caches that trials have added since
     return budget.peak_memory_mb(), shared_data.reference(task.config, data)
-
-
-@memory.explained(memory.TO_TRAIN_WITH_LESS)
-def try_step(parsed: load.Parsed) -> dict[str, Any]:
-    """Load the data and take one real optimizer step, on one device and without writing."""
-    config = load_when_free(parsed)
-    task = new_task(config)
-    prepare(task)
-    if not isinstance(task, SupervisedHooks):
-        return {"data": "prepared", "step": "not tried: the task trains in its own way"}
-    placement = choose_devices(config.hardware)
-    alone = replace(placement, strategy="single")
-    device = activate_device(alone, config)
-    size = max(min(2, config.loader.batch_size), config.loader.batch_size // placement.devices)
-    loader = config.loader.model_copy(update={"batch_size": size, "num_workers": 0})
-    task_type, config = type(task), config.model_copy(update={"loader": loader})
-
-    def first_step() -> dict[str, Any]:
-        trainer = Trainer(task_type(config), replace(silent_run(folder, alone), device=str(device)))
-        trainer.start()
-        batches, _ = next(trainer.feed.steps(0, 0))
-        started = time.perf_counter()
-        trainer.stepper.step(batches)
-        loss = trainer.stepper.losses.take_mean("recent")
-        step = f"loss {loss:.4g} in {time.perf_counter() - started:.2f} s"
-        return {"data": str(trainer.datasets), "placement": str(placement), "first step": step}
-
-    with temporary_folder() as folder:
-        while True:
-            try:
-                report = first_step()
-                break
-            except RetryWithLessMemory as retry:
-                log.warning(retry)
-            memory.free_unused()
-    report["peak RAM"] = f"{budget.peak_memory_mb():,.0f} MiB"
-    if device.type == "cuda":
-        report["peak GPU memory"] = f"{torch.cuda.max_memory_reserved() // budget.MB:,} MiB"
-    return report
 
 
 def _count_gpus(config: Config) -> int:

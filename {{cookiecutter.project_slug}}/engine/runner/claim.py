@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _BEFORE_TRAINING = {"config.yaml", ".config.yaml", "original", "run.json", "train.log", ".run.lock"}
 _BEFORE_TRAINING |= {"metrics.jsonl", "tensorboard", "requirements.txt", "summary.txt", "code"}
-_BEFORE_TRAINING |= {"example.pt", "out_of_memory.json"}
+_BEFORE_TRAINING |= {"example.pt", "out_of_memory.json", ".parent.partial"}
 
 
 @contextlib.contextmanager

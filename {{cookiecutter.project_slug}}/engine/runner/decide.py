@@ -1,11 +1,13 @@
 """What a command is to do with a run folder: start, resume, extend or finish it, or nothing."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.config import changes, load
 from engine.config.sections import Config
-from engine.errors import refuse_all
+from engine.errors import InputError, refuse_all
+from engine.storage import parents
 from engine.storage.folders import RunFolder
 
 
@@ -24,7 +26,8 @@ class Decision:
 def decide(folder: RunFolder | None, wanted: Config) -> Decision:
     """Compare the wanted config with the folder, and refuse a change that a resume cannot make."""
     if folder is None or not folder.config_file.exists():
-        return Decision("start", wanted, owner=folder.owner() if folder else (None, None))
+        owner = folder.owner() if folder else (None, None)
+        return Decision("start", wanted, resolved=_threads_of_parent(wanted), owner=owner)
     owner, layers, record = folder.owner(), folder.saved_layers(), folder.record()
     refuse_all([folder.config_edits()])
     stored = load.parse(layers)
@@ -48,3 +51,13 @@ def decide(folder: RunFolder | None, wanted: Config) -> Decision:
         resolved.pop("threads", None)
     checksum = record.get("data") if (folder.path / "last.pt").exists() else None
     return Decision("extend" if is_longer else "resume", config, saved, resolved, checksum, owner)
+
+
+def _threads_of_parent(config: Config) -> dict[str, Any]:
+    """Return the threads of a branch's parent, since another number would round differently."""
+    if source := config.train.branch_from:
+        with contextlib.suppress(InputError, KeyError):  # Its start will say what is wrong.
+            resolved = RunFolder(parents.state_file(source).parent).record()["resolved"]
+            if resolved["device"] == "cpu" and resolved["devices"] == config.hardware.devices:
+                return {"threads": resolved["threads"]}
+    return {}

@@ -23,7 +23,7 @@ from engine.process import stop
 from engine.process.request import RunRequest
 from engine.runner.claim import checkpoint_time, has_results
 from engine.runner.decide import Decision
-from engine.storage import code, curves, files, status
+from engine.storage import code, curves, files, parents, status
 from engine.storage.folders import RunFolder, new_id
 from engine.training.devices.choosing import Placement
 
@@ -74,8 +74,18 @@ class RunRecord:
                 first = {"started": _timestamp(), "seconds": 0.0, "peak_memory_mb": 0.0}
                 first |= {"id": new_id(), **self.request.provenance}
                 status.running(folder, **now, exact=True, resumes=[], **first)
+                self._compare_with_parent()
         self.exits.enter_context(stop.on_second(self._leave_now))
         return self
+
+    def _compare_with_parent(self) -> None:
+        if source := self.config.train.branch_from:
+            with contextlib.suppress(InputError):  # A sweep's parent may be gone by now.
+                parent = RunFolder(parents.state_file(source).parent)
+                if earlier := parent.saved_code():
+                    sources = code.read(earlier), code.read(self.copy)
+                    if names := code.differences(*sources, self.config.task):
+                        log.warning(f"The code differs from the parent's in {listed(names)}.")
 
     def _resumed(self, saved: Config) -> dict[str, Any]:
         """Return the fields that say what this resume changes, and whether it stays exact."""

@@ -60,13 +60,15 @@ def train(request: RunRequest, parsed: Parsed | None = None) -> RunFolder:
 
         config = decision.config
         check_saves(config)
-        placement = choose_devices(
-            config.hardware, request.cores, decision.resolved, request.sweep_dir
-        )
+        # A trial that begins takes the sweep's share of the cores, whatever a parent had.
+        earlier = {} if request.sweep_dir and not decision.saved else decision.resolved
+        placement = choose_devices(config.hardware, request.cores, earlier, request.sweep_dir)
 
         task = new_task(config)
         if placement.devices > 1:
             require_shared_loop(task)
+        if config.train.branch_from and not isinstance(task, SupervisedTask):
+            raise InputError(f"The {config.task} task trains in its own way, so it cannot branch.")
         if isinstance(task, ScriptTask):
             placement = replace(placement, strategy="single")  # It starts any ranks by itself.
         checksum = _prepare(request, task, decision.checksum)

@@ -17,7 +17,7 @@ import yaml
 from engine.config import changes, syntax
 from engine.config.layers import Layer, merge, read_layers
 from engine.config.sections import Tracking
-from engine.errors import InputError
+from engine.errors import InputError, listed
 from engine.storage import files, locks, migrations
 
 SWEEP_FORMAT_VERSION = 2
@@ -129,9 +129,22 @@ class Folder:
         return {copy: copy.read_bytes() for copy in copies if copy.is_file()}
 
 
+@dataclass(frozen=True)
 class RunFolder(Folder):
+    checkpoint: str | None = None  # the file whose model is to be used, in place of best.pt
     kind = "run"
     format_version = 1
+
+    @classmethod
+    def named(cls, path: Path) -> "RunFolder":
+        """Return the run that a user has named by its folder, or by one of its checkpoints."""
+        if path.suffix != ".pt" or path.is_dir():
+            return cls(path)
+        (folder := cls(path.parent, None if path.name == "best.pt" else path.name)).saved_layers()
+        if folder.checkpoint and not path.exists():
+            kept = sorted(each.name for each in path.parent.glob("*.pt") if each.stem != "example")
+            raise InputError(f"{path} does not exist. The run has {listed(kept) or 'none'}.")
+        return folder
 
     def record(self) -> dict[str, Any]:
         return migrations.of_run(super().record(), self.path)

@@ -64,7 +64,7 @@ def sweep(
         for group, reason in skipped.items():
             log.warning(f"{plan.group_key}={shown(group)} is left out: {reason}")
         groups = [group for group in plan.groups if group not in skipped]
-        data_mb, first_data = _try_data(launcher, plan, groups[0], earlier, bool(checked.checksum))
+        data_mb, first_data = _try_data(launcher, plan, groups[0], earlier, checked, folder.path)
         total = plan.trials // len(plan.groups) * len(groups)
         backend: base.Backend = local.LocalBackend(launcher, plan.settings)
         backend = slurm.SlurmBackend(plan.config, copy) if on_slurm else backend
@@ -190,10 +190,11 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
 
 
 def _try_data(
-    launcher: Launcher, plan: Plan, group: str, earlier: dict[str, Any], has_checksum: bool
+    launcher: Launcher, plan: Plan, group: str, earlier: Any, checked: SweepCheck, folder: Path
 ) -> Any:
     point = plan.whole(plan.first_of(group), next(plan.grid.corners()))
-    arguments = [*plan.base, *plan.overrides(point)], earlier.get("data", {}), has_checksum
+    layers = [*plan.base, *plan.overrides(point)]
+    arguments = layers, earlier.get("data", {}), bool(checked.checksum), folder
     try:
         return call(launcher, entry_points.TRY_DATA, *arguments, timeout=plan.settings.timeout)
     except InputError:

@@ -198,12 +198,19 @@ def require_metric(metric: str, known: Sequence[str]) -> None:
 
 
 def evaluate(
-    task: SupervisedHooks, model: nn.Module, split: str, saved: Mapping[str, Any]
+    task: SupervisedHooks,
+    model: nn.Module,
+    split: str,
+    saved: Mapping[str, Any],
+    may_be_other_data: bool,
 ) -> dict[str, float]:
     """Load the task's data and score the model of a `saved` checkpoint, as evaluate.py does."""
     info, task.info = task.info, {}  # the checkpoint's, while `load_data` fills in today's
     datasets = Datasets(task)
-    fingerprint.recognise(datasets, saved["data"])
+    now = fingerprint.recognise(datasets, {} if may_be_other_data else saved["data"])
+    if may_be_other_data and fingerprint.differing(now, saved["data"]):
+        fingerprint.refuse_other_names(task.info, info)
+        fingerprint.warn_of_other_data(split)
     task.info, attributes = info, Attributes(task, model)
     restore_task(task, attributes, saved)  # `load_data` may have set it back.
     if lost := attributes.lost(saved["attributes"]):

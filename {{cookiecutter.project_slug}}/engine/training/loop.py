@@ -6,7 +6,7 @@ runs this same loop on its part of every batch, and only rank 0 writes files.
 
 import logging
 import math
-from typing import Any
+import shlex
 
 import torch
 
@@ -16,6 +16,7 @@ from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
 from engine.training.checkpoints import checkpoint, init_from, migrations
+from engine.training.checkpoints.branching import Branch
 from engine.training.data import fingerprint
 from engine.training.data.batch import Batch
 from engine.training.data.datasets import Datasets
@@ -24,6 +25,7 @@ from engine.training.data.seeding import reseed
 from engine.training.data.stream_feed import StreamFeed
 from engine.training.devices import ranks
 from engine.training.evaluation import Evaluator, require_metric
+from engine.training.losses import Diverged
 from engine.training.model import inferring, new_model
 from engine.training.optim.ema import MovingAverage
 from engine.training.progress_bar import ProgressBar
@@ -37,45 +39,58 @@ log = logging.getLogger(__name__)
 class Trainer:
     """Trains a task's model, from the start or from where the run's last.pt left off."""
 
-    def __init__(self, task: SupervisedHooks, run: TrainingRun) -> None:
+    def __init__(
+        self, task: SupervisedHooks, run: TrainingRun, stepper_type: type[Stepper] = Stepper
+    ) -> None:
+        """doctor.py gives a `stepper_type` that also looks into the steps."""
         self.task, self.run, self.config, self.progress = task, run, task.config, run.progress
-        task.run, saved = run, checkpoint.load_last(run.dir)
+        task.run, self.saved = run, checkpoint.load_last(run.dir)
         checks.check_hooks(task, run.placement.strategy)
-        if not saved:
+        self.has_after_step = defines(task, "after_step")
+        is_branching = self.config.train.branch_from and not self.saved
+        self.branch = Branch(self.config, run) if is_branching else None
+        if not self.saved:
             run.curves.clear()  # An earlier attempt may have logged rows before it was killed.
-        with run.curves.muted(bool(saved)):  # What the task logs as it sets up is there already.
-            self.datasets = Datasets(task)
-            if saved:
-                batches, accumulate = (
-                    self.datasets.batches_in_a_pass(),
-                    task.config.train.accumulate,
-                )
-                saved = migrations.of_last(saved, run.dir, batches, accumulate)
-            self._set_up(saved)
-        self.saved = saved
+        # What the task logs as it sets up is there already, or in the parent's curves.
+        with run.curves.muted(bool(self.saved or self.branch)):
+            self._load_data()
+            self._set_up(stepper_type)
 
-    def _set_up(self, saved: dict[str, Any]) -> None:
-        """Check the data, and build the model and all that goes around it."""
-        task, run, datasets = self.task, self.run, self.datasets
+    def _load_data(self) -> None:
+        """Load and recognise the data, and find the saved state's place in it."""
+        self.datasets = datasets = Datasets(self.task)
         self.fingerprint = fingerprint.recognise(datasets, {})
-        if run.on_data:
-            run.on_data(self.fingerprint)
-        if saved:
-            fingerprint.refuse_other_data(self.fingerprint, saved["data"])
-            task.info = saved["info"]
+        if self.run.on_data:
+            self.run.on_data(self.fingerprint)
+        if self.branch:
+            self.saved = self.branch.state_for(datasets, self.fingerprint)
+        elif self.saved:
+            fingerprint.refuse_other_data(self.fingerprint, self.saved["data"])
+            batches, accumulate = datasets.batches_in_a_pass(), self.config.train.accumulate
+            self.saved = migrations.of_last(self.saved, self.run.dir, batches, accumulate)
+        if self.saved:
+            self.task.info = self.saved["info"]
+
+    def _set_up(self, stepper_type: type[Stepper]) -> None:
+        """Build the model and all that goes around it."""
+        task, run, datasets, saved = self.task, self.run, self.datasets, self.saved
         checks.check_task(datasets)
         if not saved and self.config.train.init_from:
             run.pin_init_from(init_from.checksum(self.config.train.init_from))
-        self.model, kept_in_eval, self.checksums = new_model(datasets, saved, run.dir)
+        trained_in = self.branch.source if self.branch else run.dir
+        self.model, kept_in_eval, self.checksums = new_model(datasets, saved, trained_in)
 
         kind = StreamFeed if "train" in datasets.streams else IndexedFeed
         self.feed = feed = (SourceFeed if datasets.source else kind)(datasets, run, saved)
         steps = feed.steps_per_epoch
-        self.progress.total_steps = steps and steps * self.config.train.epochs
-        if not saved:
+        if self.branch:
+            saved["step_offset"] = self.branch.step_offset(saved, steps)
+        offset = self.progress.step_offset = saved.get("step_offset", 0)
+        self.progress.total_steps = steps and steps * self.config.train.epochs + offset
+        if self.branch or not saved:
             checks.check_new_model(datasets, self.model, run)
 
-        self.stepper = Stepper(task, self.model, run, steps, feed.gpu_cache, datasets)
+        self.stepper = stepper_type(task, self.model, run, steps, feed.gpu_cache, datasets)
         if self.stepper.schedule.has_plateau():
             checks.require_validation(datasets, "ReduceLROnPlateau")
         self.ema = MovingAverage(self.model, self.config.train)
@@ -91,21 +106,23 @@ class Trainer:
         for table in self.feed.gpu_cache.tables.values():  # Its batches will be out of sight.
             self.stepper.weighting.warn_of_uncounted_padding(Batch.whole(*table.tensors))
         self.saver = Saver(self.stepper, self.feed, self.ema, self.fingerprint, self.checksums)
-        self.saver.resume(self.saved)
+        if self.branch:
+            self.saver.branch(self.saved, self.branch)
+        else:
+            self.saver.resume(self.saved)
         self.saved = {}  # This lets go of the file.
+        progress = self.progress
+        self.bar = ProgressBar(progress.step, progress.total_steps, self.config.train.epochs)
 
     def fit(self) -> dict[str, float]:
         """Train every remaining epoch, and return the best model's metrics."""
         self.start()
-        self.bar = ProgressBar(
-            self.progress.step, self.progress.total_steps, self.config.train.epochs
-        )
         with self.feed.loader, checks.refusing_broadcasts():
             # Inside `deferred`, a signal only sets a flag, which is looked at between steps.
             with stop.deferred(), self.bar:
                 try:
                     if self.config.train.epochs:
-                        self._train()
+                        self.train()
                     else:
                         self._score_as_built()
                 except Paused:
@@ -114,6 +131,9 @@ class Trainer:
                     self.saver.save()
                     self._wait_for_files()
                     raise
+                except Diverged as error:
+                    command = shlex.join(["python", "doctor.py", str(self.run.path)])
+                    raise Diverged(f"{error} {Diverged.ADVICE.format(command)}") from None
                 except RetryWithLessMemory:
                     self.saver.attributes.reset()  # Those of a class outlive this attempt.
                     raise
@@ -121,14 +141,17 @@ class Trainer:
                     self.saver.wait()
             return self._test()
 
-    def _train(self) -> None:
+    def train(self) -> None:
+        """Train and validate until the last epoch, an early stop or a pause."""
         train, progress = self.config.train, self.progress
         self._after_validation()  # The last attempt may have been killed before it.
         while progress.epoch < train.epochs:
             if train.patience and progress.validations_since_best >= train.patience:
                 log.info(f"Stopped early: no new best in {train.patience} validations.")
                 break
-            if progress.epoch // train.eval_every_epochs >= (self.run.pause_after or math.inf):
+            every = train.eval_every_epochs
+            validations = progress.epoch // every - progress.first_epoch // every
+            if validations >= (self.run.pause_after or math.inf):
                 self._wait_for_files()
                 raise Paused(0)
             self._train_epoch()
@@ -141,23 +164,17 @@ class Trainer:
 
     def _train_epoch(self) -> None:
         """Take the epoch's remaining steps. Each has `train.accumulate` batches, usually one."""
-        progress, loader = self.progress, self.feed.loader
-        has_after_step = defines(self.task, "after_step")
+        progress = self.progress
         self.ema.add_thawed()
         for batches, is_last in self.feed.steps(progress.epoch, progress.step):
-            with loader.during_step():
-                self.stepper.step(batches)
-                progress.step += 1
-                if has_after_step:
-                    self._same_on_all_ranks("after_step")
-                    with torch.no_grad():
-                        self.stepper.parallel.call_hook(self.task.after_step, self.model)
-            self.ema.update(progress.step)
+            is_logged = (progress.step + 1) % self.config.train.log_every_steps == 0
+            # The gradient's norm is computed only for a step that is logged, or that may be.
+            self.take_step(batches, is_logged or is_last or not self.feed.knows_its_end)
             if is_last or not self.feed.steps_taken:
                 checks.refuse_weights_outside(self.task, self.model)
 
             self.bar.advance(progress.step, progress.epoch)
-            if progress.step % self.config.train.log_every_steps == 0 and not is_last:
+            if is_logged and not is_last:
                 self._log(self._training_row())  # `_end_epoch` logs an epoch's last step.
             # If any rank has had a signal, or finds a checkpoint due, all of them act on it.
             signum, is_due = ranks.all_reduce_max(stop.requested(), self.saver.is_due())
@@ -165,6 +182,17 @@ class Trainer:
                 raise Interrupted(signum)
             if is_due:
                 self.saver.save()
+
+    def take_step(self, batches: list[Batch], logs_norm: bool = False) -> None:
+        """Learn from one step's batches, and let the task and the average follow."""
+        with self.feed.loader.during_step():
+            self.stepper.step(batches, logs_norm)
+            self.progress.step += 1
+            if self.has_after_step:
+                self._same_on_all_ranks("after_step")
+                with torch.no_grad():
+                    self.stepper.parallel.call_hook(self.task.after_step, self.model)
+        self.ema.update(self.progress.step)
 
     def _end_epoch(self) -> None:
         """Validate if it is time, log the epoch, and save."""
@@ -175,8 +203,9 @@ class Trainer:
         is_time = number % train.eval_every_epochs == 0 or number == train.epochs
         scores = self._validate() if is_time and self.datasets.has_validation else {}
         tested = _take_test_scores(scores)
+        recent = self._training_row()
         metrics = self.stepper.losses.take_epoch() | scores
-        row = metrics | self._training_row() | self.feed.timings
+        row = metrics | recent | self.feed.timings
         if not self.datasets.has_validation or (is_time and self._is_new_best(scores)):
             progress.best = {"epoch": number, "step": progress.step, "metrics": metrics}
             progress.best_test = tested
@@ -187,10 +216,12 @@ class Trainer:
         progress.epoch = number
         if is_time and defines(self.task, "after_validation"):
             progress.pending_metrics = metrics
-        model_files = ["best.pt"] if progress.best.get("epoch") == number else []
+        files = ["best.pt"] if progress.best.get("epoch") == number else []
         if train.keep_every_epochs and number % train.keep_every_epochs == 0:
-            model_files.append(f"epoch-{number}.pt")
-        self.saver.save(model_files, metrics)
+            files.append(f"epoch-{number}.pt")
+        if train.keep_state_every_epochs and number % train.keep_state_every_epochs == 0:
+            files.append(f"state-{number}.pt")
+        self.saver.save(files, metrics)
         self._after_validation()
 
     def _validate(self) -> dict[str, float]:
@@ -225,7 +256,8 @@ class Trainer:
         require_metric(select.metric, list(scores))
         score = scores[select.metric]
         is_better = select.improves(score, progress.best.get("metrics", {}).get(select.metric))
-        progress.validations_since_best = 0 if is_better else progress.validations_since_best + 1
+        is_record = is_better and select.improves(score, progress.parents_score)
+        progress.validations_since_best = 0 if is_record else progress.validations_since_best + 1
         self.stepper.schedule.validated(score, progress.validations_since_best)
         return is_better
 
@@ -262,8 +294,7 @@ class Trainer:
             return metrics | self.evaluator.score("test", progress.best_test)
 
     def _training_row(self) -> dict[str, float]:
-        recent = self.stepper.losses.take_mean("recent")
-        return ({} if math.isnan(recent) else {"train/recent_loss": recent}) | self.stepper.curves()
+        return self.stepper.losses.take_recent() | self.stepper.curves()
 
     def _log(self, row: dict[str, float]) -> None:
         self.run.curves.append({"step": self.progress.step, "epoch": self.progress.epoch + 1} | row)

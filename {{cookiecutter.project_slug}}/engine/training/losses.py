@@ -119,6 +119,7 @@ class LossMeter:
         # Sums of value * count, and of count: over the "epoch", since the last row ("recent"), and
         # over the epoch for each "part <name>". "overflows" counts those in a row.
         self.sums: dict[str, tuple[float, float]] = {}
+        self.gradient_norm: Tensor | None = None  # It waits there too, and then in "grad_norm".
 
     def add(self, step: int, losses: dict[str, Tensor], count: float) -> None:
         """Note this rank's part of an update's losses."""
@@ -126,6 +127,8 @@ class LossMeter:
 
     def read(self) -> None:
         """Fetch the noted losses, on all ranks together, and raise if one is not finite."""
+        if self.gradient_norm is not None:
+            self.sums["grad_norm"], self.gradient_norm = (self.gradient_norm.item(), 1), None
         if not self.unread:
             return
         unread, self.unread = self.unread, []
@@ -146,7 +149,7 @@ class LossMeter:
         if math.isfinite(loss):
             return False
         if in_a_row >= self.overflows_allowed:
-            raise diverged(f"The loss is {loss} at step {step}")
+            raise Diverged(f"The loss is {loss} at step {step}.")
         self.sums["overflows"] = in_a_row + 1, 0
         return True
 
@@ -155,6 +158,14 @@ class LossMeter:
         self.read()
         total, count = self.sums.pop(span, (0.0, 0.0))
         return total / count if count else math.nan
+
+    def take_recent(self) -> dict[str, float]:
+        """Return the mean loss since the last row, and the last gradient's norm."""
+        recent = self.take_mean("recent")
+        row = {} if math.isnan(recent) else {"train/recent_loss": recent}
+        norm = self.sums.pop("grad_norm", None)
+        is_tasks_own = "part grad_norm" in self.sums  # as a gradient penalty may call its part
+        return row | ({"train/grad_norm": norm[0]} if norm and not is_tasks_own else {})
 
     def take_epoch(self) -> dict[str, float]:
         """Return the epoch's train/loss and the means of its parts, and begin the next."""
@@ -171,9 +182,10 @@ def is_finite(values: Tensor) -> bool:
     return math.isfinite(largest)
 
 
-def diverged(what: str) -> RunError:
-    """Return the error for a loss or a weight that is not finite."""
-    return RunError(
-        f"{what}. The checkpoints are from before that. Try a lower optim.lr or train.clip_norm, "
-        "and look for NaN in the data."
+class Diverged(RunError):
+    """Says that a loss, a gradient or a weight is not finite."""
+
+    ADVICE = (
+        "The checkpoints are from before that. Try a lower optim.lr, train.clip_norm or "
+        "train.skip_nonfinite. To find the samples and the layer: {}"
     )

@@ -73,7 +73,7 @@ def _load_weights(model: nn.Module, saved: Mapping[str, Any], run_dir: Path | No
     try:
         model.load_state_dict(frozen.whole_weights(saved, model))
     except RuntimeError as error:
-        message = f"The model's code has changed since {run_dir} was trained. {error}"
+        message = f"The model's code has changed since {run_dir} was trained, or its keys. {error}"
         raise InputError(message) from None
 
 

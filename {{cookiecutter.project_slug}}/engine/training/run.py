@@ -28,6 +28,10 @@ class Progress:
     pending_metrics: dict[str, float] | None = None  # that `after_validation` has yet to get
     total_steps: int | None = None  # None for a stream of unknown length
     uses_total_steps: bool = False  # then the task would have trained otherwise in a longer run
+    # The rest is for a branch.
+    first_epoch: int = 0  # that was finished when it left its parent
+    step_offset: int = 0  # the steps beyond those that its epochs would have taken at today's size
+    parents_score: float | None = None  # the best before it left, where that model is gone
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ class TrainingRun(Run):
         if self.init_checksum not in (None, checksum):
             raise InputError(f"{status.DATA_CHANGED}. It differs in train.init_from's weights.")
         self.note_resolved(init_from_sha256=checksum)
+
+    def note_parent(self, parent: dict[str, Any]) -> None:
+        """Record in run.json where a branch has left its parent."""
+        if self.notes:
+            self.notes.update(parent=parent)
 
     def note_inexact(self, why: str) -> None:
         """Record that this resume will not end as an uninterrupted run does."""

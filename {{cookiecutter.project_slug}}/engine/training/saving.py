@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from engine.errors import listed
@@ -17,11 +18,12 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.training.checkpoints import checkpoint, frozen, writer
 from engine.training.checkpoints.attributes import Attributes, restore_task
+from engine.training.checkpoints.branching import Branch
 from engine.training.data import fingerprint
 from engine.training.data.feeds import Feed
 from engine.training.data.fingerprint import Fingerprint
 from engine.training.devices import ranks
-from engine.training.losses import diverged
+from engine.training.losses import Diverged
 from engine.training.model import in_eval, restore_modes, whole_weights
 from engine.training.optim.ema import MovingAverage
 from engine.training.run import progress_in
@@ -54,6 +56,7 @@ class Saver:
         saved = [p for p in self.model.parameters() if p.requires_grad or not checksums]
         self.is_large = sum(p.numel() * p.element_size() for p in saved) > LARGE
         self.writer: writer.Writer | None = None
+        self.is_silent = not ranks.gather(self.run.curves.is_writer)[0]  # as in doctor.py
         self.has_state = defines(self.task, "state_dict")
         place = f"tasks/{self.task.config.task}: state_dict()"
         checkpoint.portable(self.task.state_dict(), place, is_state=True)
@@ -75,11 +78,19 @@ class Saver:
             if error:
                 raise error
 
-    def save(self, model_files: Sequence[str] = (), metrics: Mapping[str, float] = {}) -> None:
-        """Write last.pt, and the model under these names, unless training has diverged."""
+    def save(
+        self, names: Sequence[str] = (), metrics: Mapping[str, float] = {}, best: Path | None = None
+    ) -> None:
+        """Write last.pt, unless training has diverged, and with it the files of these names.
+
+        They are best.pt and epoch-N.pt for the model with its `metrics`, and state-N.pt. `best` is
+        a file that is to become best.pt.
+        """
         self.stepper.losses.read()
         if not self.stepper.parallel.has_finite_weights():
-            raise diverged(f"The weights are not finite after step {self.progress.step}")
+            raise Diverged(f"The weights are not finite after step {self.progress.step}.")
+        if self.is_silent:
+            return
         self.wait()  # So there is only one copy at a time.
         self._note_choices()
         model = self._model_state()
@@ -87,16 +98,18 @@ class Saver:
         size = sum(each.numel() * each.element_size() for each in nested.tensors(last))
         in_background = self.is_large and budget.free_memory_mb() * budget.MB > 2 * size
         to_cpu = checkpoint.ToCpu(in_background, keeping=ranks.rank() == 0)
-        states = {"last.pt": self._portable(last, to_cpu)}
-        if model_files and self.ema.decay:  # The model's files have it as it is validated.
+        last, scored = self._portable(last, to_cpu), None
+        has_models = any(not name.startswith("state-") for name in names)
+        if has_models and self.ema.decay:  # The model's files have it as it is validated.
             with self.ema.applied():
                 anew = checkpoint.ToCpu(copying=True, keeping=to_cpu.keeping)
                 scored = self._scored(self._model_state(), metrics, anew)
-        elif model_files:
+        elif has_models:
             scored = self._scored(model, metrics, to_cpu)
-        # last.pt goes before best.pt, since a resume can make that from it.
-        states = {name: scored for name in model_files if name != "best.pt"} | states
-        states |= {"best.pt": scored} if "best.pt" in model_files else {}
+        # last.pt goes after the kept files and before best.pt, which a resume can make again.
+        states: dict[str, Any] = {k: last if k.startswith("state-") else scored for k in names}
+        best_content = states.pop("best.pt", best)
+        states |= {"last.pt": last} | ({} if best_content is None else {"best.pt": best_content})
         if ranks.rank() == 0:
             self.run.curves.sync()
             by_path = {self.run.dir / name: state for name, state in states.items()}
@@ -173,27 +186,40 @@ class Saver:
         return {name: p.requires_grad for name, p in self.model.named_parameters()}
 
     def _note_choices(self) -> None:
-        """Record in run.json the workers, the micro-batch and what best.pt is."""
+        """Record in run.json the workers, the micro-batch, the steps and what best.pt is."""
         best_is = "the best" if self.feed.datasets.has_validation else "the last"
         micro_batch = self.stepper.micro_batch_size()
-        self.run.note_resolved(**self.feed.choices(), micro_batch=micro_batch, best_pt=best_is)
+        choices = {"micro_batch": micro_batch, "total_steps": self.progress.total_steps}
+        self.run.note_resolved(**self.feed.choices(), **choices, best_pt=best_is)
 
     def resume(self, saved: dict[str, Any]) -> None:
         """Go on from last.pt, if there is one, and from an attempt that ran out of memory."""
         if saved:
             self._load(saved)
+            self._note_differences(saved)
             log.info(f"Continuing after step {self.progress.step}.")
             self._repair_folder(saved["curve_rows"])
         self.stepper.micro_batches.follow_last_attempt(self.run.dir)
         self._note_choices()
 
-    def _load(self, saved: dict[str, Any]) -> None:
+    def branch(self, saved: dict[str, Any], branch: Branch) -> None:
+        """Go on from a parent's state, and save it, so that the parent is needed no more."""
+        branch.announce()
+        self._load(saved, branch.has_new_rates)
+        self.stepper.micro_batches.follow_last_attempt(self.run.dir)
+        is_best = not branch.best_file and self.progress.best.get("step") == self.progress.step
+        self.save(["best.pt"] * is_best, self.progress.best.get("metrics", {}), branch.best_file)
+        self.wait()
+        ranks.barrier()
+        branch.release()
+
+    def _load(self, saved: dict[str, Any], has_new_rates: bool = False) -> None:
         """Restore all but the weights and the place in the data, which the set-up has taken."""
         progress, run = self.progress, self.run
         vars(progress).update({k: saved[k] for k in asdict(progress) if k != "total_steps"})
-        self.stepper.load_state_dict(saved)
+        self.stepper.load_state_dict(saved, has_new_rates)
         self.feed.load_state_dict(saved)
-        self.ema.load(saved.get("ema", {}))
+        self.ema.load(saved.get("ema", {}) if self.ema.decay else {})
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(saved["requires_grad"].get(name, parameter.requires_grad))
         if saved["in_eval"] is not None:
@@ -206,6 +232,9 @@ class Saver:
 
         if lost := max(ranks.gather(self.attributes.lost(attributes))):
             run.note_inexact(f"{listed(lost)} had changed, and no state_dict() has kept that")
+
+    def _note_differences(self, saved: dict[str, Any]) -> None:
+        progress, run = self.progress, self.run
         if self.stepper.micro_batch_size() != saved["micro_batch"]:
             run.note_inexact("The micro-batch has changed")
         if fingerprint.has_other_times(self.fingerprint, saved["data"]):
@@ -216,7 +245,9 @@ class Saver:
     def _repair_folder(self, curve_rows: int) -> None:
         """Make a best.pt that is lost or cut off again, and drop the curves past last.pt."""
         self.run.curves.rewind(read_rows(self.run.dir)[:curve_rows], self.progress.step)
-        if not self.progress.best or ranks.gather(ranks.rank() or self._has_best())[0]:
+        if self.is_silent or not self.progress.best:
+            return
+        if ranks.gather(ranks.rank() or self._has_best())[0]:
             return
         if self._is_as_scored_best():
             self.save(["best.pt"], self.progress.best["metrics"])

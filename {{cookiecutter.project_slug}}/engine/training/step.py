@@ -6,6 +6,7 @@ fit in memory, and with several ranks each has only its part of it. Each micro-b
 weighted by its size, so the gradients are those of one large batch, but for BatchNorm and dropout.
 """
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -28,7 +29,10 @@ from engine.training.optim import optimizers
 from engine.training.optim.custom_optimizers import build_optimizers
 from engine.training.optim.groups import Groups
 from engine.training.optim.schedule import Schedule
+from engine.training.optim.skipping import Skipper
 from engine.training.run import TrainingRun
+
+log = logging.getLogger(__name__)
 
 
 class Stepper:
@@ -62,12 +66,15 @@ class Stepper:
 
         self.micro_batches = TrainingBatches(task, model, gpu_cache, datasets)
         self.weighting, self.losses = Weighting(task), LossMeter(has_scaler=is_fp16)
+        self.skipper = Skipper(model, self.config.train.skip_nonfinite)
+        self.logs_norm = False  # of the gradient, in this step
         self.is_training = False  # the mode of optimizers that have one
         self.updates = 0  # so far in this step
         self.frozen: set[nn.Parameter] = set()  # by `optim.groups`, in this step
 
-    def step(self, batches: Sequence[Batch]) -> None:
+    def step(self, batches: Sequence[Batch], logs_norm: bool = False) -> None:
         """Take the run's next step, and note its losses in `self.losses`."""
+        self.logs_norm = logs_norm
         self.weighting.warn_of_uncounted_padding(batches[0])
         self.set_training(True)
         self.schedule.start_step(self.progress.step, self.progress.epoch)
@@ -92,13 +99,49 @@ class Stepper:
 
         Returns this rank's part of the mean loss.
         """
-        parallel, scaler = self.parallel, self.scaler
         chosen = optimizers.named(self.optimizers, name)
         parameters = optimizers.parameters_of(*chosen.values())
         if self.frozen:
             parameters = [p for p in parameters if p not in self.frozen]
-        parallel.before_update(name)
+        self.parallel.before_update(name)
+        if self.skipper.is_on:
+            self.skipper.before_update()
 
+        means, total = self.compute_gradients(batches, loss_fn or self.loss, parameters)
+
+        scaler, clip_norm, step = self.scaler, self.config.train.clip_norm, self.progress.step
+        if scaler:
+            for optimizer in chosen.values():
+                scaler.unscale_(optimizer)
+        if self.has_l2:
+            for l2, penalised in self.groups.penalised(parameters).items():
+                optimizers.add_l2_gradient(penalised, l2)
+        if clip_norm or self.logs_norm or self.skipper.is_on:
+            norm = self.losses.gradient_norm = optimizers.gradient_norm(parameters)
+        if clip_norm:
+            nn.utils.clip_grads_with_norm_(parameters, clip_norm, norm)
+        # With fp16, a gradient that overflows is the scaler's to skip.
+        is_skipped = self.skipper.is_on and self.skipper.skips(
+            step + 1, means["loss"], None if scaler else norm
+        )
+        if scaler:
+            optimizers.step_unless_overflowed([*chosen.values()], scaler, is_skipped)
+        elif not is_skipped:
+            for optimizer in chosen.values():
+                optimizer.step()
+        if name:
+            means[f"{name}_loss"] = means["loss"]
+        if not is_skipped:
+            self.losses.add(step + 1, means, total)
+        self.schedule.updated(chosen, step)
+        self.updates += 1
+        return means["loss"]
+
+    def compute_gradients(
+        self, batches: Sequence[Batch], loss_fn: LossFunction, parameters: list[nn.Parameter]
+    ) -> tuple[dict[str, Tensor], float]:
+        """Make the forward and backward passes. Returns this rank's losses, and their count."""
+        parallel = self.parallel
         # The loss is a mean over the samples of all ranks, or over what `loss_count` counts.
         micro_batches = parallel.evened_out(self.micro_batches.cut(batches))
         counts = [self.weighting.count(batch) for batch in micro_batches]
@@ -119,37 +162,18 @@ class Stepper:
             model = parallel.module_for(batch.size)
             with parallel.accumulating(is_last=number == len(micro_batches)):
                 with self.autocast():
-                    given = parallel.call(loss_fn or self._loss, model, inputs, targets)
+                    given = parallel.call(loss_fn, model, inputs, targets)
                 losses = self.weighting.means(parallel.gather_loss(given), count)
                 loss_weight = count / total if count else 0.0
                 self._backward(losses["loss"], loss_weight * parallel.loss_scale)
             add_weighted(means, losses, loss_weight)
         parallel.reduce_gradients(parameters)
-
         for parameter in self.frozen:  # A GAN's step may have set their `requires_grad` again.
             parameter.grad = None
-        if scaler:
-            for optimizer in chosen.values():
-                scaler.unscale_(optimizer)
-        if self.has_l2:
-            for l2, penalised in self.groups.penalised(parameters).items():
-                optimizers.add_l2_gradient(penalised, l2)
-        if self.config.train.clip_norm:
-            parallel.clip_gradients(parameters, self.config.train.clip_norm)
-        if scaler:
-            optimizers.step_unless_overflowed(list(chosen.values()), scaler)
-        else:
-            for optimizer in chosen.values():
-                optimizer.step()
-        self.schedule.updated(chosen, self.progress.step)
+        return means, total
 
-        self.updates += 1
-        if name:
-            means[f"{name}_loss"] = means["loss"]
-        self.losses.add(self.progress.step + 1, means, total)
-        return means["loss"]
-
-    def _loss(self, model: nn.Module, inputs: Any, targets: Any) -> Loss:
+    def loss(self, model: nn.Module, inputs: Any, targets: Any) -> Loss:
+        """Call the model and the loss, as the task defines them."""
         return self.task.loss(self.task.forward(model, inputs), targets)
 
     def _backward(self, loss: Tensor, weight: float) -> None:
@@ -193,19 +217,24 @@ class Stepper:
             return self.micro_batches.size()
 
     def curves(self) -> dict[str, float]:
-        """Return the latest rates, and the value of the L2 penalty, which no step needs."""
+        """Return the rates, the skipped steps, and the value of the L2 penalty."""
+        curves = self.schedule.curves()
+        if self.skipper.allowed:
+            curves["train/skipped_steps"] = self.skipper.total
         if not self.has_l2:
-            return self.schedule.curves()
+            return curves
         with self.groups.frozen(self.progress.epoch):
             penalised = self.groups.penalised(optimizers.parameters_of(*self.optimizers.values()))
             penalty = sum(optimizers.l2_penalty(members, l2) for l2, members in penalised.items())
-        return self.schedule.curves() | {"train/l2": penalty}
+        return curves | {"train/l2": penalty}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the stepper's keys of last.pt."""
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {
             "optimizer": states.get("", states),
+            "optimizer_classes": self._classes(),
+            "skipped": self.skipper.state_dict(),
             "optimizers_in_training": self.is_training,
             "has_reentrant_checkpoints": self.parallel.has_reentrant_checkpoints,
             "schedule": self.schedule.state_dict(),
@@ -215,17 +244,30 @@ class Stepper:
             "micro_batch_asked": self.micro_batches.asked,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from last.pt."""
-        # This comes first, since an optimizer that has no state yet has no weights to swap.
-        self.set_training(state["optimizers_in_training"])
+    def load_state_dict(self, state: dict[str, Any], has_new_rates: bool = False) -> None:
+        """Continue from last.pt. With `has_new_rates`, a branch keeps its optimizers' settings."""
         self.parallel.has_reentrant_checkpoints = state["has_reentrant_checkpoints"]
-        with_groups = bool(defines(self.task, "build_optimizer") or self.schedule.schedulers)
-        for name, optimizer in self.optimizers.items():
-            saved = state["optimizer"][name] if name else state["optimizer"]
-            optimizers.restore(optimizer, saved, with_groups)
-        self.schedule.load_state_dict(state["schedule"])
         self.losses.sums = state["losses"]
+        self.skipper.load_state_dict(state["skipped"])
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.micro_batches.load_state_dict(state)
+
+        is_fresh = has_new_rates and state["optimizer_classes"] not in (None, self._classes())
+        if is_fresh:
+            log.info("This is another optimizer than the parent's, so it starts with fresh state.")
+        else:
+            # This comes first, since an optimizer that has no state yet has no weights to swap.
+            self.set_training(state["optimizers_in_training"])
+            is_tasks = defines(self.task, "build_optimizer")
+            with_groups = is_tasks or bool(self.schedule.schedulers and not has_new_rates)
+            for name, optimizer in self.optimizers.items():
+                saved = state["optimizer"][name] if name else state["optimizer"]
+                optimizers.restore(optimizer, saved, with_groups, has_new_rates)
+        if has_new_rates:
+            self.schedule.catch_up(state["schedule"], state["step"], state["epoch"])
+        else:
+            self.schedule.load_state_dict(state["schedule"])
+
+    def _classes(self) -> dict[str, str]:
+        return {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()}

@@ -28,6 +28,8 @@ class SupervisedTask(SupervisedHooks):
     """A task that leaves training to the engine. Override the methods of `SupervisedHooks`."""
 
     _inference_batches: InferenceBatches | None = None  # It remembers the size that fits.
+    _checkpoint: str | None = None  # the file that a command has named in place of best.pt
+    _has_other_data = False  # evaluate.py was told to score other data than the run's.
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the model out of a pickled task, which `datasets.map` or a process pool makes."""
@@ -57,7 +59,7 @@ class SupervisedTask(SupervisedHooks):
 
     def load_model(self, run_dir: Path) -> nn.Module:
         """Rebuild the model in best.pt, and take `self.info` and the task's state from there."""
-        saved = checkpoint.load_best(run_dir)
+        saved = checkpoint.load_model(run_dir, self._checkpoint)
         self.info = saved["info"]
         self.run = replace(silent_run(run_dir, Placement("cpu")), progress=progress_in(saved))
         model = rebuild(self, saved, run_dir)
@@ -77,7 +79,7 @@ class SupervisedTask(SupervisedHooks):
         """Score a model from `load_model` on a split of the data that it was trained with."""
         assert isinstance(self.run, TrainingRun)
         self.run = replace(self.run, device=str(device_of(model)))
-        return evaluation.evaluate(self, model, split, self._saved)
+        return evaluation.evaluate(self, model, split, self._saved, self._has_other_data)
 
     def predict(self, model: nn.Module, inputs: Sequence[str]) -> Iterator[Mapping[str, Any]]:
         """Yield what `describe` makes of each sample from `read_inputs`."""

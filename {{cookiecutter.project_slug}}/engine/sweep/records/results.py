@@ -106,7 +106,7 @@ def winners(ranking: Iterable[PointScore], key: str | None) -> dict[str, PointSc
 def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
     """Return a sweep's `for_each` key and the best run for each value, or a single run itself."""
     if not is_sweep(path):
-        return None, {"": RunFolder(path)}
+        return None, {"": RunFolder.named(path)}
     record = (folder := SweepFolder(path)).record()
     ranking = rank(folder.trials().values(), Select(**record["select"]), record["seeds"])
     if not (best := winners(ranking, key := record.get("group_key"))):

@@ -201,6 +201,19 @@ def load_best(run_dir: Path, mapped: bool = False) -> dict[str, Any]:
     )
 
 
+def load_model(run_dir: Path, name: str | None) -> dict[str, Any]:
+    """Read the named checkpoint of a run, or else its best, with the model as it is validated."""
+    if not name:
+        return load_best(run_dir)
+    saved = load(run_dir / name)
+    if "model" not in saved:
+        raise InputError(f"{run_dir / name} holds no model.")
+    weights, average = saved["model"], saved.get("ema", {})
+    for key in average.keys() & weights.keys():  # In place, it reaches a tied weight's other names.
+        weights[key].copy_(average[key])
+    return saved
+
+
 def load_last(run_dir: Path) -> dict[str, Any]:
     """Read a run's last.pt. It gives nothing if the run never reached its first checkpoint."""
     # last.pt is always written first, so a best.pt without it means that it was lost.

@@ -29,6 +29,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _DEPTH = 6
 _OF_THE_ENGINE = {"config", "info", "run", "_groups", "_saved", "_inference_batches"}
+_OF_THE_ENGINE |= {"_checkpoint", "_has_other_data"}
 _OF_TORCH = set(vars(nn.Module()))
 NO_STATE = (type, FunctionType, MethodType, ModuleType, logging.Logger, io.IOBase)
 # What is inside these is saved or compared elsewhere.

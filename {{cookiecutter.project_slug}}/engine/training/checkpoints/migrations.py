@@ -19,8 +19,10 @@ def of_last(saved: dict[str, Any], run_dir: Path, batches: int, accumulate: int)
     """Return last.pt with today's keys. A pass over the training data has so many `batches`."""
     if "feed" not in saved:
         saved = _of_first_release(saved, run_dir, batches, accumulate)
-    added = {"attributes_of_other_ranks": [], "cuts_eval_batches": True}
-    return added | {"optimizers_in_training": False, "has_reentrant_checkpoints": False} | saved
+    added: dict[str, Any] = {"attributes_of_other_ranks": [], "cuts_eval_batches": True}
+    added |= {"optimizers_in_training": False, "has_reentrant_checkpoints": False}
+    added |= {"first_epoch": 0, "step_offset": 0, "parents_score": None, "optimizer_classes": None}
+    return added | {"skipped": [0, 0, -1]} | saved
 
 
 def _of_first_release(

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from engine.storage import files
+from engine.storage.parents import link_or_copy
 from engine.training.checkpoints import checkpoint
 
-States = Mapping[Path, dict[str, Any]]
+States = Mapping[Path, dict[str, Any] | Path]  # for each file, its content or a file that has that
 
 
 class Writer(threading.Thread):
@@ -41,12 +43,12 @@ def write(states: States, linking: bool = False) -> None:
         written: dict[int, Path] = {}
         for path, state in reversed(list(states.items())):  # The stack renames the last one first.
             partial = renames.enter_context(files.atomic_write(path))
-            if linking and id(state) in written:
-                with contextlib.suppress(OSError):  # Not every file system has links.
-                    partial.hardlink_to(written[id(state)])
-            if not partial.exists():
+            if same := state if isinstance(state, Path) else written.get(id(state)):
+                (link_or_copy if linking else shutil.copyfile)(same, partial)
+            else:
+                assert isinstance(state, dict)
                 checkpoint.dump(state, partial)
-            written[id(state)] = partial
+                written[id(state)] = partial
             if path.exists() and os.name == "posix":  # Freeing its blocks would delay the next.
                 old_files.enter_context(path.open("rb"))
 

@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     global_size: int = 0  # these two are as in `BatchIndices`
     filler: bool = False
     is_on_device: bool = False  # it was gathered or augmented there
+    rows: Rows | None = None  # its samples' indices in their data set, if that has any
 
     @classmethod
     def whole(cls, inputs: Any, targets: Any = None) -> "Batch":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from engine.config.sections import Loader
 from engine.errors import InputError
 from engine.process import forks
 from engine.task import nested
@@ -123,12 +124,12 @@ class Datasets:
         """Return the number of samples in a split that is no stream."""
         return len(self.splits[split])
 
-    def batches_in_a_pass(self) -> int:
+    def batches_in_a_pass(self, loader: Loader | None = None) -> int:
         """Return how many batches the whole training set has, or 0 for a stream."""
         if self.source:
             return len(self.source)
         samples = 0 if "train" in self.streams else self.size("train")
-        return len(batch_starts(samples, self.task.config.loader)) if samples else 0
+        return len(batch_starts(samples, loader or self.task.config.loader)) if samples else 0
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
         split, _, rows = indices[:3]
@@ -139,7 +140,7 @@ class Datasets:
                 pair = self.read(indices)
                 if split == "train":
                     pair = self.augmented(pair, indices)
-        return Batch(*pair, len(rows), indices.global_size, indices.filler)
+        return Batch(*pair, len(rows), indices.global_size, indices.filler, rows=rows)
 
     def augmented(
         self, pair: tuple[Any, Any], indices: BatchIndices, device: str = "cpu"

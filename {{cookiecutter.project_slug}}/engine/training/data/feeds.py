@@ -62,6 +62,11 @@ class Feed(ABC):
         self.tuner: WorkerTuner | None = None
         self.timings: dict[str, float] = {}  # of the last epoch
 
+    @property
+    def knows_its_end(self) -> bool:
+        """Whether `steps` can tell an epoch's last step, which for a stream it may not."""
+        return bool(self.config.train.steps_per_epoch or self.length)
+
     @abstractmethod
     def start(self, model: nn.Module) -> None:
         """Get ready to give batches to this model, which is on its device."""
@@ -69,6 +74,7 @@ class Feed(ABC):
     def steps(self, epoch: int, step: int) -> Iterator[tuple[list[Batch], bool]]:
         """Yield the batches of each step that is left of an epoch, and whether it is the last."""
         fixed, size = self.config.train.steps_per_epoch, self.config.train.accumulate
+        step -= self.run.progress.step_offset
         if not fixed and self.passes < epoch:
             self._next_pass()
         left = (epoch + 1) * fixed - step if fixed else math.inf
@@ -138,7 +144,9 @@ class IndexedFeed(Feed):
     def __init__(self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any]) -> None:
         # The task's order is saved, since it may depend on a state that has moved on.
         state, self.samples = saved.get("feed", {}), datasets.size("train")
-        self.order: Rows | None = state.get("order") if saved else _ask_order(datasets, 0)
+        self.order: Rows | None = state.get("order")
+        if self.order is None:
+            self.order = _ask_order(datasets, state.get("passes", 0))
         size = self.samples if self.order is None else len(self.order)
         self.first_size: int = state.get("first_size", size)
         starts = batch_starts(self.first_size, datasets.task.config.loader)
@@ -178,7 +186,8 @@ class IndexedFeed(Feed):
         """Return the run's step and epoch at the time when a later batch will be needed."""
         train = self.config.train
         step = (first + ahead) // train.accumulate
-        return step, step // train.steps_per_epoch if train.steps_per_epoch else self.run.epoch
+        epoch = step // train.steps_per_epoch if train.steps_per_epoch else self.run.epoch
+        return step + self.run.progress.step_offset, epoch
 
     def _next_pass(self) -> None:
         super()._next_pass()

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import operator
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,7 +35,7 @@ class OtherData(InputError):
     def __str__(self) -> str:
         return (
             f"This is other data than the run was trained on. It differs in {self.args[0]}.\n"
-            "Set data.path to where that data is now. For new data, use predict.py or a new run."
+            "Set data.path to where that data is now. Other data needs a new run or a branch."
         )
 
 
@@ -42,6 +43,32 @@ def recognise(datasets: Datasets, earlier: Fingerprint) -> Fingerprint:
     """Return the data's fingerprint, unless it is other data than an `earlier` one describes."""
     refuse_other_data(now := datasets.without_trace(lambda: _fingerprint(datasets)), earlier)
     return now
+
+
+def warn_of_other_data(split: str) -> None:
+    """Say that a score is not of the run's own data."""
+    log.warning(
+        f"This is other data than the run was trained on, and the score is of its {split} split. "
+        "It is honest only if the run has trained on none of those samples."
+    )
+
+
+def refuse_other_names(info: Mapping[str, Any], trained_with: Mapping[str, Any]) -> None:
+    """Refuse other data that numbers its classes or tokens differently, by the texts in `info`."""
+
+    def texts(value: Any) -> list[str]:
+        if isinstance(value, dict):
+            return [text for pair in value.items() for text in texts(pair)]
+        if isinstance(value, list | tuple):
+            return [text for item in value for text in texts(item)]
+        is_name = isinstance(value, str) and not re.fullmatch("[0-9a-f]{8,}", value)  # a checksum
+        return [value] if is_name else []
+
+    if other := [key for key in trained_with if texts(info.get(key)) != texts(trained_with[key])]:
+        raise InputError(
+            f"This data gives the task other {', '.join(other)} than the model has learned, so its "
+            "numbers would mean something else. Give it the same ones, or use predict.py."
+        )
 
 
 def refuse_other_checksum(now: str | None, then: str | None) -> None:

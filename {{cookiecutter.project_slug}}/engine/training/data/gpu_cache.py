@@ -83,7 +83,9 @@ class GpuCache:
                     self._give_up("the task changes it")
                     return
                 inputs, targets = (copy.index_select(0, own) for copy in self.copies[split])
-                yield Batch(inputs, targets, len(own), each.global_size, each.filler, True)
+                yield Batch(
+                    inputs, targets, len(own), each.global_size, each.filler, True, each.rows
+                )
         except RuntimeError as error:
             if not is_oom(error):
                 raise

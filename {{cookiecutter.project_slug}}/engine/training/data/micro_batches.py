@@ -63,17 +63,18 @@ class MicroBatches:
         parts = []
         for batch in batches:
             is_cut = batch.size > size and self.can_be_cut(batch)
-            parts += batch.split(size, smallest, self._sample_lists(batch)) if is_cut else [batch]
+            parts += batch.split(size, smallest, self.sample_lists(batch)) if is_cut else [batch]
         return parts
 
     def can_be_cut(self, batch: Batch) -> bool:
         """Tell whether it is known where each of the batch's samples lies."""
         if self.datasets and not self.datasets.source:
-            return batch.can_be_cut(self._sample_lists(batch))
+            return batch.can_be_cut(self.sample_lists(batch))
         # The task has made this batch itself, and a list's items may be samples or fields.
         return batch.can_be_cut() and not nested.holds_lists(batch[:2])
 
-    def _sample_lists(self, batch: Batch) -> list[Any]:
+    def sample_lists(self, batch: Batch) -> list[Any]:
+        """Return the batch's lists and tuples that have an item for each sample."""
         found = nested.lists_of(batch[:2], batch.size)
         places = self.datasets.sample_lists if self.datasets and found else ()
         return [each for place, each in found.items() if place in places]

@@ -33,7 +33,7 @@ class StreamFeed(Feed):
             batches = None if self.is_divided else len(batch_starts(len(self.stream), loader))
         super().__init__(datasets, run, saved, batches)
         self.length = None  # what it declares is only an estimate, for the schedule
-        self.saved = saved.get("feed", {})
+        self.saved = saved["feed"] if "ranks" in saved.get("feed", {}) else {}
         self.workers, self.turn, self.places = 0, 0, dict[int, streams.Place]()
         self.reader: streams.Reader | None = None
         self.batches: Iterator[tuple[Batch | None, Any]] | None = None  # the rest of the pass
@@ -123,6 +123,8 @@ class StreamFeed(Feed):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Take the readers' places, and find out whether the stream will continue exactly."""
+        if not self.saved:  # A branch begins a pass over other data.
+            return
         readers = self.saved["ranks"]
         was_divided_alike = len(readers) == (ranks.world_size() if self.is_divided else 1)
         if was_divided_alike and max(1, self.workers) == max(1, self.saved["workers"]):

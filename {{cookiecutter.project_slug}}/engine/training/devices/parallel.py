@@ -86,10 +86,6 @@ class Parallel:
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         """Combine the gradients that the backward pass has left apart."""
 
-    def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> None:
-        """Scale the gradients down to a total norm."""
-        nn.utils.clip_grad_norm_(parameters, max_norm)
-
     def after_train_step(self) -> None:
         """End a step in which the task has chosen the updates."""
 

@@ -121,8 +121,13 @@ def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
     return list(dict.fromkeys(found)) if optimizers[1:] else found
 
 
-def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> None:
+def restore(
+    optimizer: Optimizer, saved: dict[str, Any], with_groups: bool, has_new_rates: bool = False
+) -> None:
     """Load the moments. Rates are loaded too where the task, not the config, decides them."""
+    if with_groups and has_new_rates:  # Some optimizers keep state in their groups, too.
+        pairs = zip(saved["param_groups"], optimizer.param_groups, strict=False)
+        saved = saved | {"param_groups": [_with_settings_of(new, old) for old, new in pairs]}
     if not with_groups:
         groups, state = optimizer.state_dict()["param_groups"], saved["state"]
         if "param_names" in saved["param_groups"][0]:  # the order depends on what is frozen
@@ -141,6 +146,12 @@ def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> N
         ) from None
 
 
+def _with_settings_of(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    endings = "lr", "decay", "momentum", "betas", "eps", "nesterov", "alpha"
+    kept = {key: value for key, value in old.items() if key != "initial_lr"}
+    return kept | {key: value for key, value in new.items() if key.endswith(endings)}
+
+
 def _own_copy(moments: Any, parameter: Tensor | None) -> Any:
     """Copy a parameter's state. Fused kernels walk raw memory, so a moment needs its layout."""
     if parameter is not None and isinstance(moments, dict):
@@ -155,13 +166,24 @@ def _numbers(groups: list[dict[str, Any]]) -> dict[str, int]:
     return {k: n for g in groups for k, n in zip(g["param_names"], g["params"], strict=True)}
 
 
-def step_unless_overflowed(optimizers: list[Optimizer], scaler: torch.amp.GradScaler) -> None:
+def gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
+    """Return the norm of all gradients together, which all ranks have alike."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    norm: Tensor = shards.whole(nn.utils.get_total_norm(dense))
+    return norm
+
+
+def step_unless_overflowed(
+    optimizers: list[Optimizer], scaler: torch.amp.GradScaler, is_skipped: bool
+) -> None:
     """Step on unscaled fp16 gradients, and adapt the scale. One overflow stops all optimizers."""
     used = [each for each in optimizers if any(p.grad is not None for p in parameters_of(each))]
     gradients = [
         p.grad for p in parameters_of(*used) if p.grad is not None and not p.grad.is_sparse
     ]
-    if len(used) == 1 or nn.utils.get_total_norm(gradients).isfinite():  # which waits for the GPU
+    # With several optimizers, this waits for the GPU.
+    if not is_skipped and (len(used) == 1 or nn.utils.get_total_norm(gradients).isfinite()):
         for optimizer in used:
             scaler.step(optimizer)
     scaler.update(None if used else scaler.get_scale())

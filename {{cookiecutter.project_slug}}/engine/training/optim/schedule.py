@@ -2,17 +2,19 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer, Rprop
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from engine.config.sections import Config, Constant, Decay, TimedSchedule
+from engine.config.sections import Config, Constant, Decay, Plateau, Stepwise, TimedSchedule, Wsd
 from engine.errors import InputError
 from engine.task.base import Run, defines
 from engine.task.supervised import SupervisedHooks
 from engine.training.checkpoints import checkpoint
+from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,9 @@ log = logging.getLogger(__name__)
 class RateFactor:
     """Computes the `schedule` section's factor from the position, and a plateau's count."""
 
-    def __init__(self, config: Config, steps_per_epoch: int | None) -> None:
+    def __init__(self, config: Config, steps_per_epoch: int | None, step_offset: int = 0) -> None:
         shape = self.shape = config.schedule
+        self.step_offset = step_offset
         if not steps_per_epoch and (shape.warmup_epochs or isinstance(shape, Decay)):
             raise InputError(
                 "This schedule needs the length of an epoch, which the stream does not tell. "
@@ -34,19 +37,27 @@ class RateFactor:
         if isinstance(shape, TimedSchedule):
             self.epochs = shape.epochs or config.train.epochs
             self.steps = self.epochs * (steps_per_epoch or math.inf)
+        self.decay_start: float = self.warmup_steps
+        if isinstance(shape, Wsd):
+            epochs = self.epochs / 5 if shape.decay_epochs is None else shape.decay_epochs
+            if self.epochs and epochs > self.epochs:
+                raise InputError(f"schedule.decay_epochs is more than the {self.epochs} epochs.")
+            start = self.steps - round(epochs * (steps_per_epoch or 0))
+            self.decay_start = max(self.warmup_steps, start)
         self.reductions = 0
 
     def at(self, step: int, epoch: int) -> float:
         """Return the factor for a step and its epoch, both counted from 0."""
-        shape, step = self.shape, int(min(step, self.steps - 1))
-        factor = min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
-        if isinstance(shape, Decay) and step >= self.warmup_steps:
-            done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
-            left = 1 - done if shape.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        shape, step = self.shape, int(min(step - self.step_offset, self.steps - 1))
+        warm = step + self.step_offset if shape.warmup_steps else step
+        factor = min(1.0, (warm + 1) / self.warmup_steps) if self.warmup_steps else 1.0
+        if isinstance(shape, Decay) and step >= self.decay_start:
+            done = (step - self.decay_start) / (self.steps - self.decay_start)
+            left = (1 + math.cos(math.pi * done)) / 2 if shape.name == "cosine" else 1 - done
             factor = shape.final_factor + (1 - shape.final_factor) * left
-        elif shape.name == "step":
+        elif isinstance(shape, Stepwise):
             factor *= shape.factor ** (int(min(epoch, self.epochs - 1)) // shape.every_epochs)
-        elif shape.name == "plateau":
+        elif isinstance(shape, Plateau):
             factor *= shape.factor**self.reductions
         return factor
 
@@ -57,14 +68,14 @@ class Schedule:
     def __init__(
         self,
         task: SupervisedHooks,
-        run: Run,
+        run: TrainingRun,
         optimizers: Mapping[str, Optimizer],
         steps: int | None,
     ) -> None:
         """`steps` is the length of an epoch, if that is known."""
         self.optimizers = optimizers
         self.schedulers = _build_schedulers(task, run, optimizers)
-        self.factor = RateFactor(task.config, steps)
+        self.factor = RateFactor(task.config, steps, run.progress.step_offset)
         # A flat schedule leaves the rates alone, for a task that sets them by hand.
         is_flat = self.factor.shape.name == "constant" and not self.factor.warmup_steps
         self.scaled = (
@@ -113,7 +124,7 @@ class Schedule:
     def validated(self, score: float, validations_since_best: int) -> None:
         """Reduce the rates if a plateau has lasted long enough."""
         shape, stale = self.factor.shape, validations_since_best
-        if shape.name == "plateau" and stale and stale % shape.patience == 0:
+        if isinstance(shape, Plateau) and stale and stale % shape.patience == 0:
             self.factor.reductions += 1
         for scheduler in self.schedulers.values():
             if isinstance(scheduler, ReduceLROnPlateau):
@@ -139,6 +150,15 @@ class Schedule:
         """Return what does not follow from the position."""
         schedulers = {name: each.state_dict() for name, each in self.schedulers.items()}
         return {"reductions": self.factor.reductions, "rates": self.rates, "schedulers": schedulers}
+
+    def catch_up(self, state: dict[str, Any], step: int, epoch: int) -> None:
+        """Bring new schedulers to a branch's position, as if they had been there from the start."""
+        self.factor.reductions = state["reductions"]
+        with warnings.catch_warnings(action="ignore"):  # of steps without an optimizer's
+            for name in self.schedulers:
+                for number in range(state["schedulers"].get(name, {}).get("last_epoch", step)):
+                    self.updated([name], number)
+        self.epoch_ended(epoch, None)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a saved state."""
