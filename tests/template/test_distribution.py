@@ -195,7 +195,7 @@ def test_each_choice_imports_only_what_it_declares(choice):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
                 top = module.partition(".")[0]
-                if top in ("engine", "tasks"):
+                if top in ("engine", "recipes", "tasks"):
                     own = Path("my_project", *module.split("."))
                     assert own.is_dir() or own.with_suffix(".py").exists(), f"{path}: {module}"
                 elif top not in sys.stdlib_module_names:

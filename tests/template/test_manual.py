@@ -166,12 +166,17 @@ def test_the_pages_on_tasks_the_loop_and_optimizers(cli, inside):
     assert record(Path("runs/mean"))["metrics"]["val/error"] == pytest.approx(0.5)
 
     pattern = r"## (?:Report metrics|Predict and export|Without a fixed data|Write your own)"
-    data, _, predicting, no_data, procedure = re.split(pattern, (DOCS / "tasks.md").read_text())
+    data, metrics, predicting, no_data, procedure = re.split(
+        pattern, (DOCS / "tasks.md").read_text()
+    )
     hooks = add_examples("wave", data + predicting + (DOCS / "optimizers.md").read_text())
     cli.train("own", "hooks", "train.epochs=10")
     assert float(table(cli.run("predict.py", "hooks", "1.57"))[0]["sine"]) > 0
     assert "radians" in cli.run("export.py", "hooks", "-o", "wave.pth").out
     assert called() == hooks
+
+    hooks = add_examples("wave", metrics[metrics.index("### Metrics that need") :])
+    assert cli.train("own", "odd").result["metrics"]["val/rmse"] > 0 and called() == hooks
 
     hooks = add_examples("wave", no_data)
     assert cli.train("own", "source", "optim.lr=0.01").result["metrics"]["test/rmse"] < 0.7

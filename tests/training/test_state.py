@@ -122,3 +122,19 @@ def test_a_resume_fails_for_want_of_the_best_model_unless_it_finds_a_better(cli,
         assert "epoch 1's model is lost" in cli.train("toy", RUN, *keys, status=status).err
         assert record(RUN)["status"] == ("failed" if status else "completed")
     assert_same_run(RUN, reference)
+
+
+@pytest.mark.parametrize(("change", "is_exact"), [(0, True), (1, False)])
+def test_an_object_that_is_made_on_first_use_is_lost_only_if_it_changes(own, change, is_exact):
+    lazy = f"""
+        helper = None
+
+        def forward(self, model, inputs):
+            self.helper = self.helper or __import__("argparse").Namespace(scale=2)
+            self.helper.scale += {change}
+            return model(inputs) / self.helper.scale
+    """
+    train = own(like("Plain", lazy))
+    train("train.epochs=1")
+    train()
+    assert record(Path("run"))["exact"] is is_exact

@@ -72,10 +72,11 @@ def ends_at_zero(schedule: Schedule) -> bool:
 
 def _with_migrated_keys(saved: Config, wanted: Config) -> Config:
     """Keep the values that a migration may have given the run, unless the user has set others."""
-    for key in BEFORE_VERSION_2:
+    for key in [*BEFORE_VERSION_2, "data.rules", "data.directed"]:  # The shipped tasks add these.
         name, _, field = key.rpartition(".")
-        old, new = (getattr(each, name) if name else each for each in (saved, wanted))
-        if field not in new.model_fields_set:
+        old: Any = getattr(saved, name, None) if name else saved
+        new: Any = getattr(wanted, name, None) if name else wanted
+        if hasattr(old, field) and hasattr(new, field) and field not in new.model_fields_set:
             new = new.model_copy(update={field: getattr(old, field)})
             wanted = wanted.model_copy(update={name: new}) if name else new
     return wanted

@@ -213,10 +213,11 @@ def evaluate(
         fingerprint.warn_of_other_data(split)
     task.info, attributes = info, Attributes(task, model)
     restore_task(task, attributes, saved)  # `load_data` may have set it back.
-    if lost := attributes.lost(saved["attributes"]):
-        log.warning(f"{listed(lost)} had changed in training, and no state_dict() has kept that.")
+    lost = attributes.lost(saved["attributes"])
     with Loader(datasets, workers.for_evaluation(datasets, split), device_of(model)) as loader:
         metrics = Evaluator(loader, model).score(split)
+    if lost := [name for name in attributes.lost(saved["attributes"]) if name in lost]:
+        log.warning(f"{listed(lost)} had changed in training, and no state_dict() has kept that.")
     if not metrics:
         hint = " Try --split val." if datasets.has_validation else ""
         raise InputError(f"The {task.config.task} task has no {split} set.{hint}")

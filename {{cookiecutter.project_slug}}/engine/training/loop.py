@@ -170,6 +170,8 @@ class Trainer:
             is_logged = (progress.step + 1) % self.config.train.log_every_steps == 0
             # The gradient's norm is computed only for a step that is logged, or that may be.
             self.take_step(batches, is_logged or is_last or not self.feed.knows_its_end)
+            if not self.feed.steps_taken:
+                self.saver.after_first_step()
             if is_last or not self.feed.steps_taken:
                 checks.refuse_weights_outside(self.task, self.model)
 

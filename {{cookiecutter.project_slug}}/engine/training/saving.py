@@ -55,6 +55,7 @@ class Saver:
         self.requires_grad_as_built, self.checksums_as_built = self._requires_grad(), checksums
         saved = [p for p in self.model.parameters() if p.requires_grad or not checksums]
         self.is_large = sum(p.numel() * p.element_size() for p in saved) > LARGE
+        self.awaited: dict[str, Any] = {"checksums": {}}  # of attributes, after a resume
         self.writer: writer.Writer | None = None
         self.is_silent = not ranks.gather(self.run.curves.is_writer)[0]  # as in doctor.py
         self.has_state = defines(self.task, "state_dict")
@@ -215,7 +216,7 @@ class Saver:
 
     def _load(self, saved: dict[str, Any], has_new_rates: bool = False) -> None:
         """Restore all but the weights and the place in the data, which the set-up has taken."""
-        progress, run = self.progress, self.run
+        progress = self.progress
         vars(progress).update({k: saved[k] for k in asdict(progress) if k != "total_steps"})
         self.stepper.load_state_dict(saved, has_new_rates)
         self.feed.load_state_dict(saved)
@@ -230,8 +231,19 @@ class Saver:
         with self.feed.loader.during_hook():
             restore_task(self.task, self.attributes, saved | {"attributes": attributes})
 
+        # An object that is made on first use, and then stays as it is, comes back by itself.
+        unmade = self.attributes.unmade(attributes) if progress.step > 1 else {}
+        self.awaited = {"checksums": unmade}
+        others = {k: v for k, v in attributes["checksums"].items() if k not in unmade}
+        self._note_lost({"checksums": others})
+
+    def after_first_step(self) -> None:
+        """Check that the step has made again what the checkpoint could not hold."""
+        self._note_lost(self.awaited)
+
+    def _note_lost(self, attributes: dict[str, Any]) -> None:
         if lost := max(ranks.gather(self.attributes.lost(attributes))):
-            run.note_inexact(f"{listed(lost)} had changed, and no state_dict() has kept that")
+            self.run.note_inexact(f"{listed(lost)} had changed, and no state_dict() has kept that")
 
     def _note_differences(self, saved: dict[str, Any]) -> None:
         progress, run = self.progress, self.run

@@ -98,6 +98,11 @@ class Attributes:
         """Give all attributes the values that they were built with."""
         self.load_state_dict(migrations.NO_ATTRIBUTES)
 
+    def unmade(self, state: Mapping[str, Any]) -> dict[Key, int]:
+        """Return the checksums of the attributes that could not be saved, and are not there yet."""
+        present = checksums.attributes_of({**self.owners, **self.data})
+        return {key: sum for key, sum in state["checksums"].items() if present.get(key) is None}
+
     def lost(self, state: Mapping[str, Any]) -> list[str]:
         """Return the attributes that could not be saved, and that differ from what they were."""
         present = checksums.attributes_of({**self.owners, **self.data})
