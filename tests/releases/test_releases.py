@@ -123,6 +123,8 @@ def test_a_search_for_each_group_predicts_and_goes_on_as_under_the_release(cli, 
         assert len(scores(sweep)) == 6 and scores(sweep) == scores(Path("released"))
         predictions.append(table(cli.run("predict.py", sweep, sales)))
     assert len(predictions[0]) == 120 and predictions[0] == predictions[1]
+    cli.project = projects["today"]
+    assert table(cli.run("predict.py", "released", sales, "--new-code")) == predictions[0]
 
 
 @only(SECOND)

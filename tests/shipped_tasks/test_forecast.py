@@ -214,6 +214,14 @@ def test_intermittent_demand_is_forecast_by_its_mean_and_never_below_zero(object
     assert found.prediction.sum() == pytest.approx(rates.sum(), rel=0.25)
 
 
+def test_without_a_horizon_a_rows_own_columns_explain_its_target():
+    rng = np.random.default_rng(0)
+    promoted, price = rng.integers(2, size=400), rng.uniform(1, 3, 400)
+    save(series(100 + 50 * promoted - 20 * price, promoted=promoted, price=price))
+    found = train(*DATED, "data.lags=[7]", "model.learning_rate=0.2", "data.folds=2").metrics
+    assert found["test/rmse"] < 4 < 30 < found["test/baseline_rmse"]
+
+
 def test_missing_days_are_counted_and_named(caplog):
     frame = series(np.resize([1.0, 1, 1, 1, 2, 14, 9], 210))
     save(frame.drop(np.random.default_rng(0).choice(np.arange(1, 209), 60, replace=False)))

@@ -53,7 +53,7 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
         table.warn(doubt)
     has_calendar = not dropped & {*time}
     if times and data.is_forecast:
-        series = Series(table, time[0], times.clock, codes, y)
+        series = Series(table, time[0], times.clock, times.order, codes, y)
         found, due = _forecasts(series, data, target, schema)
         if has_calendar and data.rules > 1:
             features += forecast.calendar_features(series, schema["forecast"])

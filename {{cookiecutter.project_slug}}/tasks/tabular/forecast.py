@@ -33,6 +33,7 @@ class Series(NamedTuple):
     table: Table
     time: str  # the column
     times: Times
+    instants: Times  # the times less any UTC offset
     groups: NDArray[Any]
     values: Floats
 

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 SERIES = 2**40  # Each series has so many keys to itself.
+WHOLE = SERIES // 4  # A window of this length holds all of a series so far.
 SEASONS_BACK = 4
 SHARPNESS = 4  # A simple forecast with twice the error gets a sixteenth of the weight.
 
@@ -58,6 +59,8 @@ class History:
         self._first = np.searchsorted(self._series, self._series)
         self._sums = self._running(self._values, "cumsum")
         self.horizon, self.seasons = max(1, horizon), seasons
+        # Without a horizon, a row's own columns matter most, and their effects need a steady unit.
+        self._lately = 2 * max(12, horizon, *seasons) if horizon else WHOLE
         self._short = seasons[0] if seasons else 4
 
     def row_at(self, keys: Keys) -> NDArray[np.intp]:
@@ -114,7 +117,7 @@ class History:
         oldest = np.minimum(self._upto(origins - 8 * self._short - 1) + 1, now)
         slope = (last - self._values[oldest]) / np.maximum(1, self._keys[now] - self._keys[oldest])
         found: Past = {("last", None): last, ("drift", None): last + steps * slope}
-        found["mean", None] = self._mean(self._sums, origins, SERIES // 4)
+        found["mean", None] = self._mean(self._sums, origins, WHOLE)
         for window in (3, self._short, 6 * self._short):
             found["mean", window] = self._mean(self._sums, origins, window)
         for season in self.seasons:
@@ -134,12 +137,13 @@ class History:
         """Return [forecasts, simple forecasts]. A few distances stand for all of the horizon's."""
         distances = np.unique(np.geomspace(1, self.horizon, 4).round().astype(np.int64))
         nearest = np.abs(np.log(steps[:, None] / distances)).argmin(axis=1)
-        window, found = 2 * max(12, self.horizon, *self.seasons), []
+        found = []
         for at, distance in enumerate(distances):
             earlier = np.maximum(self._keys - distance, self._keys[self._first])
             simple = self._simple(earlier, np.maximum(1, self._keys - earlier))
             wrong = np.abs(np.column_stack([*simple.values()]) - self._values[:, None])
-            found.append(self._mean(self._running(wrong, "cumsum"), origins[nearest == at], window))
+            sums = self._running(wrong, "cumsum")
+            found.append(self._mean(sums, origins[nearest == at], self._lately))
         errors = np.empty((len(origins), len(simple)))
         errors[np.argsort(nearest, kind="stable")] = np.concatenate(found)
         return np.nan_to_num(errors)

@@ -36,7 +36,7 @@ def of_model(about: dict[str, Any]) -> dict[str, Any]:
 def to_learn(series: Series, data: Csv, is_class: bool) -> tuple[Forecasts, NDArray[np.intp]]:
     asked: Asked = [("last", None), *(("lag", n) for n in sorted({*data.lags}))]
     asked += [(name, n) for n in sorted({*data.windows}) for name in ("mean", "std")]
-    order = np.lexsort((series.times, series.groups))
+    order = _order(series)
     targets = np.empty(len(order))
     targets[order] = pd.Series(order).groupby(series.groups[order]).shift(-(data.horizon or 0))
     rows = np.flatnonzero(~np.isnan(targets))
@@ -49,7 +49,7 @@ def to_predict(series: Series, schema: dict[str, Any]) -> tuple[Forecasts, NDArr
     """Return the forecasts, and their dates. Their calendar features are those of their rows."""
     asked = [(f["past"], f.get("rows")) for f in schema["features"] if "past" in f]
     horizon, dates = schema["forecast"]["horizon"], series.times.copy()
-    order = np.lexsort((series.times, series.groups))
+    order = _order(series)
     members = np.split(order, np.flatnonzero(np.diff(series.groups[order])) + 1)
     for rows in members if horizon else ():
         if len(rows) < 2:
@@ -61,10 +61,17 @@ def to_predict(series: Series, schema: dict[str, Any]) -> tuple[Forecasts, NDArr
     return found, dates[found.rows]
 
 
+def _order(series: Series) -> NDArray[np.intp]:
+    if (repeats := pd.MultiIndex.from_arrays([series.groups, series.instants]).duplicated()).any():
+        problem = "is the time of an earlier row too, and a forecast needs one row for each time"
+        raise series.table.error(int(repeats.argmax()), series.time, problem)
+    return np.lexsort((series.instants, series.groups))
+
+
 def _forecasts(
     series: Series, rows: NDArray[np.intp], asked: Asked, horizon: int, is_class: bool
 ) -> Forecasts:
-    order = np.lexsort((series.times, series.groups))
+    order = _order(series)
     unsorted = np.argsort(order)
 
     def grouped(values: Any) -> Any:

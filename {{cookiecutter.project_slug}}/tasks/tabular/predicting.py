@@ -82,7 +82,7 @@ def _inputs(
             rows, columns.encode(table, features, rows, times and times.clock, {}), None, {}
         )
     values = target_like(table, schema["forecast"]["target"], classes)
-    series = forecast.Series(table, schema["time"][0], times.clock, groups, values)
+    series = forecast.Series(table, schema["time"][0], times.clock, times.order, groups, values)
     if migrations.counts_rows(schema):
         found, dates = migrations.to_predict(series, schema)
     else:

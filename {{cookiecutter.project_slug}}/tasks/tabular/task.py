@@ -142,6 +142,8 @@ class TabularTask(Task):
         if chosen:
             fallback.report(chosen, rows.schema["groups"], rows.groups)
         model = replace(self.final_model(rows, splits, rounds, run), fallback=chosen)
+        params = self.params(rows, run.threads, run.device != "cpu")
+        diagnosis.warn_if_constant(model.booster, rows, splits.train, params)
         tested = self.test(model, run.threads, run.dir) if len(splits.test) else {}
         refits = data.is_forecast if data.refit is None else data.refit
         if refits and tested:
@@ -161,7 +163,6 @@ class TabularTask(Task):
         params = self.params(rows, run.threads, run.device != "cpu")
         with boosting.explained(params):
             booster = boosting.refit(rows, splits, params, rounds)
-            diagnosis.warn_if_constant(booster, rows, splits.train, params)
         names = rows.schema["groups"]
         learnt = [names[at] for at in np.unique(rows.groups)] if names else []
         if rows.forecast and getattr(self.config.data, "only", None) is None:
