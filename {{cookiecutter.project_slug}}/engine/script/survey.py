@@ -55,7 +55,9 @@ def survey(config: ScriptConfig, wanted: Iterable[Path] = ()) -> Survey:
     starts = {script.cwd, *(path.parent for path in named if path.name.endswith(CODE))}
     starts |= set(map(_top, starts))
     shared = {path_of(script, name) for name in script.shared}
-    near = {parent for path in [*starts, *named] for parent in path.parents[:3]}  # for ../data
+    # A program may read ../../data, but it hardly reaches that far up to /home or /tmp.
+    near = {p for each in [*starts, *named] for p in each.parents[:3] if p.parts[2:]}
+    near |= {each.parent for each in starts}
     needed = starts | {parent for path in [*starts, *named, *wanted] for parent in path.parents}
     # A folder comes with the room that it shares with the others below the last one with code.
     found, queue = Survey(), deque([(Path("/"), False, [MAX_DATA])])

@@ -62,6 +62,7 @@ def working_copy(config: ScriptConfig, snapshot: Snapshot, folder: Path) -> Iter
     saved = frozenset(path for path in snapshot.contents if path.parent in folders)
     copy, shortcut = WorkingCopy(folder / "working-copy", saved), folder / "work"
     found.files = [path for path in found.files if not (path in saved or snapshot.is_newer(path))]
+    scratch.remove_abandoned()  # A trial that was killed has left its private copies.
     with scratch.temporary_folder() as temporary:
         with files.writing(copy.root):
             _remove_links(copy.root, {})
