@@ -133,6 +133,25 @@ def test_a_small_tables_categories_are_used(rows, districts):
     assert train(*CSV, *QUICK).metrics["val/r2"] > 0.8
 
 
+@pytest.mark.parametrize("keys", [[], ["data.time=day", "data.horizon=2"]])
+def test_another_table_is_scored_with_the_models_own_categories(keys):
+    """The other table lacks a colour and a shop."""
+    colours = np.random.default_rng(0).choice(["blue", "green", "red"], 600)
+    frame = noise(600, colour=colours, shop=np.repeat(["a", "b"], 300), day=[*range(300)] * 2)
+    frame["y"] += 20 * pd.Series(colours == "red").shift(len(keys) // 2, fill_value=False)
+    frame.to_csv("table.csv", index=False)
+    run = train(*CSV, *QUICK, *keys, "data.group=shop")
+    frame[300:].replace({"blue": "green"}).to_csv("other.csv", index=False)
+    other = type(run.task)(
+        config_of("tabular", *CSV, *keys, "data.group=shop", "data.path=other.csv")
+    )
+    found = other.evaluate(run.model, "test")
+    assert found["test/rmse"] < 0.7 * found["test/baseline_rmse"]
+    frame.assign(shop=frame.shop + "x").to_csv("other.csv", index=False)
+    with pytest.raises(InputError, match="'ax' is no group that the model knows"):
+        other.evaluate(run.model, "test")
+
+
 def test_a_folder_of_parts_is_one_table_whose_units_are_remembered():
     frame = noise(200)
     frame = frame.assign(y=10 * frame.a, a=[f"{283 + 10 * a:.2f}K" for a in frame.a])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from engine import InputError
@@ -18,9 +19,12 @@ from tasks.tabular.forecast import Forecasts, Series
 Arrays = dict[str, NDArray[Any]]
 
 
-def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
-    table, target, time, group, dropped = _open(data)
-    times = columns.read_times(table, time) if time else None
+def convert(data: Csv, like: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+    """`like` is empty, or the schema of a model that has learnt from another table."""
+    table, target, time, group, dropped = _open(data, like)
+    times = None
+    if time:
+        times = columns.read_times(table, time, like.get("date_order"), like.get("first_hour"))
     if table.has_index and not (times and times.dates or data.date_format):
         raise InputError(
             f"{table.path} has no column {data.time} (data.time), and its unnamed first column "
@@ -30,9 +34,16 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
         table.summary += f" Its unnamed first column is taken for {data.time}."
     advice = "To test on the newest rows, set 'data.time={}'."
     plan = splits.read_plan(table, data, [target, *time], bool(time), advice)
-    y, classes = targets.read_target(table, target, data)
+    names, codes = columns.read_groups(table, group, like.get("groups", ()))
+    if like:
+        y, classes = targets.target_like(table, target, like["classes"]), like["classes"]
+        codes = pd.Index(like["groups"]).get_indexer(names)[codes] if group else codes
+        if (codes < 0).any():
+            raise table.error(int(codes.argmin()), group[-1], "is no group that the model knows")
+        names = like["groups"]
+    else:
+        y, classes = targets.read_target(table, target, data)
     table.warn_of_twins(target, classes)
-    names, codes = columns.read_groups(table, group)
     arrays: Arrays = {"y": y, "lines": table.lines, "groups": codes}
     schema: dict[str, Any] = {"classes": classes, "groups": names, "group": group, "time": time}
     order, whole = np.arange(len(table)), {}
@@ -54,12 +65,13 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
     has_calendar = not dropped & {*time}
     if times and data.is_forecast:
         series = Series(table, time[0], times.clock, times.order, codes, y)
-        found, due = _forecasts(series, data, target, schema)
+        found, due = _forecasts(series, data, target, schema, like)
         if has_calendar and data.rules > 1:
             features += forecast.calendar_features(series, schema["forecast"])
         elif has_calendar:
             features += columns.calendar_features(time[0], times, is_forecast=True)
         features += forecast.past_features(target, classes, found.past)
+        features = like.get("features", features)
         ahead = {"y": y[due], "due": arrays["times"][due], **found.start._asdict()}
         ahead["x"] = columns.encode(table, features, found.rows, found.dates, found.past)
         if plan.given is not None:
@@ -69,7 +81,7 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
     else:
         if times and has_calendar:
             features += columns.calendar_features(time[0], times, is_forecast=False)
-        if not features:
+        if not (features := like.get("features", features)):
             raise InputError(f"{table.path} has no column left to learn from.")
         everything = np.arange(len(table))
         arrays["x"] = columns.encode(table, features, everything, times and times.clock, {})
@@ -85,7 +97,7 @@ def convert(data: Csv) -> tuple[Arrays, dict[str, Any]]:
 
 
 def _forecasts(
-    series: Series, data: Csv, target: str, schema: dict[str, Any]
+    series: Series, data: Csv, target: str, schema: dict[str, Any], like: dict[str, Any]
 ) -> tuple[Forecasts, NDArray[np.intp]]:
     """Return the forecasts and the rows of their targets, and describe them in the schema."""
     is_class = bool(schema["classes"])
@@ -94,7 +106,7 @@ def _forecasts(
         return migrations.to_learn(series, data, is_class)
     if data.windows and len(schema["classes"]) > 2:
         raise InputError(f"data.windows needs numbers, and {target} has classes. See data.kind.")
-    schema["forecast"] = forecast.describe(series, data, target)
+    schema["forecast"] = like.get("forecast") or forecast.describe(series, data, target)
     return forecast.to_learn(series, schema["forecast"], data, is_class)
 
 
@@ -107,11 +119,13 @@ def _splitting(plan: splits.Plan, arrays: Arrays, data: Csv) -> Arrays:
     return {name: each for name, each in [("units", units), ("sides", sides)] if each is not None}
 
 
-def _open(data: Csv) -> tuple[Table, str, list[str], list[str], set[str]]:
+def _open(data: Csv, like: dict[str, Any]) -> tuple[Table, str, list[str], list[str], set[str]]:
     """Return the table, and the names in it of the target, the time, the group and data.drop."""
     named = listed(data.group) or ["file"] * has_groups(data.path, data)
     by_file = plain(named[0]) if named and data.path.is_dir() else None
     table = read_grouped(data.path, data, data.target, "".join(listed(data.time)[:1]), by_file)
+    if like:
+        table.usual_mark, table.usual_units = like["decimal"], like["units"]
     target = table.find(data.target, "data.target")
     time = [table.find(name, "data.time") for name in listed(data.time)]
     group = [table.find(name, "data.group") for name in named]

@@ -71,9 +71,9 @@ def describe(series: Series, data: Csv, target: str) -> dict[str, Any]:
 
 
 def calendar_features(series: Series, about: dict[str, Any]) -> list[Feature]:
-    if about["clock"].kind != "dates":
+    if (clock := Clock(*about["clock"])).kind != "dates":
         return []
-    step, span = about["clock"].step / DAY, np.ptp(series.times).astype(np.int64) / DAY
+    step, span = clock.step / DAY, np.ptp(series.times).astype(np.int64) / DAY
     parts = [p for p in CALENDAR[1:] if step < _CALENDAR[p][0] and span >= _CALENDAR[p][1]]
     return [{"column": series.time, "calendar": part} for part in parts]
 
@@ -91,7 +91,7 @@ def to_learn(
     series: Series, about: dict[str, Any], data: Csv, is_class: bool
 ) -> tuple[Forecasts, NDArray[np.intp]]:
     """Return forecasts whose truth is known, and the rows that hold it."""
-    keys, horizon = _keys(series, about["clock"]), about["horizon"]
+    keys, horizon = _keys(series, Clock(*about["clock"])), about["horizon"]
     history = History(series.values, keys, horizon, about["seasons"])
     rows, steps = history.rows, np.ones(len(history.rows), np.int64)
     if horizon:

@@ -62,8 +62,14 @@ class Rows:
         return spelt(self.stamps[positions.astype(int)])
 
 
-def load_rows(data: Bundled | Csv) -> Rows:
-    found = _converted(data)
+def load_rows(data: Bundled | Csv, like: dict[str, Any] | None = None) -> Rows:
+    """`like` is a trained model's schema, by which another table must be encoded too."""
+    found = _converted(data, {})
+    meaning = ("features", "classes", "groups", "forecast", "units")
+    if like and any(
+        (like.get(key) or None) != (found["schema"].get(key) or None) for key in meaning
+    ):
+        found = _converted(data, like)
     schema = found["schema"]
     for note in schema.get("notes", []):
         _warn_once(note)
@@ -93,16 +99,16 @@ def _warn_once(note: str) -> None:
 
 
 def groups(data: Csv) -> list[str]:
-    return list(_converted(data)["schema"]["groups"])
+    return list(_converted(data, {})["schema"]["groups"])
 
 
 def some(names: list[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
-def _converted(data: Bundled | Csv) -> dict[str, Any]:
+def _converted(data: Bundled | Csv, like: dict[str, Any]) -> dict[str, Any]:
     def build() -> dict[str, Any]:
-        arrays, schema = convert(data) if isinstance(data, Csv) else _from_sklearn(data)
+        arrays, schema = convert(data, like) if isinstance(data, Csv) else _from_sklearn(data)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         names = ("x", "y", "times", "by_group", "group_starts", "units", "sides")
         learnt = [tensors[name] for name in names if name in arrays]
@@ -112,7 +118,7 @@ def _converted(data: Bundled | Csv) -> dict[str, Any]:
         return tensors | {"schema": schema, "digest": content}
 
     files = files_of(data.path) if isinstance(data, Csv) else []
-    return cached(files, data.model_dump(exclude=_SPLITTING), [*CODE, *_CODE], build)
+    return cached(files, (data.model_dump(exclude=_SPLITTING), like), [*CODE, *_CODE], build)
 
 
 def _from_sklearn(data: Bundled) -> tuple[Arrays, dict[str, Any]]:

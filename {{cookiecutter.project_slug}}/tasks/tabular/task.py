@@ -172,7 +172,7 @@ class TabularTask(Task):
         return Model(booster, rows.schema, learnt, until, boosting.learns(rows, params))
 
     def test(self, model: Model, threads: int, folder: Path | None = None) -> dict[str, float]:
-        rows = load_rows(self.config.data)
+        rows = load_rows(self.config.data, model.schema)
         train, test, _ = split(rows, self.config.data)
         if not len(test):
             why = "data.test_fraction is 0" if rows.sides is None else "The file marks no test rows"
