@@ -139,6 +139,7 @@ TOTALS = {
     "last": [SALES, total(SALES, "Total")],
     "first": [total(SALES, "TOTAL:"), SALES],
     "another language": [SALES, total(SALES, "Yhteensä")],
+    "stale": [SALES, total(SALES[5:], "Total")],
     "no label": [SALES, total(SALES, "")],
     "subtotals": [*subtotals("{} Total".format), total(SALES, "Grand Total")],
     "subtotals above": subtotals(lambda key: "小計")[::-1],

@@ -70,10 +70,12 @@ def drawn_digits() -> Path:
     return folder
 
 
-def list_images(path: Path) -> tuple[Any, splits.Sides | None]:
+def list_images(path: Path, rules: int) -> tuple[Any, splits.Sides | None]:
     """Return the images, and each one's side if the folder is split into train, val and test."""
     sides = {each: side_of(each.name) for each in sorted(path.glob("*/")) if any(each.glob("*/"))}
     train = next((folder for folder, side in sides.items() if side == splits.TRAIN), path)
+    if rules == 1 or len([side for side in sides.values() if side is not None]) < 2:
+        train = path  # Alone, "train" may be a class.
     try:
         images = datasets.ImageFolder(train, loader=open_image)
     except OSError as error:
@@ -105,7 +107,7 @@ class Finetune(SupervisedTask):
 
     def load_data(self) -> dict[str, Any]:
         data = self.config.data
-        augmented, given = list_images(data.path or drawn_digits())
+        augmented, given = list_images(data.path or drawn_digits(), data.rules)
         plain = copy.copy(augmented)
         augmented.transform, plain.transform = self.transform(True), self.transform(False)
         self.info["classes"] = plain.classes

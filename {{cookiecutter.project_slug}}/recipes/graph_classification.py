@@ -1,6 +1,6 @@
 """Classifying whole graphs with a GIN (Xu et al. 2019), in folds. It needs torch_geometric.
 
-Result: a test accuracy of 58% to 94% over ten folds of MUTAG (Debnath et al. 1991), and of 81.4% in
+Result: a test accuracy of 72% to 94% over ten folds of MUTAG (Debnath et al. 1991), and of 80.8% in
 the mean. The paper has a mean of 89.4%, and picks the epoch on the folds that it scores.
 
 It shows PyG's batches, and cross-validation as a sweep. results.csv has each fold's test accuracy.

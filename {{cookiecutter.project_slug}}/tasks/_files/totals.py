@@ -9,9 +9,22 @@ from numpy.typing import NDArray
 
 from tasks._files.numbers import Numbers
 
-_TOTALS = ["total", "sum", "all", "gesamt", "somme", "totaal", "итого", "всего", "計", "计", "계"]
-_TOTAL = r"(?:grand|sub|sous|zwischen|ins|gesamt)?[- ]?(?:total[es]?|sum(?:me|a)?|all|overall"
-_TOTAL += r"|gesamt|somme|totaal|итого|всего)|[合小総总]?[計计]|[합소총]계"
+_TOTALS = [
+    "total",
+    "sum",
+    "all",
+    "gesamt",
+    "ergebnis",
+    "somme",
+    "totaal",
+    "итого",
+    "всего",
+    "計",
+    "计",
+    "계",
+]
+_TOTAL = r"(?:grand|sub|sous|zwischen|ins|gesamt|teil)?[- ]?(?:total[es]?|sum(?:me|a)?|all|overall"
+_TOTAL += r"|gesamt|ergebnis|somme|totaal|итого|всего)|[合小総总]?[計计]|[합소총]계"
 _ONLY_TOTAL = re.compile(rf"\W*(?:{_TOTAL})\W*")
 _WITH_TOTAL = re.compile(rf"\W*(?:{_TOTAL})\b.*|.*(?:\b(?:{_TOTAL})|[計计])\W*")
 _MEAN = re.compile(r"\0(?:average|avg|mean|mittelwert|moyenne|平均)[.:]?(?![^\0])")
@@ -43,7 +56,10 @@ def find_totals(columns: list[str], numbers: Callable[[int], Numbers], rows: int
         errors = sorted(_errors(amounts(), suspects, rest, 2 if is_named else 5)) or [np.inf]
         # With a word, one column is enough and may be rounded. Without, half of them must agree.
         error = errors[0] if is_named else errors[(len(errors) - 1) // 2]
-        if error < min(1e-3 if is_named else 1e-5, least - 1e-9):
+        limit = 1e-3 if is_named else 1e-5
+        if is_named and rows > NEAR and suspects[-1] and suspects.sum() == 1:
+            limit = 0.5  # A last row of totals is stale if rows were edited or filtered since.
+        if error < min(limit, least - 1e-9):
             best, least = suspects, error
     rest = ~best & ~means
     if means.any() and rest.sum() > 2:
