@@ -67,6 +67,7 @@ def test_ordinary_columns_neither_stop_a_split_nor_are_left_out():
         "price": np.sort(RNG.choice(range(190_000, 210_000), 300, replace=False)),
         "region_id": ROWS % 4,
         "patient_age": 20 + ROWS % 60,
+        "room": [*ROWS[1:], "A12"],
         "paid": ROWS % 50,
         "version": [f"1.{n % 9}.{n % 4}" for n in ROWS],
     }

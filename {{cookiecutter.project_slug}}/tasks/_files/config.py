@@ -1,7 +1,7 @@
 """The keys that settle what a table leaves open."""
 
 import codecs
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator, model_validator
 
@@ -60,11 +60,14 @@ class SplitKeys(Section):
 class FilesConfig(Config):
     """The base for the config of a task whose `data` may have `Rules`."""
 
+    EARLIER: ClassVar[dict[str, Any]] = {"rules": 1}  # What the releases without these keys did.
+
     @model_validator(mode="before")
     @classmethod
     def _keeps_its_rules(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Migrate a config that was saved before data.rules existed. Only those have a version."""
-        data = given.get("data") if "format_version" in given else None
-        if isinstance(data, Rules) and "rules" not in data.model_fields_set:
-            return given | {"data": data.model_copy(update={"rules": 1})}
-        return given
+        """Migrate a saved config, which has a version and names each key that its release had."""
+        if "format_version" not in given or not isinstance(data := given.get("data"), Section):
+            return given
+        absent = type(data).model_fields.keys() - data.model_fields_set
+        earlier = {key: value for key, value in cls.EARLIER.items() if key in absent}
+        return given | {"data": data.model_copy(update=earlier)}

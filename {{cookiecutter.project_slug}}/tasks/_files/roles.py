@@ -4,7 +4,9 @@ import contextlib
 import re
 
 import numpy as np
+from numpy.typing import NDArray
 
+from engine import InputError
 from tasks._files import dates
 from tasks._files.spelling import plain
 from tasks._files.table import Table
@@ -39,7 +41,7 @@ def flagged_side(column: str) -> int | None:
 def gives_sides(table: Table, column: str) -> bool:
     if table.is_numeric(column):
         is_flag = flagged_side(column) is not None and side_of(column) is None
-        return is_flag and set(table.numbers(column)) == {0, 1}
+        return is_flag and set(_numbers(table, column)) == {0, 1}
     cells = set(table.text(column)) - {""}
     if len(cells) > 12:
         return False
@@ -56,7 +58,7 @@ def counts_rows(table: Table, column: str) -> bool:
         or not table.is_numeric(column)
     ):
         return False
-    values = table.numbers(column, infinite=True)
+    values = _numbers(table, column)
     if not np.isfinite(values).all() or (values % 1).any() or len(np.unique(values)) < len(values):
         return False
     is_sorted = abs(np.sign(np.diff(values)).sum()) == len(values) - 1
@@ -114,6 +116,14 @@ def are_dates(distinct: list[str], column: str = "") -> bool:
         with contextlib.suppress(dates.Unreadable):
             return bool(dates.read_dates(cells[:: len(cells) // 20 + 1], None, order))
     return False
+
+
+def _numbers(table: Table, column: str) -> NDArray[np.float64]:
+    """Return NaN if a cell is no number. That is an error only in a column that the task uses."""
+    try:
+        return table.numbers(column)
+    except InputError:
+        return np.full(len(table), np.nan)
 
 
 def _words(table: Table, column: str) -> str:

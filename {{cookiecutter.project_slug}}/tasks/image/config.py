@@ -2,7 +2,7 @@
 
 import difflib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -148,11 +148,4 @@ class ImageConfig(FilesConfig):
     loss: Loss = Loss()
     select: Select = Select(metric="val/accuracy")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _keeps_its_bits(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Migrate a config that was saved before data.bits existed."""
-        data = given.get("data") if "format_version" in given else None
-        if isinstance(data, Data) and "bits" not in data.model_fields_set:
-            return given | {"data": data.model_copy(update={"bits": 16})}
-        return given
+    EARLIER = FilesConfig.EARLIER | {"bits": 16}
