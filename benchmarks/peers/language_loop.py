@@ -41,6 +41,7 @@ def plain_steps(text: str) -> Iterator[None]:
 
 class InTurn(language_model.LanguageModel):
     def load_data(self) -> dict[str, Any]:
+        assert self.config.data.path
         self.plain, self.times = plain_steps(self.config.data.path.read_text()), list[float]()
         return {"train": super().load_data()["train"]}
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.training.checkpoints.frozen import checksum
+from engine.training.devices.shards import checksum
 from harness import assert_same_run, history, like, record, until, weights
 
 RUN, LEAN = Path("run"), "train.save_frozen=false"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import assert_same_run, record, weights
+from harness import assert_same_run, like, record, weights
 
 RUN = Path("run")
 STOPS = """

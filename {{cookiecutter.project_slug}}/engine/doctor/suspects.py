@@ -16,7 +16,7 @@ from engine.task import nested
 from engine.task.supervised import LossFunction
 from engine.training.data.batch import Batch
 from engine.training.devices import ranks
-from engine.training.losses import is_finite
+from engine.training.devices.shards import is_finite
 from engine.training.optim import optimizers
 from engine.training.step import Stepper
 

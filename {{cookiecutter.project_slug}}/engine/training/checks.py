@@ -25,9 +25,9 @@ from engine.training.checkpoints.attributes import Attributes
 from engine.training.data import batch, example, micro_batches, seeding
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
+from engine.training.data.measures import Sums
 from engine.training.devices import ranks
 from engine.training.evaluation import Evaluator, require_metric
-from engine.training.measures import Sums
 from engine.training.model import device_of, inferring
 from engine.training.run import TrainingRun
 

@@ -20,11 +20,11 @@ from engine.training.data import fingerprint, seeding, stream_probes, workers
 from engine.training.data.batch import Batch, evaluation_order
 from engine.training.data.datasets import Datasets
 from engine.training.data.loader import Loader
+from engine.training.data.measures import CPU, LossSums, Sums, kept
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices import ranks
 from engine.training.devices.parallel import Parallel
 from engine.training.devices.precision import autocast_for, widened
-from engine.training.measures import CPU, LossSums, Sums, kept
 from engine.training.model import device_of, inferring
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from engine.process import stop
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
+from engine.training.branching import Branch
 from engine.training.checkpoints import checkpoint, init_from, migrations
-from engine.training.checkpoints.branching import Branch
 from engine.training.data import fingerprint
 from engine.training.data.batch import Batch
 from engine.training.data.datasets import Datasets

@@ -13,7 +13,7 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.task.supervised import Loss, SupervisedHooks
 from engine.training.data.batch import Batch
-from engine.training.devices import ranks, shards
+from engine.training.devices import ranks
 
 log = logging.getLogger(__name__)
 
@@ -172,14 +172,6 @@ class LossMeter:
         means = {"train/loss": self.take_mean("epoch")}
         parts = [key for key in self.sums if key.startswith("part ")]
         return means | {f"train/{key.removeprefix('part ')}": self.take_mean(key) for key in parts}
-
-
-def is_finite(values: Tensor) -> bool:
-    """Tell whether all values are finite. `isfinite` would take twice their memory for that."""
-    if shards.is_sharded(values):
-        return not ranks.all_reduce_max(not is_finite(shards.local(values)))[0]
-    largest = torch.linalg.vector_norm(values.detach(), math.inf) if values.numel() else 0.0
-    return math.isfinite(largest)
 
 
 class Diverged(RunError):

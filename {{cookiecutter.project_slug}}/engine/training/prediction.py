@@ -11,9 +11,9 @@ from engine.errors import InputError
 from engine.task import nested
 from engine.task.supervised import SupervisedHooks
 from engine.training.data.batch import Batch
+from engine.training.data.measures import CPU
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices.precision import autocast_for, tf32, widened
-from engine.training.measures import CPU
 from engine.training.model import device_of, inferring
 
 

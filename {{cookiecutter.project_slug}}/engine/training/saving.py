@@ -16,9 +16,9 @@ from engine.storage import files
 from engine.storage.curves import read_rows
 from engine.task import nested
 from engine.task.base import defines
+from engine.training.branching import Branch
 from engine.training.checkpoints import checkpoint, frozen, writer
 from engine.training.checkpoints.attributes import Attributes, restore_task
-from engine.training.checkpoints.branching import Branch
 from engine.training.data import fingerprint
 from engine.training.data.feeds import Feed
 from engine.training.data.fingerprint import Fingerprint

@@ -143,7 +143,9 @@ class Stepper:
         """Make the forward and backward passes. Returns this rank's losses, and their count."""
         parallel = self.parallel
         # The loss is a mean over the samples of all ranks, or over what `loss_count` counts.
-        micro_batches = parallel.evened_out(self.micro_batches.cut(batches))
+        micro_batches = [*self.micro_batches.cut(batches)]
+        for _ in range(len(micro_batches), parallel.passes_for(len(micro_batches))):
+            micro_batches.append(micro_batches[-1]._replace(filler=True))
         counts = [self.weighting.count(batch) for batch in micro_batches]
         if self.weighting.has_loss_count:
             total = parallel.sum_count(sum(counts))

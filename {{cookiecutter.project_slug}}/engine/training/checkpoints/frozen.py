@@ -5,17 +5,14 @@ was thawed, or loaded by `train.init_from`, or that follows another as a teacher
 """
 
 import copy
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from engine.errors import InputError, listed
-from engine.training.devices import shards
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from engine.training.devices.shards import INTEGERS, checksum
 
 
 class OtherWeights(InputError):
@@ -26,20 +23,7 @@ def checksums(model: nn.Module) -> dict[str, int]:
     """Return the checksum of each dense parameter, by its name in the state dict."""
     weights = model.state_dict(keep_vars=True).items()
     plain = {k: v for k, v in weights if type(v) is nn.Parameter and v.layout == torch.strided}
-    return {k: checksum(v) for k, v in plain.items() if v.element_size() in _INTEGERS}
-
-
-def checksum(weight: Tensor) -> int:
-    """Return a number that follows from the weight's bits, and is the same on any device.
-
-    A matrix is first reduced to the sums of its rows and columns, so that it need not leave a GPU.
-    """
-    bits: Tensor = shards.whole(weight).view(_INTEGERS[weight.element_size()])
-    if bits.dim() > 1:
-        bits = torch.cat([bits.flatten(1).sum(axis, dtype=bits.dtype) for axis in (0, 1)])
-    form = f"{weight.dtype} {list(weight.shape)}".encode()
-    # NumPy gets a copy, since torch could never again free memory that it has lent to NumPy.
-    return zlib.crc32(bits.to("cpu", copy=True).numpy().tobytes(), zlib.crc32(form))
+    return {k: checksum(v) for k, v in plain.items() if v.element_size() in INTEGERS}
 
 
 def left_out(model: nn.Module, as_built: Mapping[str, int]) -> dict[str, int]:

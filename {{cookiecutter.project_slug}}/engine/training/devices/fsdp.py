@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,6 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from engine.errors import InputError, RunError, listed
 from engine.task import nested
-from engine.training.checkpoints import frozen
-from engine.training.data.batch import Batch
 from engine.training.devices import blocks, ranks, shards
 from engine.training.devices.ddp import Distributed, average_gradients
 
@@ -51,7 +49,7 @@ class Sharded(Distributed):
         """Move each unit to the device as it is sharded, so that the whole model never is there."""
         model = self.model
         _refuse_what_cannot_be_sharded(model)
-        if len({tuple(each.values()) for each in ranks.gather(frozen.checksums(model))}) > 1:
+        if len(set(ranks.gather(tuple(map(shards.checksum, model.parameters()))))) > 1:
             ranks.broadcast(model.parameters())  # `build_model` has drawn from no seeded source.
         # FSDP takes no scalar, so all ranks keep those whole.
         self.whole = {p for p in model.parameters() if not p.dim()}
@@ -86,7 +84,7 @@ class Sharded(Distributed):
 
         def gathered(*_: Any) -> None:
             if self.updates < CHECKED_UPDATES and not self.is_in_hook:
-                before.update({name: frozen.checksum(unit.get_parameter(name)) for name in own})
+                before.update({name: shards.checksum(unit.get_parameter(name)) for name in own})
 
         def called(_: nn.Module, inputs: Any, outputs: Any) -> None:
             for output in nested.tensors(outputs) if self.updates < CHECKED_UPDATES else ():
@@ -94,7 +92,7 @@ class Sharded(Distributed):
                     output.register_hook(self._refuse_backward_in_call)
             for name, sharded in own.items():
                 weight = unit.get_parameter(name)
-                if name in before and before.pop(name) != frozen.checksum(weight):
+                if name in before and before.pop(name) != shards.checksum(weight):
                     raise InputError(
                         f"The model changes its weight {name} in a forward pass, which FSDP would "
                         "lose. Make it a buffer, change it in after_step(), or use ddp."
@@ -150,10 +148,9 @@ class Sharded(Distributed):
         finally:
             self.is_in_hook = False
 
-    def evened_out(self, micro_batches: Sequence[Batch]) -> Sequence[Batch]:
-        """Add micro-batches that do not count, until this rank has as many as any."""
-        missing = ranks.all_reduce_max(len(micro_batches))[0] - len(micro_batches)
-        return [*micro_batches, *[micro_batches[-1]._replace(filler=True)] * missing]
+    def passes_for(self, micro_batches: int) -> int:
+        """Return the most micro-batches that any rank has."""
+        return ranks.all_reduce_max(micro_batches)[0]
 
     def gather_loss(self, loss: Any) -> Any:
         """Return the loss as it is."""

@@ -5,7 +5,7 @@ own, which strategies.py names. Any wrapper stays in here, so all other code see
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from engine.config.sections import Hardware
 from engine.task.supervised import Loss
-from engine.training.data.batch import Batch
-from engine.training.losses import is_finite
+from engine.training.devices.shards import is_finite
 
 _NOTHING = contextlib.nullcontext()
 
@@ -59,8 +58,8 @@ class Parallel:
         """Do the same for a hook, which may also change the weights."""
         return hook(*arguments)
 
-    def evened_out(self, micro_batches: Sequence[Batch]) -> Sequence[Batch]:
-        """Return the micro-batches that this rank passes through the model in an update."""
+    def passes_for(self, micro_batches: int) -> int:
+        """Return how many passes this rank must make in an update. Further ones do not count."""
         return micro_batches
 
     def gather_loss(self, loss: Loss) -> Loss:

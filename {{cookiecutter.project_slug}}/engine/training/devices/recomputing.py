@@ -22,7 +22,6 @@ from torch.utils.checkpoint import checkpoint
 from engine.config.sections import Hardware
 from engine.errors import InputError
 from engine.task import nested
-from engine.training.data import seeding
 from engine.training.devices import blocks
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def _checkpointed(
     if torch.compiler.is_compiling():  # The compiler recomputes from its graph.
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
     states = {module: _copy_of(vars(module)) for module in block.modules()}
-    draws: Any = random.getstate(), np.random.get_state()
+    draws = random.getstate(), np.random.get_state()
     first_pass, as_given = [(args, kwargs)], _structure_of((args, kwargs))
 
     def run(*_: Tensor) -> Any:
@@ -56,9 +55,7 @@ def _checkpointed(
             args, kwargs = first_pass.pop()
             return forward(*args, **kwargs)
         args, kwargs = _structure_of(as_given)
-        with _going_back_to(states), seeding.preserved():
-            random.setstate(draws[0])
-            np.random.set_state(draws[1])
+        with _going_back_to(states, draws):
             return forward(*args, **kwargs)
 
     # The tensors tell torch whose random state to keep, and it sees whether they have changed.
@@ -71,13 +68,18 @@ def _copy_of(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _going_back_to(states: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
+def _going_back_to(states: dict[nn.Module, dict[str, Any]], draws: Any) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    random.setstate(draws[0])
+    np.random.set_state(draws[1])
     present = {module: vars(module) for module in states}
     for module, state in states.items():
         module.__dict__ = _copy_of(state)
     try:
         yield
     finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
         for module, state in present.items():
             module.__dict__ = state
 

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from engine.config.sections import Train
 from engine.training.devices import shards
-from engine.training.losses import is_finite
+from engine.training.devices.shards import is_finite
 
 # The names of a layer's weight and of its singular vectors, in torch's two spectral norms.
 _SPECTRAL_NORMS = [
