@@ -78,9 +78,9 @@ def test_with_a_time_too_only_new_subjects_later_rows_are_scored():
 
 
 def test_copies_stay_on_one_side_and_a_row_number_is_no_feature():
-    frame = pd.concat([noise(100)] * 3).assign(Id=range(300))
+    frame = pd.concat([noise(100)] * 3).assign(Id=range(300), code=[f"x{n}z" for n in range(300)])
     features, pairs = parts_of(frame)
-    assert features == ["a", "b"] and len(pairs[-1][1]) == 45
+    assert features == ["a", "b", "code"] and len(pairs[-1][1]) == 45
     assert not any({*learnt.index} & {*scored.index} for learnt, scored in pairs)
 
 

@@ -12,7 +12,7 @@ from tasks._files.folder import has_groups, read_grouped
 from tasks._files.spelling import plain
 from tasks._files.table import Table
 from tasks.tabular import columns, forecast, migrations, targets
-from tasks.tabular.columns import listed
+from tasks.tabular.columns import Feature, listed
 from tasks.tabular.config import Csv
 from tasks.tabular.forecast import Forecasts, Series
 
@@ -85,7 +85,7 @@ def convert(data: Csv, like: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
             raise InputError(f"{table.path} has no column left to learn from.")
         everything = np.arange(len(table))
         arrays["x"] = columns.encode(table, features, everything, times and times.clock, {})
-        arrays |= _splitting(plan, arrays, data)
+        arrays |= _splitting(plan, arrays, features, data)
     arrays = {name: array[order] for name, array in arrays.items()}
     if group:
         whole["by_group"] = np.argsort(arrays["groups"], kind="stable")
@@ -110,10 +110,13 @@ def _forecasts(
     return forecast.to_learn(series, schema["forecast"], data, is_class)
 
 
-def _splitting(plan: splits.Plan, arrays: Arrays, data: Csv) -> Arrays:
+def _splitting(plan: splits.Plan, arrays: Arrays, features: list[Feature], data: Csv) -> Arrays:
     """Return the units whose rows stay together, and the sides that the file gives, if any."""
-    is_timed = data.time and data.split != "random"
-    copies = None if is_timed or data.rules == 1 else splits.copies(arrays["x"], arrays["y"])
+    copies = None
+    if data.rules > 1 and (not data.time or data.split == "random"):
+        # Copies may differ in a text that names each row.
+        shared = [len(each.get("categories", ())) < len(arrays["y"]) for each in features]
+        copies = splits.copies(arrays["x"][:, shared], arrays["y"]) if any(shared) else None
     units = splits.joined(plan.subjects, copies)
     sides = None if plan.given is None else splits.assign(plan.given, units, None, 0, 0, 0)
     return {name: each for name, each in [("units", units), ("sides", sides)] if each is not None}
