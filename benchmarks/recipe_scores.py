@@ -123,8 +123,26 @@ def gan() -> None:
         print("  each digit's share of 2,000 samples:", np.bincount(digits, minlength=10) / 2000)
 
 
-parts = [language_model, language_step, link_prediction, graph_classification]
-args = parse_arguments(__doc__, *parts, finetune, text_classifier, vae, gan)
+def beside_the_untouched_model(recipe: str) -> None:
+    """Train on the data that the recipe makes."""
+    for key in ["train.epochs=0", *SEEDS]:
+        train(recipe, "null", key)
+
+
+def lora() -> None:
+    beside_the_untouched_model("lora")
+
+
+def seq2seq() -> None:
+    beside_the_untouched_model("seq2seq")
+
+
+def detection() -> None:
+    beside_the_untouched_model("detection")
+
+
+parts = [language_model, language_step, link_prediction, graph_classification, finetune]
+args = parse_arguments(__doc__, *parts, text_classifier, vae, gan, lora, seq2seq, detection)
 with in_project():
     sys.path.insert(0, os.getcwd())
     for part in args.parts:
