@@ -75,7 +75,7 @@ def train_with_and_without_a_kill(cli, recipe, *keys):
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
     resumed = cli.run("train.py", "--resume", RUN)
-    assert "Continuing after step 2" in resumed.err and record(RUN)["exact"] is True
+    assert "Continuing after step 2" in resumed.err
     assert_same_run(RUN, Path("unbroken"))
 
 
@@ -85,7 +85,7 @@ def plain_weights(build, batch_of, lr):
     plain_loop.seed("model")
     model = build().train()
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), lr, weight_decay=0)
+    optimizer = torch.optim.AdamW(trained.values(), lr, weight_decay=0, fused=True)
     orders = [torch.randperm(4, generator=plain_loop.generator("order", epoch)) for epoch in (0, 1)]
     for step, rows in enumerate(torch.cat(orders).split(2)):
         plain_loop.seed("step", step, 0)
@@ -100,29 +100,40 @@ def test_lora_is_a_plain_loop_and_peft_loads_its_export(cli, hub):
     from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
-    folder = hub(CHAT)
+    # Three of its thirty layers are quicker, and still have 150 MB of frozen weights.
+    tokenizer, folder = AutoTokenizer.from_pretrained(whole := hub(CHAT)), Path("base").absolute()
+    AutoModelForCausalLM.from_pretrained(whole, num_hidden_layers=3).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     cli.preload("peft", "transformers:LlamaForCausalLM", "transformers:AutoTokenizer", "pandas")
     keys = [write_pairs("pairs.jsonl"), f"model.name={folder}", "data.max_new_tokens=4"]
     train_with_and_without_a_kill(cli, "lora", *keys)
+    assert record(RUN)["exact"] is True
     assert sum(path.stat().st_size for path in RUN.rglob("*.pt")) < 10e6
 
     def prompt(text):
         chat = [{"role": "user", "content": text}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
 
-    def padded_on_the_right(pairs):
+    def padded(pairs, side):
         rows = [(prompt(a), tokenizer.encode(f"{b}<|im_end|>")) for a, b in pairs]
         samples = [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in rows]
+        tokenizer.padding_side = side
         return DataCollatorForSeq2Seq(tokenizer)(samples)
+
+    def batch_of(pairs):
+        """It has the recipe's shapes, since other shapes would round differently."""
+        batch = padded(pairs, "left")
+        width = int((batch.labels != -100).sum(1).max())
+        labels, mask = batch.labels[:, -width:].contiguous(), batch.attention_mask[:, :-1]
+        inputs = {"input_ids": batch.input_ids[:, :-1], "attention_mask": mask}
+        inputs |= {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": width}
+        return inputs | {"labels": labels, "shift_labels": labels}
 
     def build():
         base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16))
 
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    expected = plain_weights(build, padded_on_the_right, 1e-3)
-    print(max((weights(RUN)[k] - v).abs().max() for k, v in expected.items()))
-    torch.testing.assert_close(weights(RUN), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(weights(RUN), plain_weights(build, batch_of, 1e-3), rtol=0, atol=0)
 
     texts = [text for text, _ in VAL]
     predicted = table(cli.run("predict.py", RUN, *texts))
@@ -132,9 +143,9 @@ def test_lora_is_a_plain_loop_and_peft_loads_its_export(cli, hub):
     for text, row in zip(texts, predicted, strict=True):
         written = model.generate(torch.tensor([prompt(text)]), max_new_tokens=4)
         answer = tokenizer.decode(written[0, len(prompt(text)) :], skip_special_tokens=True)
-        assert row == {"input": text, "output": answer}
+        assert answer and row == {"input": text, "output": answer}
     with torch.no_grad():
-        loss = model(**padded_on_the_right(VAL)).loss.item()
+        loss = model(**padded(VAL, "right")).loss.item()
     assert record(RUN)["metrics"]["val/loss"] == pytest.approx(loss, rel=1e-4)
 
 
@@ -145,11 +156,12 @@ def test_seq2seq_is_a_plain_loop_and_transformers_loads_its_export(cli, hub):
     folder = hub(T5)
     cli.preload("transformers:T5ForConditionalGeneration", "transformers:AutoTokenizer", "pandas")
     train_with_and_without_a_kill(cli, "seq2seq", write_pairs("pairs.csv"), f"model.name={folder}")
+    assert record(RUN)["exact"] is True
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     collate = DataCollatorForSeq2Seq(tokenizer)
     expected = plain_weights(
-        lambda: AutoModelForSeq2SeqLM.from_pretrained(folder),
+        lambda: AutoModelForSeq2SeqLM.from_pretrained(folder, use_cache=False),
         lambda pairs: collate([tokenizer(a, text_target=b) for a, b in pairs]),
         5e-4,
     )
