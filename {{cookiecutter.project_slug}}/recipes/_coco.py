@@ -90,6 +90,8 @@ class Images(Dataset[tuple[Tensor, Boxes]]):
 
 def load_coco(data: CocoData, seed: int) -> tuple[dict[str, Images], list[str]]:
     """Return the splits, with all copies of an image on one side, and the classes."""
+    if not data.path:
+        log.info(f"data.path is not set, so the images are the drawn shapes of {SHAPES}.")
     samples, sides = [], []
     for side, path in enumerate([data.path or SHAPES, data.val, data.test]):
         if path:
