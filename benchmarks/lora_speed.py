@@ -22,7 +22,7 @@ OURS += [f"loader.batch_size={BATCH}", "schedule={name: constant, warmup_steps: 
 
 
 def write_job() -> None:
-    from conformance import plain_loop
+    from engine.training.data.seeding import derive
     from recipes.lora import bookings
 
     pairs = itertools.islice(dict(bookings()).items(), TRAIN + VAL)
@@ -31,10 +31,10 @@ def write_job() -> None:
         for n, (text, output) in enumerate(pairs)
     ]
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    generators = [plain_loop.generator("order", epoch) for epoch in range(EPOCHS)]
+    generators = [torch.Generator().manual_seed(derive(0, "order", n)) for n in range(EPOCHS)]
     orders = [torch.randperm(TRAIN, generator=each).tolist() for each in generators]
     job = {"model": MODEL, "rows": rows, "orders": orders, "batch_size": BATCH}
-    Path("job.json").write_text(json.dumps(job | {"seed": plain_loop.derived("model")}))
+    Path("job.json").write_text(json.dumps(job | {"seed": derive(0, "model")}))
 
 
 def measured(*arguments: object) -> tuple[float, float, float]:

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 job = json.loads(Path("job.json").read_text())
-tokenizer = AutoTokenizer.from_pretrained(job["model"])
+tokenizer: Any = AutoTokenizer.from_pretrained(job["model"])
 collate = DataCollatorForSeq2Seq(tokenizer)
 
 

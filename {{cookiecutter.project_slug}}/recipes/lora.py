@@ -1,6 +1,7 @@
 """Instruction tuning of a language model with LoRA. It needs transformers and peft.
 
-Result: 0.
+Result: on the made-up bookings, it gets all 20 test answers right, with a loss of 0.008, for one
+seed. The untouched model gets none right, with a loss of 5.8.
 
 It shows a loss on the answer only, checkpoints without the frozen weights, and generating.
 
@@ -15,7 +16,7 @@ from typing import Any, Literal
 
 import torch
 from peft import LoraConfig, get_peft_model
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -34,7 +35,7 @@ class Model(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """That of the frozen weights. The adapter is always in float32."""
     rank: PositiveInt = 8
-    alpha: PositiveFloat = 16
+    alpha: PositiveInt = 16
     dropout: float = Field(default=0, ge=0, lt=1)
     modules: Literal["all-linear"] | tuple[str, ...] | None = None
     """The layers to adapt, such as [q_proj, v_proj]; null is peft's choice for the model."""
