@@ -1,6 +1,7 @@
 """Faster R-CNN on boxes in COCO's format. It needs torchvision, timm and pycocotools.
 
-Result: 0.
+Result: on the drawn shapes, a test mAP of 0.88, and of 1.00 at an IoU of 0.5, for one seed. The
+untouched model has 0.0005.
 
 It shows lists of images as batches, a model that computes its own losses, and COCO's mAP.
 
