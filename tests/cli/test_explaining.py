@@ -132,7 +132,7 @@ def test_ranks_skip_together_and_too_many_steps_in_a_row_end_the_run(own, cli, s
     failed = own(like("Plain", spoilt))(*keys, status=1)
     assert "at step 8, and in the 2 before it" in failed.err
     assert history(RUN)[0]["train/skipped_steps"] == 2
-    assert "Step 8," in cli.run("doctor.py", RUN).out
+    assert "Step 6," in cli.run("doctor.py", RUN).out
 
 
 def test_a_profile_has_every_share_names_the_largest_and_writes_a_trace(cli):

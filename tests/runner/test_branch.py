@@ -199,3 +199,53 @@ def test_other_data_is_scored_when_it_is_named_unless_its_classes_differ(own, cl
     assert done.result["val/loss"] == pytest.approx(expected) and "other data" in done.err
     other = cli.run("evaluate.py", "run", "--split", "val", "data.classes=[b,c]", status=2)
     assert "other classes than the model has learned" in other.err
+
+
+def test_a_sweep_ranks_its_trials_by_their_own_models_and_not_by_the_parents(cli, reference):
+    keys = ["optim.lr=30,100", "train.epochs=5", "schedule.name=constant", "sweep.parallel=1"]
+    cli.run("sweep.py", "--branch", reference, "--sweep-dir", "sweep", *keys)
+    for number in "01":
+        trial = Path("sweep/trials", number)
+        assert record(trial)["metrics"]["val/loss"] == history(trial)[-1]["val/loss"]
+
+
+def test_a_plateaus_reductions_stay_and_any_setting_of_an_own_optimizer_applies(own, branch):
+    plateau = """
+        def build_optimizer(self, model):
+            return torch.optim.Adadelta(model.parameters(), 1.0, float(os.environ.get("RHO", 0.9)))
+
+        def build_scheduler(self, optimizer, total_steps):
+            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+
+        def score(self, model, split):
+            return {f"{split}/loss": 1.0}
+    """
+    own(like("Plain", plateau))("train={epochs: 4, keep_state_every_epochs: 3}")
+    branch("run/state-3.pt", RHO=0.5)
+    assert history(BRANCH)[0]["train/lr"] == pytest.approx(0.01)
+    group = torch.load(BRANCH / "last.pt")["optimizer"]["param_groups"][0]
+    assert (group["rho"], group["lr"]) == (0.5, pytest.approx(0.001))
+
+
+def test_the_schedule_follows_an_epoch_that_the_task_makes_shorter(own, branch):
+    shorter = """
+        def load_data(self):
+            class Source(BatchSource):
+                def __len__(self): return int(os.environ.get("BATCHES", 5))
+                def example(self): return torch.zeros(2, 4)
+                def next_batch(self, number): return torch.randn(2, 4), torch.zeros(2).long()
+                def state_dict(self): return {}
+                start = load_state_dict = lambda self, _: None
+
+            return {"train": Source()}
+    """
+    keys = ["schedule.name=linear", "train={epochs: 4, keep_state_every_epochs: 2}", "optim.lr=1"]
+    own(like("Plain", shorter))(*keys)
+    branch("run/state-2.pt", "train.log_every_steps=1", BATCHES=2)
+    assert [row["train/lr"] for row in history(BRANCH)] == [0.5, 0.375, 0.25, 0.125]
+
+
+def test_a_branch_of_a_moved_run_goes_to_this_projects_runs(cli):
+    cli.train("toy", PARENT, "output_dir=elsewhere", "train.epochs=1")
+    done = cli.run("train.py", "--branch", PARENT)
+    assert Path(done.result["run"]).parent == Path("runs").absolute()

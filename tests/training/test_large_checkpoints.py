@@ -180,3 +180,18 @@ def test_a_folder_is_exported_by_the_models_own_method_and_replaces_only_an_expo
     assert "holds notes.txt" in cli.run("export.py", RUN, "-o", "out", status=2).err
     assert "save_pretrained" in cli.run("export.py", RUN, "-o", "new/", status=2, BARE=1).err
     assert Path("out/notes.txt").exists() and not Path("new").exists()
+
+
+def test_an_adapter_is_not_exported_without_other_weights_that_have_learned(own, cli):
+    adapted = """
+        def build_model(self):
+            import peft
+
+            model = peft.get_peft_model(zoo.mlp(), peft.LoraConfig(target_modules=["0"]))
+            model.base_model.model[2].requires_grad_(True)
+            return model
+    """
+    cli.preload("peft")
+    own(like("Plain", adapted))()
+    assert "model.2.weight" in cli.run("export.py", RUN, "-o", "out/", status=2).err
+    assert not Path("out").exists()

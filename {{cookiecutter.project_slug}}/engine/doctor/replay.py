@@ -48,6 +48,7 @@ class Inspector(Stepper):
     def step(self, batches: Sequence[Batch], logs_norm: bool = False) -> None:
         """Take a step, and end the replay if any of its updates has been explained."""
         self.findings, self.skipper.is_on = [], True
+        self.skipper.allowed = self.skipper.allowed if self.wanted else 0
         super().step(batches, logs_norm)
         if self.findings:
             raise Explained("\n".join(self.findings))
@@ -70,7 +71,9 @@ def replay(folder: RunFolder, layers: list[Layer], step: int | None, keys: Seque
     """Return what is to be said of a run's `step`, or of its first one that is not finite."""
     record = folder.record()
     if not step and record.get("status") != "failed":
-        raise InputError(f"{folder.path} has not failed. To look into a step, add --step N.")
+        raise InputError(
+            f"{folder.path} has not failed. For a spike or a skipped step, add --step N."
+        )
     stored = parse(layers)
     config = load_when_free(parse([*layers, *map(Layer, keys)]))
     changed = changes.diff(stored.resolve(type(config)), config)

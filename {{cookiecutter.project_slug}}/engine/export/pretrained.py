@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from engine.errors import InputError, listed
 from engine.export import description
 from engine.storage import files
 from engine.task.base import Task
+from engine.task.supervised import SupervisedHooks
+from engine.training.devices.shards import checksum
+from engine.training.model import untrained
 
 DESCRIPTION = "description.json"
 
@@ -31,6 +35,8 @@ def write(task: Task, model: Any, folder: Path, facts: Mapping[str, Any]) -> dic
         for part in (getattr(task, "tokenizer", None), getattr(task, "processor", None), model):
             if hasattr(part, "save_pretrained"):
                 part.save_pretrained(new)  # type: ignore[union-attr]
+        if hasattr(model, "peft_config") and isinstance(task, SupervisedHooks):
+            _require_all_that_was_learned(task, model, new)
         facts = {**facts, "files": sorted(path.name for path in new.iterdir())}
         files.write_record(new / DESCRIPTION, facts)
         for path in new.glob("*.safetensors"):  # The library lets only their owner read them.
@@ -39,6 +45,24 @@ def write(task: Task, model: Any, folder: Path, facts: Mapping[str, Any]) -> dic
             folder.rename(Path(stage, "earlier"))
         new.rename(folder)
     return facts
+
+
+def _require_all_that_was_learned(task: SupervisedHooks, model: nn.Module, folder: Path) -> None:
+    """Refuse an adapter that is not the whole of what training has changed."""
+
+    def checksums(weights: Mapping[str, Any]) -> dict[str, int]:
+        return {name: checksum(each) for name, each in weights.items() if isinstance(each, Tensor)}
+
+    first = checksums(untrained(task).state_dict())
+    saved = {
+        n for path in folder.rglob("*.safetensors") for n in checksums(load_file(path)).values()
+    }
+    now = checksums(model.state_dict())
+    if lost := [name for name, n in now.items() if n != first.get(name) and n not in saved]:
+        raise InputError(
+            f"peft saves only the adapter, and training has also changed {listed(lost)}. Export to "
+            "a file, such as model.safetensors, or train with those in peft's modules_to_save."
+        )
 
 
 def _require_method(task: Task, model: nn.Module) -> None:

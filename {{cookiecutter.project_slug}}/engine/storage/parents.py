@@ -10,6 +10,7 @@ from pathlib import Path
 
 from engine.config import load
 from engine.config.layers import Layer, read_layers
+from engine.config.sections import Config
 from engine.errors import InputError
 from engine.storage import files
 from engine.storage.folders import RunFolder
@@ -47,7 +48,14 @@ def branch_layers(given: Path) -> list[Layer]:
     keys = [f"train.branch_from={json.dumps(str(state), ensure_ascii=False)}", "tracking.name=null"]
     if (parent := load.parse(layers).engine).data_seed is None:
         keys.append(f"data_seed={parent.seed}")  # Another seed must not change the split.
+    if not _is_ours_and_inside(state, parent.output_dir):  # It has moved, or is someone else's.
+        keys.append(f"output_dir={Config.model_fields['output_dir'].default}")
     return [*layers, *(Layer(key, variables=None) for key in keys)]
+
+
+def _is_ours_and_inside(state: Path, output_dir: Path) -> bool:
+    is_ours = not hasattr(os, "getuid") or state.stat().st_uid == os.getuid()
+    return is_ours and state.resolve().is_relative_to(output_dir.resolve())
 
 
 def in_sweep(given: Path, sweep_dir: Path) -> Path:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 PINNED = ".parent.partial"  # It holds a single run's copy, until that has a last.pt of its own.
 _LABELS = ("tracking.", "sweep.", "slurm.", "output_dir", "format_version", "train.branch_from")
+_OF_THE_SCORE = "select.*", "train.ema*", "hardware.eval_precision"
 _OF_THE_BATCHES = "loader.batch_size", "loader.drop_last", "train.accumulate", "train.steps_per*"
 
 
@@ -91,14 +92,16 @@ class Branch:
         if other:
             saved["best_test"] = {}
         self._inherit_best(saved)
-        if self._has_another_optimizer():
-            saved["optimizer_classes"] = {}
+        if saved["optimizers_as_built"] is None and "optim.name" in self.changes:
+            saved["optimizers_as_built"] = {}  # The file does not tell, so the config does.
+        saved["has_new_rates"] = self.has_new_rates or self.has_other_data
         return saved | {"data": data, "first_epoch": self.epoch, "uses_total_steps": False}
 
     def _check_length(self, saved: dict[str, Any]) -> None:
         train, epoch = self.config.train, saved["epoch"]
         is_within = saved["losses"].get("epoch") is not None
-        if train.epochs < epoch + is_within or (train.epochs == epoch and self.changes):
+        must_train = is_within or bool(self.changes or self.run.placement.sweep_dir)
+        if train.epochs < epoch + must_train:
             raise InputError(
                 f"{self.source} has finished {epoch} epoch(s), and train.epochs is {train.epochs}, "
                 "which counts those too. Raise it, or branch from an earlier state-N.pt."
@@ -106,39 +109,34 @@ class Branch:
         if bool(train.steps_per_epoch) != bool(self.parent.train.steps_per_epoch):
             raise InputError("A branch can change train.steps_per_epoch, but not from or to null.")
 
-    def _has_another_optimizer(self) -> bool:
-        """Tell whether the moments are of another kind, as with momentum or amsgrad turned on."""
-        switches = [k for k in self.changes if k.startswith(("optim.args.", "optim.momentum"))]
-        is_switched = any(
-            bool(old) != bool(new) for old, new in map(self.changes.__getitem__, switches)
-        )
-        return is_switched or "optim.name" in self.changes
-
     def _inherit_best(self, saved: dict[str, Any]) -> None:
         """Keep the parent's best model so far, if its score means the same here."""
-        patience, best = self.config.train.patience, saved["best"]
-        if self.changes and saved["validations_since_best"] >= (patience or math.inf):
-            saved["validations_since_best"] = 0  # Or it would stop at once, as the parent has.
-        if (
-            self.has_other_data
-            or set(self.own_keys) - {"data.path"}
-            or self._has_changed("select.*")
+        select, best = self.config.select, saved["best"]
+        if self.changes and saved["validations_since_best"] >= (
+            self.config.train.patience or math.inf
         ):
+            saved["validations_since_best"] = 0  # Or it would stop at once, as the parent has.
+        own_keys = set(self.own_keys) - {"data.path"}
+        if self.has_other_data or own_keys or self._has_changed(*_OF_THE_SCORE):
             saved |= {"best": {}, "best_test": {}, "validations_since_best": 0}
             saved["parents_score"] = None
             return
+        is_trial = self.run.placement.sweep_dir  # It must be ranked by what it has trained itself.
         with contextlib.suppress(InputError):  # It has none, or that is damaged.
-            if checkpoint.load(self.folder / "best.pt", mapped=True)["step"] == best.get("step"):
-                self.best_file = self.folder / "best.pt"
-        if best and not self.best_file and best["step"] != saved["step"]:
+            path = self.folder / "best.pt"
+            if not is_trial and checkpoint.load(path, mapped=True)["step"] == best.get("step"):
+                self.best_file = path
+        if best and (is_trial or not self.best_file and best["step"] != saved["step"]):
             saved |= {"best": {}, "best_test": {}}
-            select, earlier = self.config.select, saved["parents_score"]
-            if select.improves(score := best["metrics"].get(select.metric, math.nan), earlier):
+            score = best["metrics"].get(select.metric, math.nan)
+            if select.improves(score, saved["parents_score"]):
                 saved["parents_score"] = score
 
     def step_offset(self, saved: dict[str, Any], steps_per_epoch: int | None) -> int:
         """Return how many more steps the parent has taken than this run would have by now."""
-        if not steps_per_epoch or not (self.has_other_data or self._has_changed(*_OF_THE_BATCHES)):
+        total = (steps_per_epoch or 0) * self.parent.train.epochs + saved["step_offset"]
+        is_same = total == saved["total_steps"] and not self._has_changed(*_OF_THE_BATCHES)
+        if not steps_per_epoch or (is_same and not self.has_other_data):
             return int(saved["step_offset"])
         if fixed := self.parent.train.steps_per_epoch:
             into_epoch = min(steps_per_epoch, self.step - saved["step_offset"] - self.epoch * fixed)
@@ -163,4 +161,4 @@ class Branch:
     def release(self) -> None:
         """Remove a single run's copy of the parent's files."""
         if self.folder.name == PINNED and ranks.rank() == 0:
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.folder, ignore_errors=True)  # NFS keeps a file that is still mapped.

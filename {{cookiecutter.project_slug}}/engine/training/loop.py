@@ -111,6 +111,8 @@ class Trainer:
         else:
             self.saver.resume(self.saved)
         self.saved = {}  # This lets go of the file.
+        if self.branch:
+            self.branch.release()
         progress = self.progress
         self.bar = ProgressBar(progress.step, progress.total_steps, self.config.train.epochs)
 
@@ -289,7 +291,9 @@ class Trainer:
         self.model.zero_grad()  # This frees their memory.
         with self.saver.best_model():
             if self.datasets.has_validation:
-                log.info(f"The best model is that of epoch {progress.best['epoch']}.")
+                epoch = progress.best["epoch"]
+                whose = ", from before the branch" if 0 < epoch <= progress.first_epoch else ""
+                log.info(f"The best model is that of epoch {epoch}{whose}.")
             else:
                 log.info("There is no validation set, so best.pt is the last model.")
             metrics: dict[str, float] = progress.best["metrics"]

@@ -56,10 +56,15 @@ def whole_weights(task: SupervisedHooks, saved: Mapping[str, Any], model: nn.Mod
     """Return a checkpoint's whole state dict, beside a model that has been in use."""
     with contextlib.suppress(frozen.OtherWeights):  # They have been thawed, or merged into.
         return frozen.whole_weights(saved, model)
-    builder = type(task)(task.config)  # `build_model` may set attributes of its task.
+    return frozen.whole_weights(saved, untrained(task))
+
+
+def untrained(task: SupervisedHooks) -> nn.Module:
+    """Return the model that the run began with, and leave no trace on the task."""
+    builder = type(task)(task.config)
     builder.info, builder.run = task.info, task.run
     with seeding.preserved():
-        return frozen.whole_weights(saved, _built(builder)[0])
+        return _built(builder)[0]
 
 
 def _built(task: SupervisedHooks) -> tuple[nn.Module, set[nn.Module]]:

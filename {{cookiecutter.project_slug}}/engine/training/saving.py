@@ -57,7 +57,9 @@ class Saver:
         self.is_large = sum(p.numel() * p.element_size() for p in saved) > LARGE
         self.awaited: dict[str, Any] = {"checksums": {}}  # of attributes, after a resume
         self.writer: writer.Writer | None = None
-        self.is_silent = not ranks.gather(self.run.curves.is_writer)[0]  # as in doctor.py
+        # A replay needs no files, unless a hook may read them.
+        is_needed = self.run.curves.is_writer or defines(self.task, "after_validation")
+        self.is_silent = not ranks.gather(is_needed)[0]
         self.has_state = defines(self.task, "state_dict")
         place = f"tasks/{self.task.config.task}: state_dict()"
         checkpoint.portable(self.task.state_dict(), place, is_state=True)
@@ -206,19 +208,18 @@ class Saver:
     def branch(self, saved: dict[str, Any], branch: Branch) -> None:
         """Go on from a parent's state, and save it, so that the parent is needed no more."""
         branch.announce()
-        self._load(saved, branch.has_new_rates)
+        self._load(saved)
         self.stepper.micro_batches.follow_last_attempt(self.run.dir)
         is_best = not branch.best_file and self.progress.best.get("step") == self.progress.step
         self.save(["best.pt"] * is_best, self.progress.best.get("metrics", {}), branch.best_file)
         self.wait()
         ranks.barrier()
-        branch.release()
 
-    def _load(self, saved: dict[str, Any], has_new_rates: bool = False) -> None:
+    def _load(self, saved: dict[str, Any]) -> None:
         """Restore all but the weights and the place in the data, which the set-up has taken."""
         progress = self.progress
         vars(progress).update({k: saved[k] for k in asdict(progress) if k != "total_steps"})
-        self.stepper.load_state_dict(saved, has_new_rates)
+        self.stepper.load_state_dict(saved)
         self.feed.load_state_dict(saved)
         self.ema.load(saved.get("ema", {}) if self.ema.decay else {})
         for name, parameter in self.model.named_parameters():

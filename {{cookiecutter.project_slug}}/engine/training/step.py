@@ -25,7 +25,7 @@ from engine.training.devices import memory, ranks, recomputing
 from engine.training.devices.precision import autocast_for
 from engine.training.devices.strategies import strategy_for
 from engine.training.losses import LossMeter, Weighting, add_weighted
-from engine.training.optim import optimizers
+from engine.training.optim import optimizers, settings
 from engine.training.optim.custom_optimizers import build_optimizers
 from engine.training.optim.groups import Groups
 from engine.training.optim.schedule import Schedule
@@ -56,6 +56,7 @@ class Stepper:
         self.groups = Groups(model, self.config.optim)
         self.optimizers = build_optimizers(task, model, self.groups)  # by name
         self.schedule = Schedule(task, run, self.optimizers, steps_per_epoch)
+        self.as_built = settings.of(self.optimizers)
         self.has_train_step = defines(task, "train_step")
         self.has_l2 = bool(self.groups.penalised(model.parameters()))
 
@@ -235,7 +236,7 @@ class Stepper:
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {
             "optimizer": states.get("", states),
-            "optimizer_classes": self._classes(),
+            "optimizers_as_built": self.as_built,
             "skipped": self.skipper.state_dict(),
             "optimizers_in_training": self.is_training,
             "has_reentrant_checkpoints": self.parallel.has_reentrant_checkpoints,
@@ -246,8 +247,8 @@ class Stepper:
             "micro_batch_asked": self.micro_batches.asked,
         }
 
-    def load_state_dict(self, state: dict[str, Any], has_new_rates: bool = False) -> None:
-        """Continue from last.pt. With `has_new_rates`, a branch keeps its optimizers' settings."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from last.pt, or from a parent's state."""
         self.parallel.has_reentrant_checkpoints = state["has_reentrant_checkpoints"]
         self.losses.sums = state["losses"]
         self.skipper.load_state_dict(state["skipped"])
@@ -255,21 +256,28 @@ class Stepper:
             self.scaler.load_state_dict(state["scaler"])
         self.micro_batches.load_state_dict(state)
 
-        is_fresh = has_new_rates and state["optimizer_classes"] not in (None, self._classes())
-        if is_fresh:
+        then = state["optimizers_as_built"]
+        is_rebuilt = then is not None and repr(then) != repr(self.as_built)
+        # Only a branch's state has this key. A resume goes on with the rates that it had.
+        has_new_rates = "has_new_rates" in state and (state["has_new_rates"] or is_rebuilt)
+        if has_new_rates and is_rebuilt and not settings.have_same_state(self.as_built, then):
             log.info("This is another optimizer than the parent's, so it starts with fresh state.")
         else:
-            # This comes first, since an optimizer that has no state yet has no weights to swap.
-            self.set_training(state["optimizers_in_training"])
-            is_tasks = defines(self.task, "build_optimizer")
-            with_groups = is_tasks or bool(self.schedule.schedulers and not has_new_rates)
-            for name, optimizer in self.optimizers.items():
-                saved = state["optimizer"][name] if name else state["optimizer"]
-                optimizers.restore(optimizer, saved, with_groups, has_new_rates)
+            self._load_optimizers(state, has_new_rates)
         if has_new_rates:
             self.schedule.catch_up(state["schedule"], state["step"], state["epoch"])
         else:
             self.schedule.load_state_dict(state["schedule"])
 
-    def _classes(self) -> dict[str, str]:
-        return {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()}
+    def _load_optimizers(self, state: dict[str, Any], has_new_rates: bool) -> None:
+        # This comes first, since an optimizer that has no state yet has no weights to swap.
+        self.set_training(state["optimizers_in_training"])
+        is_scheduled = self.schedule.has_plateau() if has_new_rates else self.schedule.schedulers
+        with_groups = bool(defines(self.task, "build_optimizer") or is_scheduled)
+        for name, optimizer in self.optimizers.items():
+            saved = state["optimizer"][name] if name else state["optimizer"]
+            if has_new_rates and with_groups:
+                groups, built = saved["param_groups"], state["optimizers_as_built"]
+                now, then = self.as_built[name][1], built[name][1] if built else groups
+                saved = saved | {"param_groups": list(map(settings.updated, groups, now, then))}
+            optimizers.restore(optimizer, saved, with_groups)

@@ -21,7 +21,12 @@ def of_last(saved: dict[str, Any], run_dir: Path, batches: int, accumulate: int)
         saved = _of_first_release(saved, run_dir, batches, accumulate)
     added: dict[str, Any] = {"attributes_of_other_ranks": [], "cuts_eval_batches": True}
     added |= {"optimizers_in_training": False, "has_reentrant_checkpoints": False}
-    added |= {"first_epoch": 0, "step_offset": 0, "parents_score": None, "optimizer_classes": None}
+    added |= {
+        "first_epoch": 0,
+        "step_offset": 0,
+        "parents_score": None,
+        "optimizers_as_built": None,
+    }
     return added | {"skipped": [0, 0, -1]} | saved
 
 

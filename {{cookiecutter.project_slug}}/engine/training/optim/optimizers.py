@@ -121,13 +121,8 @@ def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
     return list(dict.fromkeys(found)) if optimizers[1:] else found
 
 
-def restore(
-    optimizer: Optimizer, saved: dict[str, Any], with_groups: bool, has_new_rates: bool = False
-) -> None:
+def restore(optimizer: Optimizer, saved: dict[str, Any], with_groups: bool) -> None:
     """Load the moments. Rates are loaded too where the task, not the config, decides them."""
-    if with_groups and has_new_rates:  # Some optimizers keep state in their groups, too.
-        pairs = zip(saved["param_groups"], optimizer.param_groups, strict=False)
-        saved = saved | {"param_groups": [_with_settings_of(new, old) for old, new in pairs]}
     if not with_groups:
         groups, state = optimizer.state_dict()["param_groups"], saved["state"]
         if "param_names" in saved["param_groups"][0]:  # the order depends on what is frozen
@@ -144,12 +139,6 @@ def restore(
         raise InputError(
             f"The optimizer has other groups than the one in last.pt: {error}"
         ) from None
-
-
-def _with_settings_of(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
-    endings = "lr", "decay", "momentum", "betas", "eps", "nesterov", "alpha"
-    kept = {key: value for key, value in old.items() if key != "initial_lr"}
-    return kept | {key: value for key, value in new.items() if key.endswith(endings)}
 
 
 def _own_copy(moments: Any, parameter: Tensor | None) -> Any:

@@ -155,8 +155,12 @@ class Schedule:
         """Bring new schedulers to a branch's position, as if they had been there from the start."""
         self.factor.reductions = state["reductions"]
         with warnings.catch_warnings(action="ignore"):  # of steps without an optimizer's
-            for name in self.schedulers:
-                for number in range(state["schedulers"].get(name, {}).get("last_epoch", step)):
+            for name, scheduler in self.schedulers.items():
+                saved = state["schedulers"].get(name, {})
+                if isinstance(scheduler, ReduceLROnPlateau) and "num_bad_epochs" in saved:
+                    counts = "best", "num_bad_epochs", "cooldown_counter", "last_epoch"
+                    vars(scheduler).update({key: saved[key] for key in counts})
+                for number in range(saved.get("last_epoch", step)):
                     self.updated([name], number)
         self.epoch_ended(epoch, None)
 
