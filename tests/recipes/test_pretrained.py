@@ -75,7 +75,7 @@ def train_with_and_without_a_kill(cli, recipe, *keys):
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
     resumed = cli.run("train.py", "--resume", RUN)
-    assert "Continuing after step 2" in resumed.err
+    assert "Continuing after step 2" in resumed.err and record(RUN)["exact"] is True
     assert_same_run(RUN, Path("unbroken"))
 
 
@@ -107,7 +107,6 @@ def test_lora_is_a_plain_loop_and_peft_loads_its_export(cli, hub):
     cli.preload("peft", "transformers:LlamaForCausalLM", "transformers:AutoTokenizer", "pandas")
     keys = [write_pairs("pairs.jsonl"), f"model.name={folder}", "data.max_new_tokens=4"]
     train_with_and_without_a_kill(cli, "lora", *keys)
-    assert record(RUN)["exact"] is True
     assert sum(path.stat().st_size for path in RUN.rglob("*.pt")) < 10e6
 
     def prompt(text):
@@ -156,7 +155,6 @@ def test_seq2seq_is_a_plain_loop_and_transformers_loads_its_export(cli, hub):
     folder = hub(T5)
     cli.preload("transformers:T5ForConditionalGeneration", "transformers:AutoTokenizer", "pandas")
     train_with_and_without_a_kill(cli, "seq2seq", write_pairs("pairs.csv"), f"model.name={folder}")
-    assert record(RUN)["exact"] is True
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     collate = DataCollatorForSeq2Seq(tokenizer)
