@@ -18,7 +18,8 @@ class Table:
         self.machine = dict(report.user_properties).get("machine", self.machine)
         if report.when == "call" or not report.passed:
             check = report.head_line.removeprefix("test_").replace("_", " ").replace("[", " [")
-            check = re.sub(r"\b(cpu|oom|nccl|tf32)\b", lambda word: word[0].upper(), check)
+            check = re.sub(r"\b(cpu|oom|nccl|tf32|fsdp)\b", lambda word: word[0].upper(), check)
+            check = check.replace(" lora ", " LoRA ")
             result = report.longrepr[2].replace("Skipped", "skipped") if report.skipped else ""
             result = result or ("passed" if report.passed else "**failed**")
             self.rows.append(

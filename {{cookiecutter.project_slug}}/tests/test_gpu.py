@@ -4,8 +4,10 @@ With CHECK_DEVICE=cpu they run on the CPU, which tries their own code and says n
 """
 
 import contextlib
+import csv
 import importlib.util
 import json
+import math
 import os
 import platform
 import shutil
@@ -36,6 +38,7 @@ pytestmark = pytest.mark.skipif(
     not (CARDS or ON_CPU), reason="there is no GPU that this torch can use"
 )
 two_cards = pytest.mark.skipif(len(WHOLE_CARDS) < 2, reason="needs two GPUs")
+two_ranks = pytest.mark.skipif(len(WHOLE_CARDS) < 2 and not ON_CPU, reason="needs two GPUs")
 OWN_TASKS = sorted(Path(__file__).with_name("gpu_tasks").glob("*.py"))
 # The tasks with the shared loop, and the keys that keep each one short.
 SHORT = {
@@ -50,6 +53,9 @@ SHORT = {
     ],
     "custom_step": ["train.ema=0.9"],
 }
+LARGE = ["data.samples=330", "optim={name: sgd, lr: 0.05, momentum: 0.9}"]
+LARGE += ["hardware={tf32: false, threads: 1}"]
+EXACT = ["train.deterministic=true", "schedule={name: constant, warmup_steps: 0}"]
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +93,16 @@ def machine():
     return f"{cards}, torch {torch.__version__}, Python {platform.python_version()}"
 
 
-def train(folder, *arguments, script="train.py", task="starter", device=DEVICE):
-    flag = "--run-dir" if script == "train.py" else "--sweep-dir"
-    command = [script, "-c", f"configs/{task}.yaml", flag, folder, f"hardware.device={device}"]
-    done = subprocess.run(
-        [sys.executable, *command, *arguments], capture_output=True, text=True, timeout=240
-    )
+def python(*command):
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
-    return done.stderr
+    return done
+
+
+def train(folder, *arguments, script="train.py", task="starter", device=DEVICE, within="configs"):
+    flag = "--run-dir" if script == "train.py" else "--sweep-dir"
+    command = [script, "-c", f"{within}/{task}.yaml", flag, folder, f"hardware.device={device}"]
+    return python(*command, *arguments).stderr
 
 
 def together(*runs):
@@ -127,13 +135,103 @@ def test_a_deterministic_run_resumes_exactly(tmp_path, case):
     """Each start reads its first batches from RAM, and later ones from the card's copy."""
 
     def run(folder, epochs):
-        keys = ["train.deterministic=true", "schedule.name=constant", f"train.epochs={epochs}"]
-        return train(tmp_path / folder, *keys, *SHORT[case], task=case.split()[0])
+        keys = [*EXACT, f"train.epochs={epochs}", *SHORT[case]]
+        return train(tmp_path / folder, *keys, task=case.split()[0])
 
     _, log = together(partial(run, "parts", 1), partial(run, "whole", 3))
     assert ("is kept on the GPU" in log) or ON_CPU or case not in ("starter", "image")
     assert "epoch 1/3" not in run("parts", 3)
     assert_same_weights(tmp_path / "parts", tmp_path / "whole", 0)
+
+
+@pytest.fixture(scope="module")
+def large(project, tmp_path_factory):
+    """A run of the large task on one card, which several checks share."""
+    folder, keys = tmp_path_factory.mktemp("large"), [*LARGE, *EXACT, "train.ema=0.9"]
+    with contextlib.chdir(project):
+        train(folder, *keys, "train={epochs: 2, keep_state_every_epochs: 1}", task="large")
+    return folder
+
+
+def test_a_checkpoint_written_in_the_background_has_the_state_of_its_step(tmp_path, large):
+    train(tmp_path, *LARGE, *EXACT, "train={ema: 0.9, epochs: 1}", task="large")
+    assert True in record(large, "seen.json")
+    meanwhile, at_rest = torch.load(large / "state-1.pt"), torch.load(tmp_path / "last.pt")
+    for state in (meanwhile, at_rest):
+        state["moments"] = state["optimizer"]["state"]
+    for key in ("model", "ema", "moments"):
+        torch.testing.assert_close(meanwhile[key], at_rest[key], rtol=0, atol=0)
+
+
+def test_the_moving_average_leaves_frozen_weights_alone(large):
+    last = torch.load(large / "last.pt")
+    assert last["model"].keys() - last["ema"].keys() == {"0.weight", "0.bias"}
+
+
+def test_a_task_knows_its_device_in_prediction(large):
+    (row,) = csv.DictReader(python("predict.py", large, "0.1,0.2").stdout.splitlines())
+    assert torch.device(row["device"]).type == DEVICE
+
+
+def test_an_exported_program_runs_on_the_card(tmp_path, large):
+    python("export.py", large, "-o", tmp_path / "model.pt2")
+    script = (  # It has a process of its own, since this one would keep the card's memory.
+        "import sys, torch; module = torch.export.load(sys.argv[1]).module(); "
+        "x, device = torch.rand(3, 2), sys.argv[2]; expected = module(x).to(device); "
+        "torch.testing.assert_close(module.to(device)(x.to(device)), expected, rtol=0, atol=1e-4)"
+    )
+    python("-c", script, tmp_path / "model.pt2", DEVICE)
+
+
+@two_ranks
+def test_fsdp_on_two_cards_matches_one_and_resumes_exactly(tmp_path, large):
+    def run(folder, epochs):
+        keys = [*LARGE, *EXACT, f"train={{ema: 0.9, epochs: {epochs}}}"]
+        keys += ["hardware={strategy: fsdp, devices: 2}"]
+        return train(tmp_path / folder, *keys, task="large")
+
+    assert "FSDP gathers 4 block(s)" in run("whole", 2)
+    assert_same_weights(tmp_path / "whole", large, 1e-4)
+    run("parts", 1)
+    assert "epoch 1/2" not in run("parts", 2)
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole", 0)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='needs pip install ".[recipes]"')
+def test_the_lora_recipe_learns_in_bf16_and_generates(tmp_path, monkeypatch):
+    """Its base is a small Llama with random weights that reads bytes, so nothing is downloaded."""
+    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    base, run = tmp_path / "base", tmp_path / "run"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=384, num_hidden_layers=2, **sizes)
+    LlamaForCausalLM(config).save_pretrained(base)
+    ByT5Tokenizer().save_pretrained(base)
+    keys = [f"model.name={base}", "model={dtype: bfloat16, modules: all-linear}", "optim.lr=0.01"]
+    keys += ["hardware={precision: bf16, activation_checkpointing: true}", "train.epochs=1"]
+    train(run, *keys, task="lora", within="recipes")
+    assert record(run)["metrics"]["val/loss"] < math.log(384) - 0.3  # which guessing would get
+    adapter = torch.load(run / "best.pt")["model"]
+    assert all("lora_" in name for name in adapter)
+    assert {each.dtype for each in adapter.values()} == {torch.float32}
+    assert "Tea for two" in python("predict.py", run, "Tea for two").stdout
+
+
+def test_a_step_does_not_wait_for_the_card(tmp_path):
+    keys = ["train={epochs: 2, log_every_steps: 1000, clip_norm: 1, ema: 0.9}", "optim.l2=1e-4"]
+    assert "is kept on the GPU" in train(tmp_path, *keys, task="without_waits") or ON_CPU
+    assert record(tmp_path, "seen.json") == 10
+
+
+def test_an_expanded_tensor_is_pinned_with_and_without_workers(tmp_path):
+    def run(workers):
+        keys = [*EXACT, "train.epochs=1", f"loader.num_workers={workers}"]
+        train(tmp_path / str(workers), *keys, task="expanded")
+
+    together(partial(run, 0), partial(run, 1))
+    assert_same_weights(tmp_path / "0", tmp_path / "1", 0)
 
 
 @pytest.mark.skipif("tabular" not in task_names(), reason="needs the tabular task")
@@ -225,13 +323,34 @@ def test_a_task_that_imports_pyg_trains_on_the_claimed_card(tmp_path):
 
 def test_one_rank_talks_over_nccl(tmp_path):
     train(tmp_path, task="one_rank")
-    backend, gradient, vote = record(tmp_path, "seen.json")
-    assert ("gloo" if ON_CPU else "nccl") in backend and (gradient, vote) == ([[4, 6]], 7)
+    backend, gradients, vote = record(tmp_path, "seen.json")
+    assert ("gloo" if ON_CPU else "nccl") in backend and vote == 7
+    assert gradients == [[[2, 3]], [[0], [0.5]]]  # They are halved, as for two ranks.
+
+
+@two_ranks
+def test_two_ranks_share_transposed_and_sparse_tensors(tmp_path):
+    run, same = partial(train, task="irregular"), ["optim.name=sgd", "hardware.tf32=false"]
+    run(tmp_path / "one", *same, "train.epochs=1")
+    run(tmp_path / "two", *same, "train.epochs=1", "hardware={strategy: ddp, devices: 2}")
+    assert_same_weights(tmp_path / "two", tmp_path / "one", 1e-4)
+
+
+@pytest.mark.parametrize(
+    "strategy", [pytest.param("ddp", marks=two_ranks), pytest.param("dp", marks=two_cards)]
+)
+def test_cards_draw_alike_in_hooks_and_differently_in_the_model(tmp_path, strategy):
+    keys = [f"hardware={{strategy: {strategy}, devices: 2}}", "train.epochs=1"]
+    train(tmp_path, *keys, task="drawing")
+    ranks = record(tmp_path, "seen.json")
+    assert len(ranks[0]["hook"]) == 19 and ranks[0]["hook"] == ranks[-1]["hook"]
+    in_model = [tuple(draw) for rank in ranks for draw in rank["model"]]
+    assert len(set(in_model)) == len(in_model) >= 2 * 19
 
 
 @pytest.mark.parametrize(
     ("strategy", "devices"),
-    [("dp", 1), pytest.param("dp", 2, marks=two_cards), pytest.param("ddp", 2, marks=two_cards)],
+    [("dp", 1), pytest.param("dp", 2, marks=two_cards), pytest.param("ddp", 2, marks=two_ranks)],
 )
 def test_several_cards_match_one(tmp_path, strategy, devices):
     same = ["train.epochs=1", "hardware.tf32=false"]
