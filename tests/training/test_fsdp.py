@@ -93,7 +93,6 @@ EXPERTS = """
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="FSDP needs all weights used alike")
 def test_experts_that_one_rank_or_none_uses_and_scalars(own, cli, sharded):
     own(like("Plain", EXPERTS))
     keys = ["optim={name: adamw, weight_decay: 0.5}", "train={clip_norm: 0.5, ema: 0.9}"]

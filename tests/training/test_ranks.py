@@ -172,3 +172,14 @@ def test_a_forward_that_reaches_through_the_wrapper_is_told_why_it_cannot(own):
     built = "def build_model(self): m = super().build_model(); m.scale = 2; return m\n"
     done = own(like("Plain", built + hook))(TWO, status=2)
     assert "wrapper, which has no `scale`" in done.err and "Traceback" not in done.err
+
+
+def test_a_model_with_a_sparse_and_a_transposed_buffer_matches_one_process(own, cli):
+    buffers = """
+        def build_model(self):
+            tensors = {"graph": torch.eye(6).to_sparse(), "mixing": torch.randn(6, 6).T}
+            return zoo.mlp(zoo.Layer(lambda m, x: (m.graph @ x.T).T @ m.mixing, **tensors))
+    """
+    own(like("Plain", buffers))(TWO)
+    cli.train("own", "one")
+    torch.testing.assert_close(weights(RUN), weights(Path("one")))

@@ -23,8 +23,8 @@ _UNUSED, _DENSE, _SPARSE = range(3)
 class Distributed(Parallel):
     """Averages the ranks' gradients: in DDP's backward pass where that works, or else after it.
 
-    DDP does not see the calls of a `train_step`, nor into a model's reentrant checkpoints. A run's
-    first update shows whether there are any of those, so it goes without DDP.
+    DDP cannot send a sparse buffer. It does not see the calls of a `train_step`, nor into a model's
+    reentrant checkpoints. A run's first update shows whether it has those, so it goes without DDP.
     """
 
     def wrap(self) -> nn.Module:
@@ -35,7 +35,10 @@ class Distributed(Parallel):
         # DDP never looks at a frozen parameter again, though the task may thaw it.
         learning = {p for p in self.model.parameters() if p.requires_grad}
         tables = [m for m in self.model.modules() if isinstance(m, _TABLES) and m.sparse]
-        self.for_ddp = set() if self.has_train_step else learning - {m.weight for m in tables}
+        is_sparse = any(each.layout != torch.strided for each in self.model.buffers())
+        self.for_ddp = (
+            set() if self.has_train_step or is_sparse else learning - {m.weight for m in tables}
+        )
         self.has_seen_reentrant = False
         return self.model
 

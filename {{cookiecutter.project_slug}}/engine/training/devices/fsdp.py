@@ -79,17 +79,16 @@ class Sharded(Distributed):
         """Add hooks around FSDP's, between which the unit has whole copies of its `own` weights."""
         own = {name: sharded for name, sharded in own.items() if sharded not in self.whole}
         before: dict[str, int] = {}
-        if hasattr(unit, "set_reduce_scatter_unused_params"):  # Older versions need all used alike.
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
 
         def gathered(*_: Any) -> None:
             if self.updates < CHECKED_UPDATES and not self.is_in_hook:
                 before.update({name: shards.checksum(unit.get_parameter(name)) for name in own})
 
         def called(_: nn.Module, inputs: Any, outputs: Any) -> None:
-            for output in nested.tensors(outputs) if self.updates < CHECKED_UPDATES else ():
+            weights = [unit.get_parameter(name) for name in own]
+            for output in nested.tensors(outputs):
                 if output.requires_grad:
-                    output.register_hook(self._refuse_backward_in_call)
+                    output.register_hook(partial(self._before_backward, weights))
             for name, sharded in own.items():
                 weight = unit.get_parameter(name)
                 if name in before and before.pop(name) != shards.checksum(weight):
@@ -113,7 +112,11 @@ class Sharded(Distributed):
         self.used.add(sharded)
         return torch.zeros_like(gradient) if self.is_discarding and gradient is not None else None
 
-    def _refuse_backward_in_call(self, _: Tensor) -> None:
+    def _before_backward(self, weights: list[nn.Parameter], _: Tensor) -> None:
+        """Give each weight a gradient, since all ranks must sum the same ones, used or not."""
+        for weight in weights:
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
         if self.is_in_call:
             raise InputError(
                 "The task takes gradients inside its loss, as for a gradient penalty. FSDP frees a "
