@@ -1,7 +1,8 @@
 """Fine-tuning a Hugging Face encoder on a table of texts and labels. It needs transformers.
 
-Result: a test accuracy of 69% to 74%, for three seeds, in telling which of four of Shakespeare's
-characters has a speech, from 496 speeches to train on, with data.max_tokens=64. Chance is 25%.
+Result: an accuracy of 65% in validation and 53% in the test, for one seed, in telling which of four
+of Shakespeare's characters has a speech, with data.max_tokens=64. Each of these sets has about 60
+of the 620 speeches. Chance is 25%.
 
 It shows a tokenizer in `collate`, and a model that takes keyword arguments.
 
