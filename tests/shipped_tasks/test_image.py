@@ -23,6 +23,7 @@ from tasks.image.files import read_image
 from tasks.image.folder import list_folder
 from tasks.image.task import ImageTask
 
+pytestmark = pytest.mark.usefixtures("data_cache")
 RUN = Path("run")
 COLOURS = {"=red": (250, 0, 0), "緑": (0, 250, 0), "blue sky": (0, 0, 250)}
 PHOTOS = "data={name: folder, path: photos}"
