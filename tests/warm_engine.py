@@ -11,6 +11,7 @@ import importlib
 import inspect
 import os
 import sys
+import tempfile
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -62,4 +63,5 @@ for name in ("cli.train", "cli.sweep", "runner.train", "runner.submit"):
     importlib.import_module(f"engine.{name}")
 importlib.import_module("engine.storage.provenance").requirements()  # which is cached
 forked_supervisor.install()
+tempfile.tempdir = None  # An import has cached it, and a test may set TMPDIR.
 use_huge_pages()

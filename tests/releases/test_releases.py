@@ -13,7 +13,7 @@ import pytest
 from harness import assert_same_run, record, released_project, results, table
 
 NETWORKS = ["starter", "image", "graph", "reversi", "ranks"]
-NEW_METRICS = ["val/f1", "test/f1"]  # which the first release did not measure
+NEW_METRICS = ["val/f1", "test/f1", "train/grad_norm"]  # which a release did not measure
 FIRST, SECOND = "c13cf92", "6ee6497"
 
 
@@ -99,7 +99,7 @@ def scores(sweep):
 def test_a_grid_continues_its_interrupted_trial_to_the_releases_weights(cli, copies):
     for sweep in copies("grid", "released", "updated"):
         resume(cli, sweep)
-        assert_same_run(sweep / "trials/1", Path("released/trials/1"))
+        assert_same_run(sweep / "trials/1", Path("released/trials/1"), NEW_METRICS)
         assert scores(sweep) == scores(Path("released"))
 
 
@@ -186,7 +186,7 @@ class Frozen(Toy):
     cli.train("toy", "run", *keys, TOY_SIGNAL="train:12:15", status=143)
     cli.project = projects["updated"]
     cli.run("train.py", "--resume", "run")
-    assert_same_run(Path("run"), Path("whole"))
+    assert_same_run(Path("run"), Path("whole"), NEW_METRICS)
 
 
 @only(SECOND)
@@ -195,9 +195,9 @@ def test_a_run_keeps_the_defaults_that_it_began_with(cli, copies, projects):
     shutil.copy(projects["released"] / "habits.yaml", ".")
     for run in copies("habits-interrupted", "released", "updated"):
         cli.run("train.py", "-c", "habits.yaml", "--run-dir", run)  # the first command again
-        assert_same_run(run, Path("released"))
+        assert_same_run(run, Path("released"), NEW_METRICS)
     cli.run("train.py", "-c", "released/config.yaml", "--run-dir", "again")
-    assert_same_run(Path("again"), Path("released"))
+    assert_same_run(Path("again"), Path("released"), NEW_METRICS)
     today = cli.run("train.py", "-c", "habits.yaml").result["metrics"]
     assert today != record(Path("released"))["metrics"]
 
@@ -206,7 +206,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(cli, copies, projects):
 def test_a_sweep_keeps_the_defaults_that_it_began_with(cli, copies):
     for sweep in copies("habits", "released", "updated"):
         resume(cli, sweep, "sweep.trials=4")
-        assert_same_run(sweep / "trials/3", Path("released/trials/3"))
+        assert_same_run(sweep / "trials/3", Path("released/trials/3"), NEW_METRICS)
 
 
 @only(SECOND)

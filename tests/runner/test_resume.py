@@ -235,9 +235,10 @@ def test_moved_data_is_accepted_and_other_data_is_noticed(cli, reference):
     assert (RUN / "config.yaml").read_text() == before
     cli.run("train.py", "--resume", RUN, "data.path=moved")
     assert_same_run(RUN, reference)
-    assert "other data" in cli.run("evaluate.py", RUN, "data.path=other", status=2).err
-    Path("other").write_text("0 1 7")
-    assert "test set is other data" in cli.run("evaluate.py", RUN, "data.path=other").err
+    Path("moved").write_text("7 1 2")  # Other data is scored only where it is named.
+    assert "other data" in cli.run("evaluate.py", RUN, status=2).err
+    Path("moved").write_text("0 1 7")
+    assert "test set is other data" in cli.run("evaluate.py", RUN).err
 
 
 def test_a_lost_metrics_file_leads_to_no_step_showing_twice(cli, reference):
@@ -255,7 +256,7 @@ def test_more_epochs_after_an_extra_last_validation_are_not_called_exact(cli):
 
 def test_more_epochs_at_a_rate_of_nearly_zero_are_refused(cli, reference):
     shutil.copytree(reference, RUN)
-    assert "train.init_from=" in cli.train("toy", RUN, "train.epochs=6", status=2).err
+    assert "--branch" in cli.train("toy", RUN, "train.epochs=6", status=2).err
     assert record(RUN) == record(reference)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from PIL import Image
@@ -105,7 +106,7 @@ def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
     assert "model.width" in Path("table.md").read_text()
     assert predicted.startswith("input,text\nThe run ,")
     exec(blocks(tutorial, "python")[0], names := {})
-    assert names["scores"].shape == (1, 3, len(set(Path("data/input.txt").read_text())))
+    assert names["scores"].shape == (1, 3, len(set("\n".join(topics.values()))))
 
     shutil.rmtree("runs/first")
     Image.new("L", (8, 8)).save("picture.png")

@@ -72,7 +72,8 @@ def ends_at_zero(schedule: Schedule) -> bool:
 
 def _with_migrated_keys(saved: Config, wanted: Config) -> Config:
     """Keep the values that a migration may have given the run, unless the user has set others."""
-    for key in [*BEFORE_VERSION_2, "data.rules", "data.directed"]:  # The shipped tasks add these.
+    of_shipped_tasks = "data.rules", "data.directed", "data.bits"
+    for key in [*BEFORE_VERSION_2, *of_shipped_tasks]:
         name, _, field = key.rpartition(".")
         old: Any = getattr(saved, name, None) if name else saved
         new: Any = getattr(wanted, name, None) if name else wanted

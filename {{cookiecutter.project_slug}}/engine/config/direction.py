@@ -3,7 +3,7 @@
 import re
 
 _MODES = {
-    "min": {"loss", "error", "mse", "rmse", "mae", "perplexity"},
+    "min": {"loss", "error", "mse", "rmse", "mae", "smape", "perplexity"},
     "max": {"accuracy", "acc", "auc", "rocauc", "f1", "r2", "precision", "recall", "win"},
 }
 # Before such a word, these may reverse it: neg_log_loss, drop_in_accuracy, steps_to_win.
