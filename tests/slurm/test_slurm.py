@@ -148,6 +148,15 @@ def test_a_run_on_two_nodes_is_requeued_and_gives_the_weights_of_two_local_ranks
     assert len(record(Path("nodes"))["resumes"]) == 1
 
 
+def test_fsdp_on_two_nodes_gives_the_weights_of_two_local_ranks(cli, cluster):
+    keys = ["hardware.strategy=fsdp", "train.epochs=1"]
+    cli.train("toy", "nodes", "--submit", "slurm.nodes=2", *keys, GLOO_SOCKET_IFNAME="lo")
+    cli.train("toy", "local", "hardware.devices=2", *keys)
+    until(lambda: not slurm("squeue", "-h"))
+    assert record(Path("nodes"))["resolved"]["strategy"] == "fsdp"
+    assert_same_run(Path("nodes"), Path("local"))
+
+
 def test_two_nodes_that_run_out_of_memory_are_requeued_with_smaller_batches(cli, cluster):
     keys = ["--submit", "slurm.nodes=2", "model.batch_norm=false", "train.epochs=1"]
     cli.train("toy", "nodes", *keys, GLOO_SOCKET_IFNAME="lo", TOY_SAMPLES_THAT_FIT=2)
