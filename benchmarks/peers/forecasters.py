@@ -45,12 +45,11 @@ def mlforecast(table: Any, horizon: int, season: int) -> Any:
     from mlforecast.target_transforms import Differences, LocalStandardScaler
 
     is_daily = season <= horizon
-    seasonal = [season * n for n in range(1, 8 if is_daily else 2)]
     forecaster = MLForecast(
-        {"prediction": lgb.LGBMRegressor(verbose=-1)},
+        {"prediction": lgb.LGBMRegressor(objective="l1", verbose=-1)},
         freq=1,
-        lags=[*range(1, 9), *seasonal],
-        lag_transforms={1: [RollingMean(4), RollingMean(season)]},
+        lags=[season * n for n in range(1, 8)] if is_daily else [*range(1, 9), season],
+        lag_transforms={season if is_daily else 1: [RollingMean(4), RollingMean(season)]},
         target_transforms=[Differences([season if is_daily else 1]), LocalStandardScaler()],
     )
     return forecaster.fit(table, "id", "time", "y", dropna=False).predict(horizon)

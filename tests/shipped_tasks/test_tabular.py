@@ -344,10 +344,10 @@ def test_a_loser_gets_its_final_model_on_request(cli, best):
     assert "test/rmse" in cli.run("train.py", "--resume", loser).result["metrics"]
 
 
-def test_other_data_is_refused_in_an_evaluation_and_in_a_resume(cli, best):
+def test_other_data_is_named_in_an_evaluation_and_refused_in_a_resume(cli, best):
     write_sales(days=121, tiny=True)
     winner, other = Path("sweep", best["NA"]["run"]), "data.path=sales.csv"
-    assert "other data" in cli.run("evaluate.py", winner, other, status=2).err
+    assert "other data" in cli.run("evaluate.py", winner, other).err
     resumed = cli.run("sweep.py", "--resume", "sweep", "sweep.trials=3", other, status=2)
     assert "other data" in resumed.err
 
