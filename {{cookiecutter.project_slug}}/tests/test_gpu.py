@@ -55,7 +55,7 @@ SHORT = {
 }
 LARGE = ["data.samples=330", "optim={name: sgd, lr: 0.05, momentum: 0.9}"]
 LARGE += ["hardware={tf32: false, threads: 1}"]
-EXACT = ["train.deterministic=true", "schedule={name: constant, warmup_steps: 0}"]
+EXACT = ["train.deterministic=true", "schedule.name=constant"]
 
 
 @pytest.fixture(scope="module")
