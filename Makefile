@@ -87,6 +87,9 @@ generated: $(READY)
 
 bench: $(READY)
 	"$(PYTHON)" benchmarks/training_speed.py --device $(DEVICE)
+	"$(PYTHON)" benchmarks/large_models.py
+	"$(PYTHON)" benchmarks/lora_speed.py
+	"$(PYTHON)" benchmarks/branching.py
 	"$(PYTHON)" benchmarks/accuracy.py
 	"$(PYTHON)" benchmarks/busy_machine.py
 	"$(PYTHON)" benchmarks/sweep_cost.py

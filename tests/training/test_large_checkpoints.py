@@ -195,3 +195,14 @@ def test_an_adapter_is_not_exported_without_other_weights_that_have_learned(own,
     own(like("Plain", adapted))()
     assert "model.2.weight" in cli.run("export.py", RUN, "-o", "out/", status=2).err
     assert not Path("out").exists()
+
+
+def test_a_frozen_backbone_is_written_once_for_last_and_best(own, cli):
+    frozen = LARGE.replace("nn.Linear(1500, 1500)", "nn.Linear(1500, 1500).requires_grad_(False)")
+    train = own(like("Plain", frozen))
+    train(*KEYS, "train.epochs=2")
+    assert (RUN / "best.pt").samefile(RUN / "last.pt")
+    metrics = train(*KEYS).result["metrics"]
+    assert torch.load(RUN / "best.pt")["metrics"]["val/loss"] == metrics["val/loss"]
+    scored = cli.run("evaluate.py", RUN, "--split", "val").result
+    assert scored == {key: value for key, value in metrics.items() if key.startswith("val/")}

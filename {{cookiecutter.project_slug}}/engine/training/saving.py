@@ -54,7 +54,7 @@ class Saver:
         self.attributes = Attributes(self.task, self.model, feed.datasets.parts)
         self.requires_grad_as_built, self.checksums_as_built = self._requires_grad(), checksums
         saved = [p for p in self.model.parameters() if p.requires_grad or not checksums]
-        self.is_large = sum(p.numel() * p.element_size() for p in saved) > LARGE
+        self.is_large = _bytes(saved) > LARGE
         self.awaited: dict[str, Any] = {"checksums": {}}  # of attributes, after a resume
         self.writer: writer.Writer | None = None
         # A replay needs no files, unless a hook may read them.
@@ -98,8 +98,10 @@ class Saver:
         self._note_choices()
         model = self._model_state()
         last = model | self._training_state()
-        size = sum(each.numel() * each.element_size() for each in nested.tensors(last))
-        in_background = self.is_large and budget.free_memory_mb() * budget.MB > 2 * size
+        size, is_over = _bytes(last), self.progress.epoch == self.task.config.train.epochs
+        in_background = (
+            self.is_large and not is_over and budget.free_memory_mb() * budget.MB > 2 * size
+        )
         to_cpu = checkpoint.ToCpu(in_background, keeping=ranks.rank() == 0)
         last, scored = self._portable(last, to_cpu), None
         has_models = any(not name.startswith("state-") for name in names)
@@ -107,6 +109,10 @@ class Saver:
             with self.ema.applied():
                 anew = checkpoint.ToCpu(copying=True, keeping=to_cpu.keeping)
                 scored = self._scored(self._model_state(), metrics, anew)
+        elif has_models and self.is_large and size < 1.05 * _bytes(model):
+            scored = last = last | {
+                "metrics": dict(metrics)
+            }  # Nearly all is frozen: one file does.
         elif has_models:
             scored = self._scored(model, metrics, to_cpu)
         # last.pt goes after the kept files and before best.pt, which a resume can make again.
@@ -120,7 +126,7 @@ class Saver:
                 self.writer = writer.Writer(by_path)
                 self.writer.start()
             else:
-                writer.write(by_path)
+                writer.write(by_path, linking=self.is_large)
         self.saved_at = time.monotonic()
 
     def _portable(self, state: dict[str, Any], to_cpu: checkpoint.ToCpu) -> dict[str, Any]:
@@ -169,6 +175,10 @@ class Saver:
     def best_model(self) -> Iterator[None]:
         """Load best.pt, and give the task the state that it was scored with during the block."""
         ranks.barrier()  # Rank 0 has finished writing.
+        if self.is_large and self._is_as_scored_best() and not self.ema.decay:  # It is at hand.
+            self.task.run = replace(self.run, progress=progress_in(asdict(self.progress)))
+            yield
+            return
         best = checkpoint.load_best(self.run.dir, mapped=True)
         last = {"attributes": self.attributes.state_dict(), "task": self.task.state_dict()}
         last = copy.deepcopy(last)
@@ -285,3 +295,7 @@ class Saver:
                 f"best.pt is damaged or missing, so epoch {epoch}'s model is lost. Unless a later "
                 "one is better, the run will fail at its end."
             )
+
+
+def _bytes(state: Any) -> int:
+    return sum(each.numel() * each.element_size() for each in set(nested.tensors(state)))
