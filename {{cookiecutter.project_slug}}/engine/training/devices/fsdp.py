@@ -79,13 +79,16 @@ class Sharded(Distributed):
         """Add hooks around FSDP's, between which the unit has whole copies of its `own` weights."""
         own = {name: sharded for name, sharded in own.items() if sharded not in self.whole}
         before: dict[str, int] = {}
+        # All ranks must sum the same gradients, used or not. Newer versions of torch see to that.
+        if fills_itself := hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
 
         def gathered(*_: Any) -> None:
             if self.updates < CHECKED_UPDATES and not self.is_in_hook:
                 before.update({name: shards.checksum(unit.get_parameter(name)) for name in own})
 
         def called(_: nn.Module, inputs: Any, outputs: Any) -> None:
-            weights = [unit.get_parameter(name) for name in own]
+            weights = [] if fills_itself else [unit.get_parameter(name) for name in own]
             for output in nested.tensors(outputs):
                 if output.requires_grad:
                     output.register_hook(partial(self._before_backward, weights))
@@ -113,7 +116,7 @@ class Sharded(Distributed):
         return torch.zeros_like(gradient) if self.is_discarding and gradient is not None else None
 
     def _before_backward(self, weights: list[nn.Parameter], _: Tensor) -> None:
-        """Give each weight a gradient, since all ranks must sum the same ones, used or not."""
+        """Give each of these weights a gradient, and refuse a backward pass inside the loss."""
         for weight in weights:
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
