@@ -1,5 +1,6 @@
 """The manual's commands and code, taken from its pages and run as they are written."""
 
+import ast
 import json
 import os
 import re
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 from PIL import Image
@@ -56,19 +56,45 @@ def type_in(cli, line):
         sweep = cli.start(*words, unattended=True, HOLD_AT_SAVE=2).until_held()
         os.killpg(sweep.pid, signal.SIGINT)  # as a terminal does
         return sweep.wait(130).out
-    if program == "python":
+    if program == "python" and words[0] != "-c":
         return cli.run(*words).out
-    return "" if program == "source" else shell(line)
+    return "" if program in ("source", "pip") else shell(line)  # Our environment has it all.
+
+
+def paste(path, block):
+    """Put a block's imports, classes and methods into a task, in place of their namesakes."""
+    is_method = block.startswith(" ")
+    block = f"class Task:\n{block}" if is_method else block
+    nodes = ast.parse(block).body
+    for new in nodes[0].body if is_method else nodes:
+        rows = path.read_text().splitlines()
+        module = ast.parse(path.read_text()).body
+        present = module[-1].body if is_method else module
+        if isinstance(new, ast.Import | ast.ImportFrom):
+            place = slice(1, 1)
+        else:
+            olds = [old for old in present if getattr(old, "name", None) == new.name]
+            place = (
+                slice(olds[0].lineno - 1, olds[0].end_lineno) if olds else slice(len(rows), None)
+            )
+        rows[place] = block.splitlines()[new.lineno - 1 : new.end_lineno]
+        path.write_text("\n".join(rows) + "\n")
 
 
 def follow(cli, page, start=""):
-    """Save each file that a page shows and type each command, in order. Return the outputs."""
+    """Save or edit each file as a page shows, and type each command. Return the outputs."""
     text, outputs = page.read_text(), []
     for language, block in re.findall(r"```(\w*)\n(.*?)```", text[text.index(start) :], re.DOTALL):
         if language == "sh":
             outputs += [type_in(cli, line) for line in block.splitlines()]
         elif file := re.match(r"# (\S+)\n", block):
             Path(file[1]).write_text(block[file.end() :])
+        elif file := re.match(r"# in (\S+)\n", block):
+            path, added = Path(file[1]), block[file.end() :]
+            if language == "python":
+                paste(path, added)
+            else:
+                path.write_text(path.read_text() + added)
     return outputs
 
 
@@ -79,7 +105,7 @@ def inside(cli, monkeypatch):
     monkeypatch.chdir(cli.project)
 
 
-def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
+def test_a_first_day_with_both_readmes(cli, monkeypatch):
     Path("org").mkdir()
     Path("org/ml-template").symlink_to(ROOT)
     Path(".cookiecutterrc").write_text(f"abbreviations: {{gh: '{Path.cwd()}/{{0}}'}}")
@@ -93,26 +119,72 @@ def test_a_first_day_with_both_readmes_and_the_tutorial(cli, monkeypatch):
     (run,) = Path("runs").glob("*/")
     assert record(run)["metrics"]["test/accuracy"] > 0.95
 
-    tutorial, (setup, commands) = Path("docs/tutorial.md"), blocks(Path("README.md"))
-    begun = "".join([setup, *blocks(tutorial)[:2]])
+    setup, commands = blocks(Path("README.md"))
+    begun = setup + blocks(Path("docs/tutorial.md"))[0]
     assert all(line in lines(script) for line in lines(begun))  # so they have run
-    *_, compared, _, predicted, _ = follow(cli, tutorial, "The Make targets are")
-    search = Path("runs/search")
-    assert [row["status"] for row in results(search)] == ["completed"] * 4
-    assert (search / "report.html").exists() and (search / "best.yaml").exists()
-    trials = [record(trial) for trial in search.glob("trials/*/")]
-    assert any(trial["resumes"] for trial in trials) and all(trial["exact"] for trial in trials)
-    assert "first" in compared and "search" in compared
-    assert "model.width" in Path("table.md").read_text()
-    assert predicted.startswith("input,text\nThe run ,")
-    exec(blocks(tutorial, "python")[0], names := {})
-    assert names["scores"].shape == (1, 3, len(set("\n".join(topics.values()))))
 
-    shutil.rmtree("runs/first")
     Image.new("L", (8, 8)).save("picture.png")
     train, *others = commands.splitlines()
     quick = [f"{train} train.epochs=1", *(line for line in others if "sweep.py" not in line)]
     assert "\npicture.png," in "".join(type_in(cli, line) for line in quick)
+
+
+def test_the_tutorial(cli, inside):
+    import pandas as pd
+    import torch
+    from sklearn.metrics import f1_score
+
+    from engine.training.data.seeding import reseed
+
+    *_, compared, _, exported = follow(cli, DOCS / "tutorial.md", "## 2.")
+    shell("ruff check --select F tasks/cells.py")
+    search, first, slower = (Path("runs", name) for name in ("search", "first", "slower"))
+    assert [row["status"] for row in results(search)] == ["completed"] * 4
+    assert (search / "report.html").exists() and (search / "best.yaml").exists()
+    trials = [record(trial) for trial in search.glob("trials/*/")]
+    assert any(trial["resumes"] for trial in trials) and all(trial["exact"] for trial in trials)
+    assert len({trial["metrics"]["train/loss"] for trial in trials}) == 4  # Both keys count.
+    assert record(slower)["parent"]["epoch"] == 10 and record(first)["metrics"]["test/f1"] > 0.9
+    assert all(word in compared for word in ("first", "slower", "optim.lr", "val/f1"))
+
+    exec(blocks(DOCS / "tutorial.md", "python")[-1], names := {})
+    cells, guesses = pd.read_csv("cells.csv"), names["scores"].argmax(1).numpy()
+    assert pd.read_csv("predictions.csv")["prediction"].tolist() == guesses.tolist()
+    assert json.loads(exported)["notes"] == {"columns": list(cells)[:-1]}
+    reseed(0, "data")
+    rows = torch.utils.data.random_split(range(len(cells)), [0.6, 0.2, 0.2])[1].indices
+    expected = f1_score(cells["target"][rows], guesses[rows], average="macro")
+    assert json.loads(exported)["metrics"]["val/f1"] == pytest.approx(expected)
+
+
+def write_tiny_language_model(folder):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    (letters := ByteLevelBPETokenizer()).train_from_iterator([""], special_tokens=["<end>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters._tokenizer, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def test_the_page_on_fine_tuning(cli, inside):
+    """A folder with the model's name stands in for the hub. tests/recipes has the real model."""
+    page = DOCS / "pretrained.md"
+    write_tiny_language_model(re.search(r"model: {name: (\S+),", page.read_text())[1])
+    (row,) = blocks(page, "json")
+    Path("pairs.jsonl").write_text("".join(row.replace("two", str(n)) for n in range(40)))
+    cli.preload("peft", "transformers:LlamaForCausalLM", "transformers:AutoTokenizer", "pandas")
+    *_, untouched, tuned, compared, predicted, _ = follow(cli, page)
+    before, after = (json.loads(each)["metrics"] for each in (untouched, tuned))
+    assert after["test/loss"] < before["test/loss"] and "test/exact" in after
+    assert "untouched" in compared and predicted.startswith('input,output\n"Tea for')
+
+    exec(blocks(page, "python")[0], names := {})
+    saved, loaded = weights(Path("runs/tuned"), "best.pt"), names["model"].state_dict()
+    assert saved and all("lora_" in name and loaded[name].equal(saved[name]) for name in saved)
+    assert Path("adapter/tokenizer.json").exists()
 
 
 @pytest.mark.parametrize("choice", ["starter", "image", "graph", "reversi", "tabular"])
@@ -160,28 +232,24 @@ def test_the_pages_on_tasks_the_loop_and_optimizers(cli, inside):
     follow(cli, DOCS / "tasks.md")
     written = "tasks/wave.py tasks/masks.py tasks/mean.py"
     shell(f"ruff check {written} && ruff format --check {written}")
-    metrics = record(Path("runs/wave"))["metrics"]
-    assert metrics["test/rmse"] == pytest.approx(metrics["test/loss"] ** 0.5)
-    assert metrics["test/rmse"] < 0.2
-    assert_iou_is_scikit_learns(Path("runs/masks"))
-    assert record(Path("runs/mean"))["metrics"]["val/error"] == pytest.approx(0.5)
+    assert record(Path("runs/wave"))["metrics"]["test/loss"] < 0.04
 
-    pattern = r"## (?:Report metrics|Predict and export|Without a fixed data|Write your own)"
-    data, metrics, predicting, no_data, procedure = re.split(
-        pattern, (DOCS / "tasks.md").read_text()
-    )
-    hooks = add_examples("wave", data + predicting + (DOCS / "optimizers.md").read_text())
-    cli.train("own", "hooks", "train.epochs=10")
+    text = (DOCS / "tasks.md").read_text()
+    pattern = r"### Metrics that need|## Predict and|## Without a fixed data|## Write your own"
+    basics, with_model, predicting, no_data, procedure = re.split(pattern, text)
+    hooks = add_examples("wave", basics + predicting + (DOCS / "optimizers.md").read_text())
+    metrics = cli.train("own", "hooks", "train.epochs=10").result["metrics"]
+    assert metrics["test/rmse"] == pytest.approx(metrics["test/loss"] ** 0.5)
     assert float(table(cli.run("predict.py", "hooks", "1.57"))[0]["sine"]) > 0
     assert "radians" in cli.run("export.py", "hooks", "-o", "wave.pth").out
     assert called() == hooks
 
-    hooks = add_examples("wave", metrics[metrics.index("### Metrics that need") :])
-    assert cli.train("own", "odd").result["metrics"]["val/rmse"] > 0 and called() == hooks
+    hooks = add_examples("wave", with_model)
+    assert cli.train("own", "odd").result["metrics"]["val/asymmetry"] > 0 and called() == hooks
 
     hooks = add_examples("wave", no_data)
-    assert cli.train("own", "source", "optim.lr=0.01").result["metrics"]["test/rmse"] < 0.7
-    assert called() == hooks
+    scored = cli.train("own", "source", "optim.lr=0.01", "select.metric=val/mae").result["metrics"]
+    assert scored["test/mae"] < 0.6 and called() == hooks
 
     hooks = add_examples("wave", (DOCS / "loop.md").read_text())
     cli.train("own", "loop")
@@ -190,9 +258,13 @@ def test_the_pages_on_tasks_the_loop_and_optimizers(cli, inside):
     assert called() == hooks
 
     add_examples("mean", procedure)
-    assert cli.train("own", "procedure").result["metrics"]["test/error"] == 1
+    assert cli.train("own", "procedure").result["metrics"]["test/loss"] == 1
     assert "0.5" in cli.run("evaluate.py", "procedure").out
     assert table(cli.run("predict.py", "procedure", "x")) == [{"input": "x", "prediction": "2.0"}]
+
+    Path("masks.yaml").write_text("task: masks\noptim: {lr: 0.1}")
+    cli.train("masks", "masks")
+    assert_iou_is_scikit_learns(Path("masks"))
 
 
 def test_every_hook_has_an_example():
@@ -220,11 +292,20 @@ def test_the_tables_for_newcomers_name_real_keys():
     assert named and not set(named) - set(dotted_keys(Config))
 
 
+def test_the_architecture_page_names_real_files():
+    named = re.findall(r"\b[a-z_/]+/(?:\w+\.py)?", (DOCS / "architecture.md").read_text())
+    missing = {name for name in named if not (TEMPLATE / "engine" / name).exists()}
+    assert missing == {"engine/", "tasks/"}  # which lie in the project's folder
+
+
 def assert_iou_is_scikit_learns(run):
     import torch
     from sklearn.metrics import jaccard_score
 
-    images = torch.randn(96, 3, 16, 16, generator=torch.Generator().manual_seed(0))[64:]
+    from engine.training.data.seeding import reseed
+
+    reseed(0, "data")
+    images = torch.randn(2, 32, 3, 16, 16)[1]
     guessed = torch.conv2d(images, *weights(run, "best.pt").values()).argmax(1)
     expected = jaccard_score(images.argmax(1).flatten(), guessed.flatten(), average="macro")
     assert record(run)["metrics"]["val/iou"] == pytest.approx(expected)
