@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,6 +46,27 @@ def test_a_rung_waits_for_three_trials_and_then_promotes_a_third_rounded_up():
         promoted.append([n for n in range(7) if halving.promotion({n}) == n])
         assert halving.promotion({0}, is_last_call=True) == 0
     assert promoted == [[], [], [0], [0, 1], [0, 1], [0, 1], [0, 1, 2]]
+
+
+@given(st.lists(st.integers(0, 99), min_size=1, unique=True), st.sampled_from(["min", "max"]))
+def test_a_trial_beats_its_bar_just_if_it_would_be_promoted_at_once(scores, mode):
+    halving, last = Halving(1, 3, mode), len(scores) - 1
+    for number, score in enumerate(scores[:-1]):
+        halving.record(number, [score])
+    bar = halving.bars(last)[1]
+    halving.record(last, scores[-1:])
+    beats_it = bar is not None and (scores[-1] < bar if mode == "min" else scores[-1] > bar)
+    assert beats_it == (halving.promotion({last}) == last)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_trial_that_leads_at_a_rung_goes_on_in_the_same_process(cli, reference, devices):
+    keys = ["optim.lr=0.0001,0.02", "sweep={pruner: asha, reduction: 2, parallel: 1}"]
+    done = cli.sweep("toy", SWEEP, *keys, f"hardware.devices={devices}")
+    assert "trial 1 paused at rung 1" not in done.err and "trial 1 paused at rung 2" in done.err
+    assert column("status") == ["pruned", "completed"] and len(record(trial(1))["resumes"]) == 1
+    if devices == 1:
+        assert_same_run(trial(1), reference)
 
 
 def test_nan_is_the_worst_and_a_failed_trial_gives_up_its_place():

@@ -13,8 +13,9 @@ from engine.config.load import resolve
 from engine.storage.folders import RunFolder
 from engine.sweep.records.trials import Trial
 from engine.sweep.search.plan import Plan
+from engine.sweep.search.resuming import continuing
 from engine.sweep.search.samplers import Sampler
-from engine.sweep.search.space import parse_space
+from engine.sweep.search.space import lacking, parse_space
 from engine.sweep.search.study import Study
 
 
@@ -117,7 +118,7 @@ def test_sampling_repeats_no_point_also_after_a_resume(sampler):
     assert sweep.points == 15
     points = []
     for index in range(15):  # a new sampler each time, as after a resume
-        points.append(Sampler(sweep, points, Select()).point(index))
+        points.append(Sampler(sweep, dict(enumerate(points)), Select()).point(index))
     assert len({tuple(point.values()) for point in points}) == 15
 
 
@@ -129,7 +130,7 @@ def test_tpe_closes_in_on_the_optimum(mode):
         "seed=int(tag(log,interval(2,9)))",
     ]
     sweep = plan(*spaces, "sweep={sampler: tpe, trials: 50}")
-    sampler, distances = Sampler(sweep, [], Select(metric="val/x", mode=mode)), []
+    sampler, distances = Sampler(sweep, {}, Select(metric="val/x", mode=mode)), []
     for index in range(50):
         point = sampler.point(index)
         distances.append(abs(float(point["optim.l2"]) - 0.8))
@@ -171,7 +172,7 @@ def test_a_key_that_a_name_lacks_is_left_out_of_its_points():
 def test_samplers_take_each_point_of_a_conditional_space_once(sampler):
     space = ["optim.name=adam,sgd", "optim.momentum=range(0,1,0.1)", "schedule.name=step,constant"]
     sweep = plan(*space, "schedule.factor=0.1,0.5", f"sweep={{sampler: {sampler}, trials: 99}}")
-    search, points = Sampler(sweep, [], Select()), []
+    search, points = Sampler(sweep, {}, Select()), []
     for index in range(sweep.points):
         points.append(search.point(index))
         if search.study:
@@ -192,4 +193,26 @@ def test_a_stored_sweep_keeps_the_numbering_that_it_began_with():
     stored = plan("optim.lr=0.01,1e-2,1").to_record()
     assert Plan.from_record(stored).points == 2
     stored["shape"] = {}  # as in a sweep of the first release
-    assert plan("optim.lr=0.01,1e-2,1").continuing(Plan.from_record(stored), 1, "").points == 3
+    stored["first_config"] = "task: starter"
+    assert continuing(plan("optim.lr=0.01,1e-2,1"), stored, 1, "").points == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lost"),
+    [
+        ("0.01,1", "1.0,5,1e-2", None),
+        ("0.1,0.3", "range(0.1,0.4,0.05)", None),
+        ("range(0,1000000,2)", "range(2000000)", None),
+        ("range(1,4)", "3,2,1", None),
+        ("1,2", "interval(1,2)", None),
+        ("interval(1,2)", "tag(log,interval(0.5,2))", None),
+        ("1,2", "2,3", "1"),
+        ("1,2", "true,2", "1"),
+        ("range(1,5)", "1,2,4", "3"),
+        ("range(0,7,3)", "range(0,9,2)", "3"),
+        ("interval(1,2)", "interval(1.5,3)", "1.0"),
+        ("interval(1,2)", "1,2", "the numbers from 1 to 2"),
+    ],
+)
+def test_a_space_is_wider_only_if_it_has_every_old_value(old, new, lost):
+    assert lacking(parse_space(new), parse_space(old)) == lost

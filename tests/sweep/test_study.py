@@ -16,11 +16,11 @@ SPACE = dict.fromkeys(["optim.lr", "optim.l2"], optuna.distributions.FloatDistri
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_tpe_is_multivariate_and_knows_the_running_trials(is_resumed):
     sweep = plan(*(f"{key}=interval(0.1,1)" for key in SPACE), "sweep={sampler: tpe, trials: 40}")
-    ours, theirs = Sampler(sweep, [], Select(mode="min")), optuna.create_study()
+    ours, theirs = Sampler(sweep, {}, Select(mode="min")), optuna.create_study()
     points, trials, scores = [], [], []
     for index in range(24):
         if is_resumed:
-            ours = Sampler(sweep, points, Select(mode="min"))
+            ours = Sampler(sweep, dict(enumerate(points)), Select(mode="min"))
             for point, score in zip(points, scores, strict=False):
                 ours.study.tell(point, score, {})
         seed = random.Random(f"{sweep.config.seed}/{index}").getrandbits(32)

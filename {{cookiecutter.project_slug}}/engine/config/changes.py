@@ -1,5 +1,7 @@
 """What may differ between a saved config and the one that continues it."""
 
+import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -7,6 +9,7 @@ from typing import Any
 
 from engine.config.migrations import BEFORE_VERSION_2
 from engine.config.sections import Config, Decay, Schedule, TimedSchedule
+from engine.config.syntax import scalar
 from engine.errors import InputError
 
 MOVABLE = ("hardware.*", "slurm.*", "tracking.*", "loader.num_workers", "data.path")
@@ -19,6 +22,18 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         name = prefix + key
         flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
+
+
+def as_typed(data: Mapping[str, Any], keys: Iterable[str]) -> dict[str, str]:
+    """Return what to type after KEY= for each of these keys that a config's data has."""
+    flat, found = flatten(data), {}
+    for key in keys:
+        inner = {k.removeprefix(f"{key}."): v for k, v in flat.items() if k.startswith(f"{key}.")}
+        if key in flat or inner:
+            value = flat.get(key, inner)
+            is_word = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value)
+            found[key] = value if is_word and scalar(value) == value else json.dumps(value)
+    return found
 
 
 def diff(old: Config | Mapping[str, Any], new: Config | Mapping[str, Any]) -> Changes:

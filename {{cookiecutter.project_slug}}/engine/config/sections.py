@@ -329,6 +329,10 @@ class Sweep(Section):
     """How many points; each runs once for each seed. null means the whole grid."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None
     """Repeat each point with these seeds, and rank it by the mean."""
+    confirm_seeds: NonNegativeInt = 0
+    """The three best points then run on so many fresh seeds, whose mean picks the winner."""
+    include_base: bool = False
+    """Make the config's own values the first trial, which no pruner ends."""
     average_over: str | None = None
     """A key of the space, such as data.fold. Points are ranked by the mean over its values."""
     pruner: Literal["median", "asha"] | None = None

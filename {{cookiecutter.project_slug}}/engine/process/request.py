@@ -39,7 +39,8 @@ class RunRequest:
     prepared: dict[str, str | None] = field(default_factory=dict)
     first_data: dict[str, Any] = field(default_factory=dict)  # as in runner/shared_data.py
     init_checksums: dict[str, str | None] = field(default_factory=dict)  # by `train.init_from`
-    pause_after: int | None = None  # so many validations, in successive halving
+    # In successive halving, it pauses after so many validations unless it has beaten that score.
+    rungs: dict[int, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -220,7 +220,7 @@ def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> E
         error=str(trial.error),
         code=trial.code,
         group=shown(trial.group(group_key)),
-        point=trial.number // repeats if repeats > 1 else None,
+        point=trial.index if repeats > 1 else None,
     )
 
 

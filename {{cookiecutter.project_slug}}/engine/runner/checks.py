@@ -51,6 +51,15 @@ def find_shape(layers: list[Layer], choices: variants.Choices, keys: list[str]) 
     return variants.shape(config_type(_task_type(layers)), choices, keys)
 
 
+def find_own_point(layers: list[Layer], keys: list[str]) -> dict[str, str]:
+    """Return the config's own values of the swept keys, with the task's defaults."""
+    try:
+        config = load.resolve(layers, config_type(_task_type(layers)))
+    except InputError as error:
+        raise InputError(f"sweep.include_base needs a config that runs as is.\n{error}") from None
+    return changes.as_typed(config.model_dump(mode="json"), keys)
+
+
 def _task_type(layers: list[Layer]) -> type[Task]:
     parsed = load.parse(layers)
     reserve_gpus(parsed)

@@ -178,7 +178,7 @@ def _fit(
                     run.curves.on_write = run_record.tick
                     run = replace(run, on_data=partial(shared_data.require_same, request, config))
                 pinned = request.init_checksums.get(str(config.train.init_from))
-                run = replace(run, pause_after=request.pause_after, init_checksum=pinned)
+                run = replace(run, rungs=request.rungs, init_checksum=pinned)
                 metrics = dict(task.fit(run) or {})
                 if defines(task, "fit"):  # the shared loop sees to this itself
                     require_metric(config.select.metric, list(metrics))

@@ -65,7 +65,8 @@ def check(configs: Sequence[ScriptConfig]) -> None:
         ScriptTask(config).prepare()
     script, settings = configs[0].script, configs[0].sweep
     given = repr((script.command, configs[0].args))
-    if (settings.seeds or len({each.seed for each in configs}) > 1) and "{seed}" not in given:
+    has_seeds = settings.seeds or settings.confirm_seeds or len({c.seed for c in configs}) > 1
+    if has_seeds and "{seed}" not in given:
         raise InputError(
             "The seeds would not reach the program. Give it the placeholder, as in "
             'args: {seed: "{seed}"}.'

@@ -177,3 +177,9 @@ def scalars(row: Mapping[str, Any]) -> dict[str, float]:
     """Return a row's metrics. The null that JSON has for NaN becomes NaN again."""
     metrics = {name: value for name, value in row.items() if name not in ("step", "epoch")}
     return {name: math.nan if value is None else value for name, value in metrics.items()}
+
+
+def curve_of(rows: list[Row], metric: str) -> dict[int, float]:
+    """Return a metric by epoch, or else by step. Steps differ with the batch size."""
+    rows = [row for row in rows if metric in row]
+    return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}

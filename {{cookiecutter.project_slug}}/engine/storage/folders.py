@@ -160,9 +160,8 @@ class RunFolder(Folder):
     def write_config(self, text: str) -> None:
         """Write config.yaml, and the hidden twin by which an edit of it is noticed."""
         with files.writing(self.path):
-            (self.path / ".config.yaml").unlink(
-                missing_ok=True
-            )  # a kill must not look like an edit
+            # It goes first, or a kill in between would look like an edit.
+            (self.path / ".config.yaml").unlink(missing_ok=True)
         files.write_text(self.config_file, text)
         files.write_text(self.path / ".config.yaml", text)
 

@@ -25,9 +25,10 @@ def of_run(record: Record, folder: Path) -> Record:
     return record
 
 
-def of_trial(record: Record) -> Record:
+def of_trial(record: Record, number: int, sweep: Record) -> Record:
     """Return trial.json with the keys that only some trials have."""
-    return {"pause_after": None} | record
+    index = number // sweep.get("trials_per_index", 1)
+    return {"pause_after": None, "confirms": None, "index": index} | record
 
 
 def is_own_unsigned(copy: Path, run: Record) -> bool:
@@ -41,6 +42,10 @@ def is_own_unsigned(copy: Path, run: Record) -> bool:
 
 def of_sweep(record: Record, folder: Path) -> Record:
     """Return sweep.json as version 2."""
+    # A trial without an index has it by its number, as the sweep was before it gained any seeds.
+    each = record.get("seeds", 1) * len(record.get("groups", [""]))
+    record = {"trials_per_index": each, "own_point": None, "first_point": None} | record
+    record.setdefault("joined", {})
     if record["format_version"] >= 2:
         return record
     if "shape" not in record:

@@ -25,15 +25,18 @@ _BOOKKEEPING = ("group", "trial", "run", "config", "error")
 
 class Display:
     def __init__(self, total: int, done: set[int], select: Select, group_key: str | None) -> None:
-        """`done` are the numbers of the trials that have ended. A promoted one counts once."""
-        self.total, self.numbers, self.done, self.done_before = total, done, len(done), len(done)
+        self.replan(total, done)
         self.select, self.group_key = select, group_key
-        self.started = self.last_end = time.monotonic()
         self.shown = 0.0
         self.live: Any = None
         if sys.stderr.isatty():
             console = Console(stderr=True, soft_wrap=True)
             self.live = Live(console=console, auto_refresh=False, transient=True)
+
+    def replan(self, total: int, done: set[int]) -> None:
+        """`done` are the numbers of the trials that have ended. A promoted one counts once."""
+        self.total, self.numbers, self.done, self.done_before = total, done, len(done), len(done)
+        self.started = self.last_end = time.monotonic()
 
     def __enter__(self) -> Self:
         if self.live:
@@ -96,6 +99,9 @@ class Display:
 
 
 def log_leaderboard(ranking: Sequence[PointScore], select: Select) -> None:
+    if ranking and ranking[0].confirmed:
+        log.info("\nThe search's own scores flatter its best points, so fresh seeds decide.")
+        ranking = [entry for entry in ranking if entry.confirmed]
     if ranking:
         log.info(f"\nBest by {select.metric} ({select.mode}):")
     is_mixed = ran_different_code(trial for entry in ranking for trial in entry.trials)

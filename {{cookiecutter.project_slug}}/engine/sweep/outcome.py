@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from engine.errors import InputError, RunError
+from engine.errors import InputError, RunError, listed
 from engine.storage import files, status
 from engine.sweep.display import log_groups, log_leaderboard
 from engine.sweep.driver import Driver
@@ -36,10 +36,15 @@ def result(driver: Driver, resume: str) -> dict[str, Any]:
             problem = driver.results.problems.get(group, "No final model")
             log.warning(f"{problem}\nTo try again: {resume}")
         winner = f"The winner for {shown(group)}" if key else "The winner"
-        if (count := len(entry.trials)) < driver.repeats:
-            log.warning(f"{winner} has a score from only {count} of its {driver.repeats} trials.")
+        count, planned = len(entry.trials), driver.results.repeats[entry.confirmed]
+        if count < planned:
+            log.warning(f"{winner} has a score from only {count} of its {planned} trials.")
+        if driver.settings.confirm_seeds and not entry.confirmed:
+            log.warning(f"{winner} is not confirmed, since no fresh seed gave a score.")
         for warning in warnings_in(trial.folder for trial in entry.trials):
             log.warning(f"{winner}, trial {entry.trials[0].number}, warns: {warning}")
+    if idle := driver.results.idle_keys.found():
+        log.warning(f"No trial's curve depends on {listed(list(idle))}.")
     if ran_different_code(trials):
         log.warning("The trials ran different code. The code column of results.csv says which.")
     if not winners:
@@ -82,5 +87,7 @@ def _summary(best: PointScore | None, metric: str) -> dict[str, Any] | None:
         return None
     means, spreads = best.metrics()
     point = {key: shown(text) for key, text in best.point.items()}
-    scores = {metric: best.mean, "spread": best.spread, "metrics": means, "spreads": spreads}
+    scores: dict[str, Any] = {metric: best.mean, "spread": best.spread}
+    scores |= {"metrics": means, "spreads": spreads}
+    scores |= {"interval": best.interval} if best.confirmed else {}
     return {"run": str(best.trials[0].folder.path), "point": point, **scores}

@@ -30,7 +30,9 @@ from engine.sweep import outcome
 from engine.sweep.backends import base, capacity, local, slurm
 from engine.sweep.driver import SCORED, Driver
 from engine.sweep.records.trials import SweepFolder, Trial, shown
+from engine.sweep.reporting import Reporter
 from engine.sweep.search.plan import MAX_GRID, Plan
+from engine.sweep.search.resuming import continuing
 from engine.sweep.search.samplers import samplers_for
 from engine.tracking.sending import Sending
 
@@ -91,7 +93,10 @@ def sweep(
         deadline = time.monotonic() + (
             0 if finish else 60 * (plan.settings.max_minutes or math.inf)
         )
-        driver = Driver(folder, plan, checked, room, request, retry_failed, deadline)
+        reporter = Reporter(launcher, folder.path)
+        driver = Driver(
+            folder, plan, checked, room, request, retry_failed, deadline, reporter.refresh
+        )
         sending = stack.enter_context(Sending(folder, plan.config.tracking.send_to, copy))
         driver.run(backend)
         sending.has_trained = driver.has_started_any
@@ -104,10 +109,7 @@ def sweep(
                 log.info(f"Or end it with what it has: {resume} --finish")
             stop.check()
         folder.update(ended=driver.is_late() or len(driver.settled()) == driver.total)
-        try:
-            call(launcher, entry_points.WRITE_REPORT, folder.path)
-        except Exception as error:  # the results stand without it
-            log.warning(f"The report could not be written; `make report` tries again. {error}")
+        reporter.finish()
         return outcome.result(driver, resume)
 
 
@@ -164,8 +166,8 @@ def _continuing(
 ) -> tuple[Plan, dict[str, Any]]:
     """Return the plan to go on with, and the record that new trials must match, if any trained."""
     saved = folder.record()
-    so_far = max((trial.number + 1 for trial in trials), default=0)
-    plan = plan.continuing(Plan.from_record(saved), so_far, folder.path)
+    begun = max((trial.index + 1 for trial in trials), default=0)
+    plan = continuing(plan, saved, begun, folder.path)
     return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
@@ -177,12 +179,16 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
         if plan.lacks_shape():
             layers = [*plan.base, *plan.overrides(next(plan.corners()))]
             shape = call(launcher, entry_points.FIND_SHAPE, layers, plan.choices, plan.keys)
-            plan = Plan(plan.layers, plan.space, plan.found, shape)
+            plan = plan.knowing(shape=shape)
         if plan.lacks_groups():
             layers = [*plan.base, *plan.overrides(next(plan.corners()))]
             found = call(launcher, entry_points.FIND_VALUES, layers, plan.settings.for_each)
-            plan = Plan(plan.layers, plan.space, found, plan.shape)
+            plan = plan.knowing(found=found)
             plan.refuse_too_many()
+        if plan.settings.include_base and plan.own_point is None:
+            apart = plan.overrides(plan.whole(plan.locate(0), {}))
+            layers, keys = [*plan.base, *apart], list(plan.dimensions)
+            plan = plan.knowing(own_point=call(launcher, entry_points.FIND_OWN_POINT, layers, keys))
         points = [(group, plan.overrides(point)) for group, point in plan.points_to_check()]
         return plan, call(launcher, entry_points.CHECK_SWEEP, plan.base, points, dry, earlier)
     except ChildProcessError as error:
@@ -192,7 +198,7 @@ def _check(launcher: Launcher, plan: Plan, earlier: Any, dry: bool) -> tuple[Pla
 def _try_data(
     launcher: Launcher, plan: Plan, group: str, earlier: Any, checked: SweepCheck, folder: Path
 ) -> Any:
-    point = plan.whole(plan.first_of(group), next(plan.grid.corners()))
+    point = plan.updated(plan.first_point) | ({plan.group_key: group} if plan.group_key else {})
     layers = [*plan.base, *plan.overrides(point)]
     arguments = layers, earlier.get("data", {}), bool(checked.checksum), folder
     try:
@@ -214,15 +220,18 @@ def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) 
         Launcher((), code.save(scratch, request.sources)) as launcher,
     ):
         plan, _ = _check(launcher, plan, earlier, dry=True)
-    known = {number // len(plan.repeats): trial.point for number, trial in trials.items()}
+    for trial in trials.values():
+        trial.point = plan.updated(trial.point)
     samplers = samplers_for(plan, trials.values(), None)
+    numbers = {plan.place_of(trial): number for number, trial in trials.items()}
+    taken = set(trials)
     sweep_dir = folder.path if folder else plan.config.output_dir.absolute() / "SWEEP"
-    for number in range(min(plan.trials, MAX_GRID)):
-        index, group, seed = plan.locate(number)
-        is_open = (slot := number // len(plan.repeats)) not in known
-        if is_open and plan.settings.sampler != "tpe":
-            known[slot], is_open = samplers[group].point(index), False
-        point = plan.whole(number, known.get(slot, {}))
+    for place in map(plan.locate, range(min(plan.trials, MAX_GRID))):
+        number = numbers[place] if place in numbers else plan.new_number(place, taken)
+        taken.add(number)
+        sampler, seed = samplers[place.group], place.seed
+        is_open = plan.settings.sampler == "tpe" and place.position not in sampler.points
+        point = plan.whole(place, {} if is_open else sampler.point(place.position))
         words = [f"{key}={text}" for key, text in point.items()]
         if is_open:
             words += [f"{plan.sources[key].text} (TPE's choice)" for key in plan.dimensions]
@@ -236,6 +245,8 @@ def planned_trials(plan: Plan, request: RunRequest, folder: SweepFolder | None) 
             yield f"  for example: {line}" if is_open else f"  {line}"
     if plan.trials > MAX_GRID:
         yield f"and {plan.trials - MAX_GRID:,} more"
+    if plan.settings.confirm_seeds:
+        yield f"and then the best points on {plan.settings.confirm_seeds} fresh seed(s)"
 
 
 def existing(path: Path) -> SweepFolder:

@@ -112,9 +112,8 @@ class Branch:
     def _inherit_best(self, saved: dict[str, Any]) -> None:
         """Keep the parent's best model so far, if its score means the same here."""
         select, best = self.config.select, saved["best"]
-        if self.changes and saved["validations_since_best"] >= (
-            self.config.train.patience or math.inf
-        ):
+        patience = self.config.train.patience or math.inf
+        if self.changes and saved["validations_since_best"] >= patience:
             saved["validations_since_best"] = 0  # Or it would stop at once, as the parent has.
         own_keys = set(self.own_keys) - {"data.path"}
         if self.has_other_data or own_keys or self._has_changed(*_OF_THE_SCORE):

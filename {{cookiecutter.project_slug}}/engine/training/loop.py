@@ -5,13 +5,13 @@ runs this same loop on its part of every batch, and only rank 0 writes files.
 """
 
 import logging
-import math
 import shlex
 
 import torch
 
 from engine.errors import Interrupted, Paused, RetryWithLessMemory, RunError
 from engine.process import stop
+from engine.storage.curves import curve_of, read_rows
 from engine.task.base import defines
 from engine.task.supervised import SupervisedHooks
 from engine.training import checks
@@ -151,13 +151,22 @@ class Trainer:
             if train.patience and progress.validations_since_best >= train.patience:
                 log.info(f"Stopped early: no new best in {train.patience} validations.")
                 break
-            every = train.eval_every_epochs
-            validations = progress.epoch // every - progress.first_epoch // every
-            if validations >= (self.run.pause_after or math.inf):
+            if self._is_to_pause():
                 self._wait_for_files()
                 raise Paused(0)
             self._train_epoch()
             self._end_epoch()
+
+    def _is_to_pause(self) -> bool:
+        """Tell whether a sweep's trial is at a rung, and not good enough to go straight on."""
+        select, every = self.config.select, self.config.train.eval_every_epochs
+        validations = self.progress.epoch // every - self.progress.first_epoch // every
+        if validations not in self.run.rungs:
+            return False
+        bar = self.run.rungs[validations]
+        scores = curve_of(read_rows(self.run.dir), select.metric).values()
+        goes_on = bar is not None and any(select.improves(score, bar) for score in scores)
+        return not ranks.gather(goes_on)[0]  # Only rank 0 is sure to see its last row.
 
     def _wait_for_files(self) -> None:
         """Have all ranks wait for rank 0's checkpoints. If one exited, rank 0 would be killed."""

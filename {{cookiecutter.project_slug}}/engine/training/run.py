@@ -47,7 +47,7 @@ class TrainingRun(Run):
     progress: Progress = field(default_factory=Progress)
     on_data: Callable[[Any], None] | None = None  # compares the data's fingerprint with a sweep's
     init_checksum: str | None = None  # of `train.init_from`, as a sweep has found it
-    pause_after: int | None = None  # so many validations, in a sweep with successive halving
+    rungs: Mapping[int, float | None] = field(default_factory=dict)  # as in `RunRequest`
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as a run that writes nothing, so that a task can be sent to another process."""

@@ -110,9 +110,8 @@ class Saver:
                 anew = checkpoint.ToCpu(copying=True, keeping=to_cpu.keeping)
                 scored = self._scored(self._model_state(), metrics, anew)
         elif has_models and self.is_large and size < 1.05 * _bytes(model):
-            scored = last = last | {
-                "metrics": dict(metrics)
-            }  # Nearly all is frozen: one file does.
+            # Nearly all is frozen, so one file serves as both.
+            scored = last = last | {"metrics": dict(metrics)}
         elif has_models:
             scored = self._scored(model, metrics, to_cpu)
         # last.pt goes after the kept files and before best.pt, which a resume can make again.

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from engine.config.sections import Select
@@ -13,22 +13,28 @@ from engine.sweep.records.trials import Trial
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
-def keep_best(trials: Collection[Trial], select: Select, repeats: int, keep: int) -> None:
-    """Leave checkpoints to one group's winner and to its `keep` best ended trials."""
-    ranking = rank(trials, select, repeats)
-    if not ranking or len(ranking[0].trials) < repeats:
+def keep_best(
+    trials: Collection[Trial], select: Select, repeats: Mapping[bool, int], keep: int
+) -> None:
+    """Leave checkpoints to one group's winner and to its `keep` best ended trials.
+
+    `repeats` says how many trials a point has in the search, and how many if it is confirmed.
+    """
+    ranking = rank(trials, select, None)
+    if not ranking or len(ranking[0].trials) < repeats[ranking[0].confirmed]:
         return
-    points: dict[int, list[Trial]] = defaultdict(list)
+    completed: dict[tuple[str, int, bool], list[Trial]] = defaultdict(list)
     for trial in trials:
-        points[trial.number // repeats] += [trial] if trial.status == "completed" else []
+        completed[trial.setting(None)] += [trial] if trial.status == "completed" else []
     # A point may yet win as long as one of its repeats can still run, or be retried.
-    ended = [t for point in points.values() if len(point) == repeats for t in point]
+    whole = [each for (*_, is_fresh), each in completed.items() if len(each) >= repeats[is_fresh]]
+    ended = [trial for point in whole for trial in point]
     ended += [trial for trial in trials if trial.status == "pruned"]
     places = {trial.number: place for place, entry in enumerate(ranking) for trial in entry.trials}
     ended.sort(
         key=lambda trial: (places.get(trial.number, len(ranking)), -(trial.pause_after or 0))
     )
-    for trial in ended[max(keep, repeats) :]:
+    for trial in ended[max(keep, len(ranking[0].trials)) :]:
         if trial.has_checkpoints and not trial.folder.is_live(wait_seconds=0):
             _remove(trial)
 

@@ -6,7 +6,7 @@ import io
 import math
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +38,26 @@ class PointScore:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
     @property
+    def confirmed(self) -> bool:
+        """Tell whether these are fresh seeds, which had no part in the search."""
+        return self.trials[0].confirms is not None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Return the 95% confidence interval of the mean over seeds, by Student's t."""
+        by_seed = defaultdict(list)
+        for trial, score in zip(self.trials, self.scores, strict=True):
+            by_seed[trial.seed].append(score)
+        if len(by_seed) < 2:
+            return None
+        from scipy.special import stdtrit  # Few commands need it, and it takes a while to import.
+
+        means = list(map(statistics.fmean, by_seed.values()))
+        error = statistics.stdev(means) / math.sqrt(len(means))
+        half = float(stdtrit(len(means) - 1, 0.975)) * error
+        return self.mean - half, self.mean + half
+
+    @property
     def point(self) -> Point:
         """Return the keys that its trials share, which leaves out `average_over`."""
         first = self.trials[0].point
@@ -55,22 +75,35 @@ class PointScore:
         }
 
     def __str__(self) -> str:
+        if self.confirmed:
+            seeds, bounds = len({trial.seed for trial in self.trials}), self.interval
+            within = f"95% interval {brief(bounds[0])} to {brief(bounds[1])}, " if bounds else ""
+            return f"{brief(self.mean)} ({within}{seeds} fresh seed{'s' * (seeds > 1)})"
         if self.spread is None:
             return brief(self.mean)
         kind = "seeds" if self.point == self.trials[0].point else "runs"
         return f"{brief(self.mean)} ± {brief(self.spread)} ({len(self.scores)} {kind})"
 
 
-def rank(trials: Iterable[Trial], select: Select, seeds: int) -> list[PointScore]:
-    """Sort the points, best first. One that lost a trial comes later, as its mean flatters it."""
-    points: dict[int, PointScore] = {}
-    for trial in sorted(trials, key=lambda trial: trial.number):
+def rank(trials: Iterable[Trial], select: Select, group_key: str | None) -> list[PointScore]:
+    """Sort the points, best first. Those that fresh seeds have confirmed come before all others.
+
+    One that lost a trial comes later than those that did not, as its mean flatters it.
+    """
+    points: dict[tuple[str, int, bool], PointScore] = {}
+    # A point's first trial stands for it, so that one should still have its model.
+    for trial in sorted(trials, key=lambda trial: (not trial.has_checkpoints, trial.number)):
         if (score := trial.score(select.metric)) is not None:
-            entry = points.setdefault(trial.number // seeds, PointScore([], []))
+            entry = points.setdefault(trial.setting(group_key), PointScore([], []))
             entry.trials.append(trial)
             entry.scores.append(score)
     sign = 1 if select.mode == "min" else -1
-    return sorted(points.values(), key=lambda each: (-len(each.scores), sign * each.mean))
+
+    def order(each: PointScore) -> tuple[bool, int, float, int]:
+        earliest = min(trial.number for trial in each.trials)
+        return not each.confirmed, -len(each.scores), sign * each.mean, earliest
+
+    return sorted(points.values(), key=order)
 
 
 def places(ranking: Iterable[PointScore], key: str | None) -> dict[int, int]:
@@ -78,7 +111,8 @@ def places(ranking: Iterable[PointScore], key: str | None) -> dict[int, int]:
     found, seen, first_with = dict[int, int](), Counter[str](), dict[object, int]()
     for entry in ranking:
         seen[group := entry.trials[0].group(key)] += 1
-        place = first_with.setdefault((group, len(entry.scores), entry.mean), seen[group])
+        score = group, entry.confirmed, len(entry.scores), entry.mean
+        place = first_with.setdefault(score, seen[group])
         found |= {trial.number: place for trial in entry.trials}
     return found
 
@@ -108,8 +142,9 @@ def winning_runs(path: Path) -> tuple[str | None, dict[str, RunFolder]]:
     if not is_sweep(path):
         return None, {"": RunFolder.named(path)}
     record = (folder := SweepFolder(path)).record()
-    ranking = rank(folder.trials().values(), Select(**record["select"]), record["seeds"])
-    if not (best := winners(ranking, key := record.get("group_key"))):
+    key = record["group_key"]
+    ranking = rank(folder.trials().values(), Select(**record["select"]), key)
+    if not (best := winners(ranking, key)):
         raise InputError(f"The sweep in {folder.path} has no completed trial with a score.")
     return key, {shown(group): entry.trials[0].folder for group, entry in best.items()}
 
@@ -139,6 +174,8 @@ def group_rows(
             trial = entry.trials[0]
             means, spreads = entry.metrics()
             row |= {"trial": trial.number} | means | {f"{k} std": v for k, v in spreads.items()}
+            if entry.confirmed and (bounds := entry.interval):
+                row |= {"low": bounds[0], "high": bounds[1]}
             row |= {name: shown(text) for name, text in entry.point.items() if name != key}
             row |= {"run": f"trials/{trial.number}", "config": _config_name(group)}
         problem = problems.get(group) or ("" if entry else errors.get(group, "no score"))
@@ -174,12 +211,14 @@ def table(trials: Iterable[Trial], keys: Sequence[str]) -> tuple[list[str], list
         | {"trial": trial.number, "status": trial.status, "seed": trial.seed}
         | {key: shown(text) for key, text in trial.point.items()}
         | {"seconds": trial.seconds, "peak_memory_mb": trial.peak_memory_mb}
+        | {"confirms": trial.confirms}
         | {"code": trial.code, "error": _first_line(trial.error)}
         for trial in trials
     ]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
     copies = ["code"] if ran_different_code(trials) else []
-    columns = ["trial", "status", *copies, "seed", *keys, *metrics]
+    confirms = ["confirms"] if any(trial.confirms is not None for trial in trials) else []
+    columns = ["trial", "status", *copies, *confirms, "seed", *keys, *metrics]
     columns += ["seconds", "peak_memory_mb", "error"]
     return list(dict.fromkeys(columns)), rows
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.config.syntax import parse_value, scalar
 from engine.storage import files, migrations
-from engine.storage.curves import Row, Tail, read_rows, scalars
+from engine.storage.curves import Tail, curve_of, read_rows, scalars
 from engine.storage.folders import SWEEP_FORMAT_VERSION, Folder, RunFolder, sweep_record
 from engine.storage.status import FAILURES
 
@@ -25,6 +25,8 @@ class Trial:
     seed: int
     failures: int = 0  # attempts that have failed
     pause_after: int | None = None  # the rung that it is on its way to, or has paused at
+    index: int = 0  # of its point, in its group's search
+    confirms: int | None = None  # the trial whose point it repeats on a fresh seed
     status: str = "interrupted"
     has_checkpoints: bool = True  # until `sweep.keep_checkpoints` removes them
     metrics: dict[str, float] = field(default_factory=dict)
@@ -43,7 +45,7 @@ class Trial:
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.lock_file.touch()  # marks the folder as a run's
         record = {"point": self.point, "seed": self.seed, "failures": self.failures}
-        record |= {"pause_after": self.pause_after} if self.pause_after else {}
+        record |= {"index": self.index, "pause_after": self.pause_after, "confirms": self.confirms}
         version = {"format_version": TRIAL_FORMAT_VERSION}
         files.write_record(self.folder.path / "trial.json", version | record)
 
@@ -66,6 +68,10 @@ class Trial:
     def group(self, key: str | None) -> str:
         return self.point[key] if key else ""
 
+    def setting(self, group_key: str | None) -> tuple[str, int, bool]:
+        """Return what the trials share whose scores are averaged."""
+        return self.group(group_key), self.index, self.confirms is not None
+
     def has_progress(self) -> bool:
         return self.status == "completed" or (self.folder.path / "last.pt").exists()
 
@@ -74,24 +80,18 @@ class Trial:
         return value if math.isfinite(value) and self.status == "completed" else None
 
     def curve(self, metric: str) -> Curve:
-        """Return a metric by epoch, or else by step. Steps differ with the batch size."""
-        return _curve(read_rows(self.folder.path), metric)
+        return curve_of(read_rows(self.folder.path), metric)
 
     def outline(self, metric: str) -> Curve:
         """Return the curve's lowest, highest and last point, reading only the rows that are new."""
         self._tail = self._tail or Tail(self.folder.path / "metrics.jsonl")
         rows, is_new = self._tail.read()
         before = {} if is_new else self._outline
-        points = before | _curve(rows, metric)
+        points = before | curve_of(rows, metric)
         self.points = (0 if is_new else self.points) + len(points) - len(before)
         ranked = sorted((x for x in points if not math.isnan(points[x])), key=points.__getitem__)
         self._outline = {x: points[x] for x in [*ranked[:1], *ranked[-1:], *sorted(points)[-1:]]}
         return self._outline
-
-
-def _curve(rows: list[Row], metric: str) -> Curve:
-    rows = [row for row in rows if metric in row]
-    return {row["epoch" if "epoch" in row else "step"]: scalars(row)[metric] for row in rows}
 
 
 class SweepFolder(Folder):
@@ -109,16 +109,18 @@ class SweepFolder(Folder):
         return sorted(int(name) for name in names if name.isdecimal())
 
     def trials(self) -> dict[int, Trial]:
-        found = {n: read_trial(n, self.trial_folder(n).path) for n in self.numbers()}
+        record = self.record()
+        found = {n: read_trial(n, self.trial_folder(n).path, record) for n in self.numbers()}
         return {number: trial for number, trial in found.items() if trial}
 
 
-def read_trial(number: int, path: Path) -> Trial | None:
+def read_trial(number: int, path: Path, sweep: dict[str, Any] | None = None) -> Trial | None:
+    """Read a trial's folder. A caller that has the `sweep`'s record spares reading it again."""
     if not (record := files.read_record(path / "trial.json", TRIAL_FORMAT_VERSION)):
         return None
-    record = migrations.of_trial(record)
-    trial = Trial(number, RunFolder(path), record["point"], record["seed"], record["failures"])
-    trial.pause_after = record["pause_after"]
+    record = migrations.of_trial(record, number, sweep or sweep_record(path.parent.parent))
+    keys = ("point", "seed", "failures", "pause_after", "index", "confirms")
+    trial = Trial(number, RunFolder(path), **{key: record[key] for key in keys})
     trial.refresh()
     if trial.status in FAILURES:  # whoever should have counted it may not have lived to
         trial.failures = max(1, trial.failures)

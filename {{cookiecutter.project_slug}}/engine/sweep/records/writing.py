@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.config.sections import Select
 from engine.sweep.records import checkpoints, results
+from engine.sweep.records.idle_keys import IdleKeys
 from engine.sweep.records.trials import SweepFolder, Trial
 
 
@@ -17,17 +18,22 @@ class Results:
         trials: dict[int, Trial],
         keys: list[str],
         problems: dict[str, str],
+        repeats: dict[bool, int],
     ) -> None:
-        """`keys` are the swept ones. `problems` says why a group has no winner."""
+        """`keys` are the swept ones. `problems` says why a group has no winner.
+
+        `repeats` is as in `keep_best`.
+        """
         self.folder, self.trials, self.keys, self.problems = folder, trials, keys, problems
         record = folder.record()
-        self.select, self.repeats = Select(**record["select"]), record["seeds"]
+        self.select, self.repeats = Select(**record["select"]), repeats
         self.group_key, self.groups = record["group_key"], record["groups"]
         self.winners: dict[str, results.PointScore] = {}
+        self.idle_keys = IdleKeys(self.select.metric)
         self.next_write = 0.0
 
     def ranking(self) -> list[results.PointScore]:
-        return results.rank(self.trials.values(), self.select, self.repeats)
+        return results.rank(self.trials.values(), self.select, self.group_key)
 
     def group_rows(self) -> list[dict[str, Any]]:
         trials = self.trials.values()
@@ -47,6 +53,8 @@ class Results:
             if keep_checkpoints is not None:
                 own = [t for t in self.trials.values() if t.group(self.group_key) == group]
                 checkpoints.keep_best(own, self.select, self.repeats, keep_checkpoints)
+        if (idle := list(self.idle_keys.found())) != self.folder.record().get("idle_keys", []):
+            self.folder.update(idle_keys=idle)
         if self.group_key:
             rows = self.group_rows()
             results.write_table(path / "best.csv", results.columns_of(rows), rows)

@@ -35,6 +35,12 @@ class Grid:
         """Return the point without the keys that its names do not have."""
         return {key: text for key, text in point.items() if self.applies(key, point)}
 
+    def __contains__(self, point: Point) -> bool:
+        return any(
+            branch.keys() == point.keys() and all(branch[k].find(point[k]) for k in point)
+            for branch in self.branches
+        )
+
     def at(self, index: int) -> Point:
         """Return the point at an index. Within a branch, the last key changes fastest."""
         for branch in self.branches:

@@ -53,6 +53,19 @@ class Halving:
                         return number
         return None
 
+    def bars(self, number: int) -> dict[int, float | None]:
+        """Return, for each rung ahead of a trial, the score by which it would be promoted at once.
+
+        The last rung has None: too few trials have reached it to tell.
+        """
+        bars: dict[int, float | None] = {}
+        rung = self.next_rung(number)
+        while (with_it := len(self.rungs.get(rung, ())) + 1) >= self.reduction:
+            last_to_go_on, _ = self.rungs[rung][math.ceil(with_it / self.reduction) - 1]
+            bars[rung] = self.sign * last_to_go_on
+            rung *= self.reduction
+        return bars | {rung: None}
+
     def _best_of(self, rung: int) -> list[tuple[float, int]]:
         """The paper rounds their number down. Rounding up brings good trials to the end sooner."""
         return self.rungs[rung][: math.ceil(len(self.rungs[rung]) / self.reduction)]

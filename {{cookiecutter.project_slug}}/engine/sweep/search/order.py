@@ -3,27 +3,28 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from engine.sweep.records.trials import Trial
-from engine.sweep.search.plan import Plan
+from engine.sweep.records.trials import Point, Trial
+from engine.sweep.search.plan import Place, Plan
 
 LAST_ROUNDS = 4  # before those, trials start in their order
 
 
-def next_trial(plan: Plan, waiting: Sequence[int], trials: dict[int, Trial], parallel: int) -> int:
+def next_trial(
+    plan: Plan,
+    waiting: Sequence[Place],
+    trials: Mapping[Place, Trial],
+    point_at: Callable[[Place], Point],
+    parallel: int,
+) -> Place:
     """Return the first waiting trial or, near a grid's end, the one that should take longest."""
-    near_the_end = parallel > 1 and len(waiting) <= LAST_ROUNDS * parallel
-    has_begun = waiting[0] in trials  # a retry, or one to continue
-    if plan.settings.sampler != "grid" or not near_the_end or has_begun:
-        return waiting[0]
+    first, near_the_end = waiting[0], parallel > 1 and len(waiting) <= LAST_ROUNDS * parallel
+    has_begun = first in trials  # a retry, or one to continue
+    if plan.settings.sampler != "grid" or not near_the_end or has_begun or first.is_fresh:
+        return first
     slowing = _slowing(trials.values())
-
-    def expected(number: int) -> float:
-        point = plan.whole(number, plan.grid.at(plan.locate(number)[0]))
-        return sum(slowing.get(choice, 0.0) for choice in point.items())
-
-    return max(waiting, key=expected)
+    return max(waiting, key=lambda at: sum(slowing.get(pair, 0) for pair in point_at(at).items()))
 
 
 def _slowing(trials: Iterable[Trial]) -> dict[tuple[str, str], float]:

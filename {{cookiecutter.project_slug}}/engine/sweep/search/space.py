@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from engine.config.syntax import scalar
+from engine.config.syntax import parse_value, scalar
 from engine.errors import did_you_mean
 
 FORMS = ("choice", "range", "interval", "tag", "int")
@@ -31,6 +31,12 @@ class Choice:
 
     def bounds(self) -> tuple[str, ...]:
         return self.values
+
+    def find(self, text: str) -> str | None:
+        """Return this dimension's own spelling of a value, or None if it lacks that value."""
+        if text in self.values:
+            return text
+        return next((each for each in self.values if _value(each) == _value(text)), None)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,12 @@ class Range:
     def bounds(self) -> tuple[str, ...]:
         return self.at(0), self.at(self.count - 1)
 
+    def find(self, text: str) -> str | None:
+        if not _is_number(text):
+            return None
+        index = (Decimal(text) - self.start) / self.step
+        return self.at(int(index)) if index == int(index) and 0 <= index < self.count else None
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -73,8 +85,33 @@ class Interval:
     def bounds(self) -> tuple[str, ...]:
         return repr(self.low), repr(self.high)
 
+    def find(self, text: str) -> str | None:
+        return text if _is_number(text) and self.low <= float(text) <= self.high else None
+
 
 Dimension = Choice | Range | Interval
+
+
+def lacking(new: Dimension, old: Dimension) -> str | None:
+    """Name something of the old dimension that the new one lacks, if there is anything."""
+    if isinstance(old, Interval) and not isinstance(new, Interval):
+        return f"the numbers from {old.low:g} to {old.high:g}"
+    values = old.bounds()
+    if isinstance(old, Range):  # It is evenly spaced, so its first two steps tell for the rest.
+        enough = new.count + 1 if isinstance(new, Choice) else 2
+        values += tuple(map(old.at, range(min(old.count, enough))))
+    return next((text for text in values if new.find(text) is None), None)
+
+
+def _value(text: str) -> tuple[object, bool]:
+    """Return what is equal for 0.01 and 1e-2, but not for 1 and true."""
+    value = parse_value(text).data()
+    return value, isinstance(value, bool)
+
+
+def _is_number(text: str) -> bool:
+    value = scalar(text)
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def parse_space(text: str) -> Dimension | None:
@@ -136,8 +173,7 @@ def _range(numbers: list[Decimal]) -> Range:
 def _numbers(arguments: list[str]) -> list[Decimal]:
     texts = [*arguments[:2], *(re.sub(r"^step\s*=\s*", "", each) for each in arguments[2:])]
     for text in texts:
-        value = scalar(text)
-        if type(value) not in (int, float) or not math.isfinite(value):  # type: ignore[arg-type]
+        if not _is_number(text):
             raise ValueError(f"{text!r} is not a finite number")
     return [Decimal(text) for text in texts]
 

@@ -36,10 +36,17 @@ class Study:
 
     def start(self, point: Point) -> None:
         """Add a point that has no result yet, so that TPE keeps away from it meanwhile."""
-        self.running[tuple(map(point.get, self.dimensions))] = point
+        if self._is_in_space(point):
+            self.running[tuple(map(point.get, self.dimensions))] = point
+
+    def _is_in_space(self, point: Point) -> bool:
+        """The config's own point may lie outside, where Optuna cannot take it."""
+        return all(each.find(point[key]) for key, each in self.dimensions.items() if key in point)
 
     def tell(self, point: Point, score: float | None, curve: Curve) -> None:
         """Add an ended point. Without a score it counts as pruned, or Optuna would repeat it."""
+        if not self._is_in_space(point):
+            return
         trial = self._trial(
             point,
             state=TrialState.PRUNED if score is None else TrialState.COMPLETE,
