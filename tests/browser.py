@@ -22,18 +22,20 @@ def opened(browser, path, width=1400, height=900):
 
 
 @contextlib.contextmanager
-def visited(tab, path, width=1400, height=900):
+def visited(tab, path, width=1400, height=900, theme="light"):
     """Fails if the page logs an error, or asks for anything but itself."""
     address, problems = Path(path).absolute().as_uri(), []
+    own = (address, "data:", "blob:")
     listeners = {
         "console": lambda line: line.type != "error" or problems.append(line.text),
         "pageerror": lambda error: problems.append(error.stack),
-        "request": lambda r: r.url.startswith((address, "data:")) or problems.append(r.url),
+        "request": lambda r: r.url.startswith(own) or problems.append(r.url),
     }
     for event, listener in listeners.items():
         tab.on(event, listener)
     try:
         tab.set_viewport_size({"width": width, "height": height})
+        tab.emulate_media(color_scheme=theme)
         tab.goto(address)
         yield tab
     finally:

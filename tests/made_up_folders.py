@@ -1,5 +1,6 @@
 """Run and sweep folders with known results, written without training, for tables and reports."""
 
+import contextlib
 import datetime
 import json
 import random
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from engine.config import syntax
 from engine.config.sections import Config
+from engine.storage import locks
 
 DEFAULTS = json.dumps(Config(task="starter").model_dump(mode="json"))
 VERSIONS = {each.name: each.version for each in metadata.distributions()}
@@ -58,6 +60,27 @@ def write_sweep(path, space, trials, sampler="random", seeds=1, epochs=3):
     record["space"] = [{"text": f"{key}={text}"} for key, text in space.items()]
     Path(path, "sweep.json").write_text(json.dumps(record))
     return Path(path)
+
+
+def edit(path, **fields):
+    """Change fields of a JSON record."""
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | fields))
+
+
+@contextlib.contextmanager
+def live(sweep, running=()):
+    """Make a sweep and some of its trials look as they do while they run."""
+    edit(sweep / "sweep.json", ended=False)
+    held = [sweep / ".sweep.lock"]
+    for number in running:
+        edit(sweep / f"trials/{number}/run.json", status="running", metrics={})
+        held.append(sweep / f"trials/{number}/.run.lock")
+    assert all(map(locks.acquire, held))
+    try:
+        yield
+    finally:
+        for path in held:
+            locks.release(path)
 
 
 def write_wide_sweep(path, count, epochs=3):

@@ -1,34 +1,61 @@
 import itertools
 import json
-import math
+import re
 import shutil
+import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageStat
 from scipy import stats
 
-from browser import chromium, draw_all, visited
+from browser import chromium, draw_all, opened, visited
 from engine.cli import compare
-from engine.report import analysis, reading
 from engine.report.page import write_report
 from harness import results
-from made_up_folders import write_run, write_sweep, write_wide_sweep
+from made_up_folders import edit, live, write_run, write_sweep, write_wide_sweep
 
 SWEEP = Path("sweep")
 HOSTILE = ["<img src=x onerror=document.title=1>", "=1+1", "$\\frac$ 猫", "<b>%{x}</b>&amp;"]
 PLACE_OF_RATE = "importances(state.group, state.group.rows).findIndex(([x]) => x === 'optim.lr')"
 
 
+LONG = [f"pretrained/a-very-long-name-of-a-model-{size}-patch16-224" for size in ("base", "tiny")]
+OVERLAPS = """() => [...document.querySelectorAll('.plot')].flatMap((plot) => {
+  const texts = [...plot.querySelectorAll('.xtick, .ytick, .annotation-text, .legendtext')];
+  const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2;
+  return texts.flatMap((a, n) => texts.slice(0, n)
+    .filter((b) => meet(a.getBoundingClientRect(), b.getBoundingClientRect()))
+    .map((b) => [a.textContent, b.textContent]));
+})"""
+
+
 @pytest.fixture(scope="module")
-def visit(tmp_path_factory):
-    """One tab opens a copy of each report at one address, and so compiles plotly only once."""
+def browser():
     if not shutil.which("chromium"):
         pytest.skip("chromium is not on the PATH")
     with chromium() as started:
-        tab, copy = started.new_page(offline=True), tmp_path_factory.mktemp("tab") / "report.html"
-        yield lambda path, *size: visited(tab, shutil.copy(path, copy), *size)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def visit(browser, tmp_path_factory):
+    """One tab opens a copy of each report at one address, and so compiles plotly only once."""
+    tab, copy = browser.new_page(offline=True), tmp_path_factory.mktemp("tab") / "report.html"
+    return lambda path, *size, **theme: visited(tab, shutil.copy(path, copy), *size, **theme)
+
+
+@pytest.fixture
+def seeded():
+    """Points whose means, 9.5, 10.5 and 100.5, have another order as text."""
+    points = [{"optim.lr": 0.1, "model.act": "relu"}, {"optim.lr": 0.01, "model.act": "gelu"}]
+    points.append({"optim.lr": 0.001, "model.act": "leaky relu"})
+    losses = [(10.0, 11.0), (100.0, 101.0), (9.25, 9.75)]
+    trials = [(point, x) for point, own in zip(points, losses, strict=True) for x in own]
+    return write_sweep(SWEEP, {"optim.lr": "0.1,0.01,0.001"}, trials, seeds=2)
 
 
 def column(page, name):
@@ -56,9 +83,23 @@ def drag(page, start, end):
     page.locator("#clear").wait_for()
 
 
-def answers(space, trials, **options):
-    sweep = reading.read_sweep(write_sweep(SWEEP, space, trials, **options), "sweep")
-    return [answer for _, answer in analysis.about(sweep.trials, sweep)]
+def answer(page, question):
+    return page.locator("#findings dt", has_text=question).locator("+ dd").text_content()
+
+
+def saved(page, button):
+    with page.expect_download() as started:
+        button.click()
+    started.value.save_as(name := started.value.suggested_filename)
+    return Path(name)
+
+
+def filter_by(page, text):
+    """Return the numbers of the trials that are left, and the page's complaint."""
+    page.evaluate("document.querySelector('#table table').id = 'before'")
+    page.fill("#filter", text)
+    page.locator("#before").wait_for(state="detached")
+    return sorted(int(x.split()[1]) for x in column(page, "name")), page.text_content("#problem")
 
 
 def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, visit):
@@ -72,15 +113,15 @@ def test_a_real_sweep_sorts_filters_and_keeps_users_text_as_text(cli, visit):
             assert column(page, "probe.x") == [x for x in expected for _ in range(5)]
         assert set(column(page, "probe.do")) == {*HOSTILE, "raise"}
         draw_all(page)
-        assert set(HOSTILE[1:]) < set(page.locator(".xtick text").all_text_contents())
+        assert set(HOSTILE[1:]) < set(page.locator(".ytick text").all_text_contents())
         assert page.title() == "sweep" and not page.locator("img, a").count()
         failure = page.locator("#sections").text_content()
         assert "trial 12, trial 13, trial 14, with probe.do=raise" in failure
         assert "in misbehave" in failure and "boom <script>" in failure
 
-        page.fill("#filter", "x<1")
-        page.get_by_text("There is no column x.").wait_for()
+        assert filter_by(page, "<b>%{x}") == ([9, 10, 11], "")
         page.fill("#filter", "")
+        page.locator("#count:empty").wait_for(state="attached")
         assert "test/loss" not in page.inner_text("body")
         page.check("#test")
         assert "-94.09" in column(page, "test/loss")
@@ -217,65 +258,8 @@ def test_thinning_keeps_a_long_curves_spike_and_ends():
     page = write_report(write_run("run", metrics={"val/loss": 1.0}, curve=curve)).read_text()
     data = json.loads(page.partition('application/json">')[2].partition("</script>")[0])
     line = data["groups"][0]["rows"][0]["curves"]["val/loss"]
-    points = dict(zip(line["x"], line["y"], strict=True))
+    points = dict(zip(line["epoch"], line["y"], strict=True))
     assert len(points) < 2100 and (points[1], points[4322], points[10000]) == (2, 9, 1.5)
-
-
-@pytest.mark.parametrize(
-    ("best", "answer"),
-    [(5, "No. None of the 6 points after trial 5"), (9, "Yes. The last 3 of 12 points took")],
-)
-def test_a_search_is_improving_if_its_last_quarter_has_the_winner(best, answer):
-    trials = [({"x": n / 12}, 1.0 if n == best else 2.0) for n in range(12)]
-    assert answers({"x": "interval(0, 1)"}, trials)[1].startswith(answer)
-
-
-@pytest.mark.parametrize(
-    ("space", "best", "answer"),
-    [
-        ("interval(0.0001, 1)", 0.01, "Yes: x=0.01 is at the low end of 0.0001 to 1"),
-        ("tag(log, interval(0.0001, 1))", 0.01, "No."),
-        ("tag(log, interval(0.0001, 1))", 0.5, "Yes: x=0.5 is at the high end"),
-        ("1,0.3,100", 1, "No."),
-        ("1,0.3,100", 100, "Yes: x=100 is at the high end"),
-        ("small,0.3", "small", "No key has a range"),
-    ],
-)
-def test_the_edge_of_a_range_follows_its_scale(space, best, answer):
-    assert answers({"x": space}, [({"x": 0.3}, 2.0), ({"x": best}, 1.0)])[2].startswith(answer)
-
-
-@pytest.mark.parametrize(("second", "answer"), [([1.1, 1.3], "No."), ([2.0, 2.2], "Yes.")])
-def test_the_lead_is_compared_with_the_spread_over_seeds(second, answer):
-    trials = [({"x": 1}, 1.0), ({"x": 1}, 1.2), *(({"x": 2}, loss) for loss in second)]
-    found = answers({"x": "1,2"}, trials, seeds=2)[3]
-    assert found.startswith(answer) and "deviation is 0.141" in found
-
-
-def test_one_seed_leaves_the_lead_unknown_even_if_a_point_came_twice():
-    trials = [({"x": 1}, 1.0), ({"x": 1}, 1.0), ({"x": 2}, 2.0)]
-    assert answers({"x": "1,2"}, trials)[3].startswith("That is unknown")
-
-
-def test_a_rerun_under_another_name_is_no_second_seed():
-    runs = {"a": (1, 1.0), "again": (1, 1.0), "b": (2, 2.0)}
-    for name, (x, loss) in runs.items():
-        write_run(name, {"data.x": x, "tracking.name": name}, {"val/loss": loss})
-    found = dict(analysis.about([reading.read_run(Path(name), name) for name in runs], None))
-    assert found["Is its lead larger than the spread over seeds?"].startswith("That is unknown")
-    assert "data.x" in found["Do these scores compare?"]
-
-
-def test_a_better_point_that_has_lost_a_seed_is_named():
-    trials = [({"x": 1}, 2.0), ({"x": 1}, 2.2), ({"x": 2}, 1.0), ({"x": 2}, math.nan)]
-    best, _, _, lead = answers({"x": "1,2"}, trials, seeds=2)
-    assert best.startswith("trial 0") and "trial 2 has 1 from one run, but ranks lower" in best
-    assert lead.startswith("It has no lead over trial 2")
-
-
-def test_progress_counts_points_and_not_their_seeds():
-    trials = [({"x": n / 8}, 9.0 - n + seed) for n in range(8) for seed in range(3)]
-    assert answers({"x": "interval(0, 1)"}, trials, seeds=3)[1].startswith("Yes. The last 2 of 8")
 
 
 def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(visit):
@@ -291,7 +275,287 @@ def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(visit):
         assert "Accuracy/Test" not in page.inner_text("body")
 
 
-def test_several_points_in_an_epoch_are_drawn_by_step():
-    rows = [{"step": step, "epoch": 1, "train/lr": 1 / step} for step in (1, 2, 3)]
-    (write_run("run") / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert '"train/lr":{"axis":"step","x":[1,2,3]' in write_report(Path("run")).read_text()
+def test_the_mean_of_a_point_sorts_as_a_number(visit, seeded):
+    with visit(write_report(seeded)) as page:
+        for expected in ([9.5, 10.5, 100.5], [100.5, 10.5, 9.5]):
+            page.get_by_role("button", name="mean of its point").click()
+            assert [float(x.split()[0]) for x in column(page, "mean of its point")][::2] == expected
+
+
+def test_a_filter_is_taken_as_it_is_typed_or_says_what_is_wrong(visit, seeded):
+    everything = list(range(6))
+    cases = {
+        "optim.lr < 0.05": ([2, 3, 4, 5], ""),
+        "mean of its point > 10": ([0, 1, 2, 3], ""),
+        "Mean of its point <= 10.5 and seed == 1": ([1, 5], ""),
+        "lr>=1e-2, act = 'GELU'": ([2, 3], ""),
+        "model.act = leaky relu seed != 0": ([5], ""),
+        "relu val/loss ≤ 10": ([0, 4, 5], ""),
+        "trial 3": ([3], ""),
+        "lrr < 1": (everything, "There is no column lrr."),
+        "optim.lr < small": (everything, "small is not a number."),
+        "optim.lr <": (everything, "optim.lr < needs a value."),
+        "status > 1": (everything, "status holds no numbers."),
+        "0.05 < lr": (everything, "Write the column first, as in val/loss < 1."),
+        "test/loss < 17": (everything, "Switch on the test scores to filter by test/loss."),
+        "status = done": ([], "No row has status = done."),
+        "swish": ([], 'No row has the text "swish".'),
+        "act = gelu lr = 0.1": ([], "No row meets all of these at once."),
+    }
+    with visit(write_report(seeded)) as page:
+        assert {text: filter_by(page, text) for text in cases} == cases
+
+
+def test_the_flags_of_compare_reach_the_page(visit, seeded):
+    flags = ["--where", "optim.lr>0.005", "--sort", "test/loss", "--reverse"]
+    compare.main([str(seeded), *flags, "--columns", "name,test/*,optim.name", "-o", "sweep.html"])
+    with visit("sweep.html") as page:
+        assert column(page, "name") == ["trial 3", "trial 2", "trial 1", "trial 0"]
+        assert page.locator("#table th").all_text_contents() == ["name", "test/loss", "optim.name"]
+        assert "Only those with optim.lr>0.005" in page.inner_text("#summary")
+    for name, accuracy in {"a": 0.5, "b": 0.9, "c": 0.7, "d": 0.1}.items():
+        write_run(f"runs/{name}", metrics={"val/loss": accuracy, "val/accuracy": accuracy})
+    compare.main(["--sort", "val/accuracy", "--where", "name != d", "-o", "runs.html"])
+    with visit("runs.html") as page:
+        assert column(page, "name") == ["b", "c", "a"]
+        assert page.text_content("th[aria-sort=descending]") == "val/accuracy"
+
+
+def test_curves_share_one_unit_which_the_reader_chooses(visit):
+    rows = [{"step": 5, "epoch": 1, "val/loss": 4.0}]
+    rows += [{"step": 10, "epoch": 1, "val/loss": 1.0, "time/epoch_seconds": 6.0}]
+    rows += [{"step": 20, "epoch": 2, "val/loss": 2.0, "time/epoch_seconds": 3.0}]
+    by_step = [{"step": step, "val/loss": 5.0} for step in (100, 400)]
+    for name, own, loss in (("timed", rows, 1.0), ("general", by_step, 5.0)):
+        run = write_run(f"runs/{name}", metrics={"val/loss": loss})
+        (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, own)))
+    compare.main(["-o", "runs.html"])
+    expected = {
+        "steps": ("step", {"timed": [5, 10, 20], "general": [100, 400]}, "step 10"),
+        "epochs": ("epoch", {"timed": [0.5, 1, 2]}, "epoch 1"),
+        "time": ("seconds of training", {"timed": [3, 6, 9], "general": [0.5, 2]}, "epoch 1"),
+    }
+    with visit("runs.html") as page:
+        assert page.input_value("#unit") == "step"  # That is the one which both have.
+        for unit, (title, places, best) in expected.items():
+            page.select_option("#unit", label=unit)
+            curves = plot(page, "val/loss")
+            lines = curves.evaluate("plot => plot.data.map((x) => [x.name, x.x.slice(0, -1)])")
+            assert {name: x for name, x in lines if x} == places
+            assert curves.locator(".xtitle").text_content() == title
+            assert curves.locator(".annotation-text").text_content() == f"best: 1 at {best}"
+            assert ("no epochs: 1 of 2 runs" in page.inner_text("#sections")) == (unit == "epochs")
+
+
+def test_the_answers_and_the_table_name_one_winner_over_seeds(visit):
+    for name, losses in {"lucky": [1.0, 4.0, 4.5], "steady": [2.0, 2.1, 2.2]}.items():
+        for seed, loss in enumerate(losses):
+            write_run(f"runs/{name}-{seed}", {"model.kind": name, "seed": seed}, {"val/loss": loss})
+    compare.main(["-o", "runs.html"])
+    with visit("runs.html") as page:
+        assert answer(page, "best").startswith("steady-0, with val/loss 2.100 ± 0.100 over 3 runs")
+        assert answer(page, "lead").startswith("Cannot tell. It is ahead of lucky-0 by 1.07")
+        best = page.locator("#table tr.best td:first-child").all_text_contents()
+        assert best == ["steady-0", "steady-1", "steady-2"]
+
+
+def test_a_box_may_be_narrow_or_start_outside_the_axes_and_the_plot_stays_in_place(visit):
+    trials = [({"x": n / 10, "y": n % 2}, 1.0 + n) for n in range(10)]
+    write_sweep(SWEEP, {"x": "interval(0, 0.9)", "y": "0,1"}, trials)
+    with visit(write_report(SWEEP)) as page:
+        best = plot(page, "The best so far")
+        box, points = best.bounding_box(), best.locator(".scatterlayer .point")
+        places = sorted(centre(point) for point in points.all())
+        (x, y), top = places[4], places[9][1]
+        page.mouse.move(x - 3, top - 3)  # It is above the point, which plotly's own box would take.
+        page.mouse.down()
+        page.mouse.move(x + 3, y - 20)
+        page.mouse.up()
+        assert page.text_content("#problem") == "That box holds no points."
+        drag(page, (box["x"] + 2, box["y"] + box["height"] - 2), (x + 4, y - 4))
+        assert column(page, "name") == [f"trial {n}" for n in range(5)]
+        assert plot(page, "The best so far").bounding_box()["y"] == pytest.approx(box["y"], abs=1)
+
+        page.click("#clear")
+        box = plot(page, "All keys at once").locator(".nsewdrag").bounding_box()
+        x = box["x"] + box["width"] * 1.4 / 3  # just before the axis of y, and not touching it
+        drag(page, (x - 9, box["y"] + box["height"] / 2), (x, box["y"] - 30))
+        assert column(page, "name") == [f"trial {n}" for n in (1, 3, 5, 7, 9)]
+
+
+@pytest.mark.parametrize(("width", "theme"), [(1400, "light"), (700, "dark")])
+def test_no_ticks_overlap_long_names_are_whole_and_the_theme_is_followed(visit, width, theme):
+    points = itertools.product(LONG, (0.5, 0.51, 0.52, 1.5), ("plateau", "constant", "cosine"))
+    keys = ["model.name", "model.width", "model.a_long_key_for_the_kind_of_schedule"]
+    trials = [(dict(zip(keys, x, strict=True)), 1 + n / 7) for n, x in enumerate(points)]
+    write_sweep(SWEEP, {"model.width": "0.5,0.51,0.52,1.5"}, trials)
+    with visit(write_report(SWEEP), width, theme=theme) as page:
+        draw_all(page)
+        assert page.evaluate(OVERLAPS) == []
+        assert plot(page, "model.name").locator(".ytick").all_text_contents() == LONG
+        assert keys[2] in plot(page, "Which keys").locator(".ytick").all_text_contents()
+        is_cut = "cells => cells.some((cell) => cell.scrollWidth > cell.clientWidth + 1)"
+        assert not page.locator("#table td").evaluate_all(is_cut)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for part in (page.locator("#table"), plot(page, "The best so far")):
+            part.screenshot(path="part.png")
+            (brightness,) = ImageStat.Stat(Image.open("part.png").convert("L")).mean
+            assert brightness < 60 if theme == "dark" else brightness > 200
+
+
+def test_each_plot_saves_as_svg_and_png_on_white(visit, seeded):
+    with visit(write_report(seeded), theme="dark") as page:
+        buttons = page.get_by_role("button", name="SVG").all()
+        assert len(buttons) == page.locator(".plot").count() > 5
+        drawings = {path.name: path for path in (saved(page, button) for button in buttons)}
+        assert len(drawings) == len(buttons)
+        words = set(ElementTree.parse(drawings["sweep-model-act.svg"]).getroot().itertext())
+        assert {"leaky relu", "val/loss"} <= words
+        picture = Image.open(saved(page, page.get_by_role("button", name="PNG").first))
+        assert picture.height == 3 * 340 and picture.convert("L").getpixel((0, 0)) == 255
+        assert picture.convert("L").getextrema()[0] < 100
+
+
+def test_the_filtered_table_saves_as_compare_writes_it(visit):
+    names = [
+        *HOSTILE,
+        "@SUM(A1)",
+        "-2+3",
+        r"\input{x} 100% a_b & #1 ~^",
+        "[a--b] ,, \"q\" 'r'",
+        "out",
+    ]
+    for number, (name, seed) in enumerate(itertools.product(names, range(2))):
+        keys = {"tracking.name": name, "model.text": name, "seed": seed}
+        write_run(f"runs/{number}", keys, {"val/loss": -2.5e-7 * (number + 1) / 3, "=x": 1.5})
+    flags = ["--average", "--sort", "val/loss", "--columns", "name,val/loss,=x,model.text"]
+    compare.main([*flags, "-o", "runs.html"])
+    for name in ("table.csv", "table.tex"):
+        compare.main([*flags, "--where", "name!=out", "-o", name])
+    with visit("runs.html") as page:
+        page.fill("#filter", "name != out")
+        page.get_by_text("8 of 9 shown").wait_for()
+        ours, latex = (saved(page, page.locator(button)) for button in ("#csv", "#latex"))
+    found = pd.read_csv(ours)
+    pd.testing.assert_frame_equal(found, pd.read_csv("table.csv"), check_dtype=False, atol=0)
+    assert {"'=1+1", "'@SUM(A1)", "'-2+3"} < set(found["name"]) and "'=x" in found
+    assert latex.read_text().split() == Path("table.tex").read_text().split()
+
+
+@pytest.mark.skipif(not shutil.which("pdftoppm"), reason="pdftoppm is not on the PATH")
+def test_the_page_prints_every_plot_and_column_on_white(visit):
+    write_wide_sweep(SWEEP, 30)
+    with visit(write_report(SWEEP), theme="dark") as page:
+        names = page.locator("#table th").all_text_contents()
+        page.pdf(path="page.pdf", format="A4")
+        assert page.locator("#table table").count() == 1  # The screen is as it was.
+    text = subprocess.check_output(["pdftotext", "-raw", "page.pdf", "-"], text=True)
+    tables, plots = text.split("The search\n")
+    assert all(name in tables for name in names) and "trial 29" in tables
+    assert all(x in plots for x in ("best so far", "trials, in order", "worst", "best: "))
+    assert len(re.findall(r"^model\.k\d+$", plots.partition("against each key")[2], re.M)) >= 12
+    subprocess.run(["pdftoppm", "-r", "30", "-gray", "page.pdf", "sheet"], check=True)
+    sheets = [ImageStat.Stat(Image.open(path)).mean[0] for path in Path().glob("sheet*")]
+    assert len(sheets) > 2 and all(220 < brightness < 254.5 for brightness in sheets)
+
+
+def test_groups_come_with_the_least_gain_over_their_baseline_first(visit):
+    scores = {"north": (1.0, 4.0), "south": (30.0, 20.0), "west": (9.0, 10.0)}
+    write_sweep(SWEEP, {}, [({"shop": shop}, loss) for shop, (loss, _) in scores.items()])
+    edit(SWEEP / "sweep.json", group_key="shop", groups=[*scores])
+    for number, (loss, baseline) in enumerate(scores.values()):
+        metrics = {"val/loss": loss, "val/baseline_loss": baseline}
+        metrics |= {"test/loss": loss, "test/baseline_loss": 2 * loss}
+        edit(SWEEP / f"trials/{number}/run.json", metrics=metrics)
+    with visit(write_report(SWEEP)) as page:
+        gains = page.locator("#groups td:nth-child(-n+2)").all_text_contents()
+        assert gains == ["south", "-50.0%", "west", "+10.0%", "north", "+75.0%"]
+        assert column(page, "name") == ["trial 1"] and "+50.0%" not in page.inner_text("#groups")
+        page.check("#test")
+        assert page.locator("#groups td:nth-child(3)").all_text_contents() == ["+50.0%"] * 3
+
+    rows = [(n, f"shop {n % 6}", n, n + n % 6 * (-1) ** (n // 6), n + 4) for n in range(18)]
+    frame = pd.DataFrame(rows, columns=["row", "group", "truth", "prediction", "baseline"])
+    frame.to_csv(write_run("run", curve=[1.0]) / "out_of_fold.csv", index=False)
+    errors = frame[["prediction", "baseline"]].sub(frame.truth, axis=0).abs()
+    errors = errors.groupby(frame.group).mean()
+    expected = (1 - errors.prediction / errors.baseline).sort_values()
+    with visit(write_report(Path("run"))) as page:
+        titles = page.locator("figcaption span").all_text_contents()
+        assert titles[0].startswith("Gain over") and titles[-4].endswith("rows of shop 5")
+        bars = plot(page, "Gain over")
+        assert bars.locator(".ytick").all_text_contents() == list(expected.index)
+        assert bars.evaluate("plot => plot.data[0].x") == pytest.approx(list(expected))
+
+
+def test_an_open_tab_follows_a_live_sweep_and_keeps_what_the_reader_has_set(browser):
+    write_wide_sweep(SWEEP, 40)
+    for number in range(30, 40):
+        (SWEEP / f"trials/{number}").rename(f"later-{number}")
+
+    def add_trials(numbers):
+        for number in numbers:
+            Path(f"later-{number}").rename(SWEEP / f"trials/{number}")
+        write_report(SWEEP)
+        page.clock.fast_forward(10_000)
+        page.get_by_text(f"search of {numbers[-1] + 1} trials").wait_for(state="attached")
+
+    def places():
+        lines = page.locator("figure", has_text="All keys").bounding_box()["y"]
+        return round(lines), page.locator("#table").evaluate("table => table.scrollLeft")
+
+    with live(SWEEP, running=[29]), opened(browser, write_report(SWEEP)) as page:
+        page.clock.install()
+        page.reload()
+        assert answer(page, "best").startswith("So far")
+        assert page.evaluate("pointsOf(state.group.rows).length") == 29
+        page.get_by_role("button", name="model.k3").click()
+        filter_by(page, "model.act = relu")
+        before = column(page, "name")
+        add_trials(range(30, 35))
+        assert set(column(page, "model.act")) == {"relu"}
+        assert set(before) < set(column(page, "name"))
+        assert column(page, "model.k3") == sorted(column(page, "model.k3"), key=float)
+
+        box = plot(page, "All keys at once").locator(".nsewdrag").bounding_box()
+        drag(page, (box["x"] + 9, box["y"]), (box["x"] + 70, box["y"] + box["height"] / 2))
+        page.locator("#table").evaluate("table => table.scrollTo(200, 0)")
+        page.locator("#sections").evaluate("x => scrollBy(0, x.getBoundingClientRect().top + 450)")
+        before = column(page, "name"), places()
+        edit(SWEEP / "sweep.json", ended=True)
+        add_trials(range(35, 40))
+        assert (column(page, "name"), places()) == before
+        assert "updates itself" not in page.text_content("#summary")
+        page.clock.fast_forward(10_000)
+        assert not page.locator("iframe").count()
+
+
+def test_fresh_seeds_name_the_winner_and_stay_out_of_the_analysis_of_the_search(visit):
+    searched = [({"x": n / 8, "y": n % 2}, 1.0 + n) for n in range(8)]
+    fresh = {0: [5.0, 5.5, 5.2], 1: [3.0, 3.3, 3.4]}
+    repeats = [(searched[n][0], loss) for n, losses in fresh.items() for loss in losses]
+    write_sweep(SWEEP, {"x": "interval(0, 1)", "y": "0,1"}, searched + repeats)
+    write_sweep("plain", {"x": "interval(0, 1)", "y": "0,1"}, searched)
+    for n in range(6):
+        edit(SWEEP / f"trials/{8 + n}/trial.json", index=n // 3, confirms=n // 3, seed=1001 + n % 3)
+    edit(SWEEP / "sweep.json", idle_keys=["y"])
+
+    def of_the_search():
+        said = [answer(page, question) for question in ("keys matter", "improving")]
+        line = plot(page, "The best so far").evaluate("plot => [plot.data[0].x, plot.data[0].y]")
+        return said, line, page.locator("figcaption span").all_text_contents()
+
+    with visit(write_report(Path("plain"))) as page:
+        expected = of_the_search()
+    with visit(write_report(SWEEP)) as page:
+        low, high = stats.ttest_1samp(fresh[1], 0).confidence_interval()
+        score = f"3.233 (95% interval {low:.4g} to {high:.4g}, 3 fresh seeds)"
+        assert answer(page, "best").startswith(f"trial 11, with val/loss {score}")
+        low, high = stats.ttest_rel(*fresh.values()).confidence_interval()
+        assert f"trial 8 by 2 in the mean, with a 95% interval of {low:.3g} to {high:.3g}" in (
+            answer(page, "lead")
+        )
+        assert column(page, "confirms") == ["trial 1"] * 3 + ["trial 0"] * 3 + [""] * 8
+        assert page.locator("tr.best").count() == 3 and of_the_search() == expected
+        assert plot(page, "The best so far").evaluate("plot => plot.data.at(-1).y") == [2]
+        assert "No trial's curve depends on y." in answer(page, "change nothing")

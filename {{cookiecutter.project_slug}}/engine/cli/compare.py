@@ -11,7 +11,7 @@ from pathlib import Path
 
 from engine.cli import command
 from engine.errors import InputError, Interrupted
-from engine.report import differences, formats, page, reading, table
+from engine.report import differences, formats, page, reading, table, views
 from engine.report.entries import Entry, averaged, differing_keys
 from engine.storage import files
 from engine.storage.folders import is_sweep
@@ -53,19 +53,24 @@ def _show(args: argparse.Namespace, suffix: str) -> None:
     entries, sweep = _read(args.dirs or [Path("runs")], lists_trials=bool(args.dirs))
     if not (entries := table.filtered(entries, args.where)):
         raise InputError(f"No run has {' and '.join(args.where)}.")
-    if sweep and suffix == ".html":  # its report has the means of its points anyway
-        groups = dict.fromkeys((x.group for x in entries), "") if args.where else sweep.groups
-        return files.write_text(args.output, page.render(entries, replace(sweep, groups=groups)))
     if args.average or args.average_over:
-        entries = _averaged(entries, args.average_over)
+        entries, sweep = _averaged(entries, args.average_over), None
+    sort, is_descending = None, args.reverse
     if args.sort:
-        entries = table.in_order(entries, args.sort, args.reverse)
+        sort = table.one_column(entries, args.sort, "--sort")
+        is_descending = args.reverse != table.is_maximised(entries, sort)
+    columns = _columns(entries, args.columns, is_for_a_paper=suffix == ".tex")
+    if suffix == ".html":  # The page sorts for itself, and its plots need the trials in order.
+        if sweep and args.where:
+            sweep = replace(sweep, groups=dict.fromkeys((entry.group for entry in entries), ""))
+        chosen = columns if args.columns else []
+        options = views.Options(args.where, sort, is_descending, chosen, is_live=args.watch)
+        return files.write_text(args.output, page.render(entries, sweep, options))
+    if sort:
+        entries = table.in_order(entries, sort, is_descending)
     elif args.reverse:
         entries = entries[::-1]
-    columns = _columns(entries, args.columns, is_for_a_paper=suffix == ".tex")
-    if suffix == ".html":
-        files.write_text(args.output, page.render(entries))
-    elif suffix:
+    if suffix:
         files.write_text(args.output, WRITERS[suffix](entries, columns))
     else:
         is_one_table = args.sort or args.columns or len(entries) == 2

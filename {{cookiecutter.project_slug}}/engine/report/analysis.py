@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from engine.errors import listed
-from engine.report import reading, table
-from engine.report.entries import Entry, averaged, differing_keys, is_repetition, merit, ranked
+from engine.report import differences, lead, reading, table
+from engine.report.entries import Entry, differing_keys, is_repetition
 from engine.report.table import measured, setting
 from engine.sweep.records.results import warnings_in
 from engine.sweep.search.space import Choice, Dimension, Interval, Range
@@ -19,54 +19,63 @@ def described(entry: Entry, keys: Sequence[str]) -> str:
     return ", ".join(f"{key}={table.text(entry, key)}" for key in keys if key in entry.config)
 
 
-def about(entries: Sequence[Entry], sweep: reading.Sweep | None) -> Iterator[Finding]:
-    if not (ranking := ranked(entries)):
+def about(
+    entries: Sequence[Entry], ranking: Sequence[Entry], sweep: reading.Sweep | None
+) -> Iterator[Finding]:
+    """Yield the answers. They all speak of one winner, which is the first of the ranking."""
+    if not ranking:
         yield "Which is the best?", f"None has completed with a finite {entries[0].select.metric}."
         return
     best, keys = ranking[0], differing_keys([entry for entry in entries if entry.config])
+    unfinished = sweep.unfinished(entries) if sweep else set()
     answer = f"{best.name}, with {best.select.metric} {_score(best)}"
     answer += f": {values}." if (values := described(best, keys)) else "."
-    if (other := min(ranking, key=lambda entry: entry.loss)).loss < best.loss:
+    answer += f" It confirms {best.confirms} of the search." if best.confirms else ""
+    if sweep and sweep.about.status in ("running", "interrupted"):
+        answer = f"So far {answer}"
+    # Fresh seeds compare only with fresh seeds, and a point that still runs with nothing.
+    alike = [each for each in ranking[1:] if bool(each.confirms) == bool(best.confirms)]
+    rivals = [each for each in alike if each.path not in unfinished]
+    if (other := min([best, *rivals], key=lambda entry: entry.loss)) is not best:
         answer += f"\n{other.name} has {_score(other)}, but ranks lower since it has lost a trial."
     yield "Which is the best?", answer
-    about_data = [k for k in keys if k.startswith("data.") and not is_repetition(k)]
-    if not sweep and about_data:
-        doubt = f"Only if {listed(about_data)} can change without changing what is scored."
-        yield "Do these scores compare?", doubt
+    if sweep and sweep.idle_keys:
+        idle = f"No trial's curve depends on {listed(sweep.idle_keys)}."
+        yield "Did a key change nothing?", f"Yes. {idle} Check that the task reads it."
     if sweep:
-        yield "Is the search still improving?", _progress(entries, ranking, sweep.sampler)
+        ended = [entry for entry in entries if entry.path not in unfinished and not entry.confirms]
+        yield "Is the search still improving?", _progress(ended, sweep)
         yield "Is the winner at the edge of its range?", _edges(best, sweep.space)
-    yield "Is its lead larger than the spread over seeds?", _lead(ranking, bool(sweep))
+    else:
+        about_data = [key for key in keys if key.startswith("data.") and not is_repetition(key)]
+        doubt = f"Only if {listed(about_data)} can change without changing what is scored."
+        if doubts := [*([doubt] if about_data else []), *differences.doubts(ranking)]:
+            yield "Do these scores compare?", "\n".join(doubts)
+    yield "Is its lead more than chance?", lead.in_words(best, rivals, bool(sweep))
     if warnings := warnings_in([each.run for each in best.members or [best] if each.run]):
         yield "Did it warn of anything?", "\n".join(warnings)
 
 
 def _score(entry: Entry) -> str:
-    count = len(entry.members)
-    over = (
-        f" over {count} runs" if count > 1 else " from one run" if entry.point is not None else ""
-    )
-    return table.text(entry, entry.select.metric) + over
+    over = f" over {len(entry.members)} runs" if entry.members[1:] else ""
+    return entry.fresh_score or table.text(entry, entry.select.metric) + over
 
 
-def _progress(trials: Sequence[Entry], ranking: Sequence[Entry], sampler: str) -> str:
-    if sampler == "grid":
+def _progress(trials: Sequence[Entry], sweep: reading.Sweep) -> str:
+    if sweep.sampler == "grid":
         return "It is a grid, so the order of its trials says nothing about that."
-
-    def point(entry: Entry) -> object:
-        return entry.path if entry.point is None else entry.point
-
-    places = {each: place for place, each in enumerate(dict.fromkeys(map(point, trials)))}
-    late, best = math.ceil(len(places) / 4), ranking[0]
-    before = next((x for x in ranking if places[point(x)] < len(places) - late), None)
-    if len(places) < 8 or not before:
-        return "Too few points have a score to tell."
-    if before is best:
-        later = len(places) - 1 - places[point(best)]
+    trials = [trial for trial in trials if trial.status != "paused"]  # It may yet be promoted.
+    points, ranking = list(dict.fromkeys(trial.point for trial in trials)), sweep.ranked(trials)
+    late = math.ceil(len(points) / 4)
+    before = next((each for each in ranking if each.point not in points[-late:]), None)
+    if len(points) < 8 or not before:
+        return "Too few points have ended to tell."
+    if before is (best := ranking[0]):
+        later = len(points) - 1 - points.index(best.point)
         return f"No. None of the {later:,} points after {best.name} has beaten it."
     metric = best.select.metric
     scores = f"from {measured(before.metrics[metric])} to {measured(best.metrics[metric])}"
-    return f"Yes. The last {late:,} of {len(places):,} points took the best {metric} {scores}."
+    return f"Yes. The last {late:,} of {len(points):,} points took the best {metric} {scores}."
 
 
 def _edges(best: Entry, space: dict[str, Dimension]) -> str:
@@ -115,24 +124,3 @@ def _place_in(dimension: Dimension, value: object) -> tuple[float, float, float]
     low, high, is_log = ends
     a, b, x = map(math.log if is_log else float, (low, high, value))
     return (x - a) / (b - a), low, high
-
-
-def _lead(ranking: Sequence[Entry], is_sweep: bool) -> str:
-    if ranking[0].point is None:  # seeds may still be among the keys, and a rerun is no new seed
-        keys = differing_keys(ranking)
-        unique = {repr([each.config.get(key) for key in keys]): each for each in ranking[::-1]}
-        ranking = sorted(averaged(list(unique.values())[::-1]), key=merit)
-    best, *others = ranking
-    if not others:
-        return "There is no other setting to compare it with."
-    second, metric = min(others, key=lambda entry: entry.loss), best.select.metric
-    if (lead := second.loss - best.loss) < 0:
-        return f"It has no lead over {second.name}. Run the lost trials with --retry-failed."
-    leads = f"The setting of {best.name} leads that of {second.name} by {measured(lead, 3)}"
-    variances = [each.spreads[metric] ** 2 for each in (best, second) if metric in each.spreads]
-    if not variances:
-        fix = "Set sweep.seeds" if is_sweep else "Run them with other seeds"
-        return f"That is unknown. {leads}, but each has run with one seed. {fix} to find out."
-    spread = math.sqrt(statistics.fmean(variances))
-    verdict = f"{leads} in the mean, and their standard deviation is {measured(spread, 3)}."
-    return f"Yes. {verdict}" if lead > spread else f"No. {verdict} Either may be the better one."

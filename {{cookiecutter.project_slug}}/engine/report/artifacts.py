@@ -15,8 +15,9 @@ from engine.report import table
 from engine.storage import media
 from engine.storage.folders import RunFolder
 
-MAX_CLASSES, MAX_FEATURES, MAX_SERIES, MAX_ROWS = 40, 25, 4, 200
+MAX_CLASSES, MAX_BARS, MAX_SERIES, MAX_ROWS = 40, 25, 4, 200
 IMAGES_OF_A_NAME, IMAGE_BYTES, TEXT_LENGTH = 4, 2_000_000, 5000
+_LINES = ("truth", "baseline", "prediction")
 Exhibit = dict[str, Any]
 
 
@@ -83,30 +84,47 @@ def _matrix(title: str, names: Sequence[str], counts: list[list[int]]) -> Exhibi
 def _importances(path: Path) -> Iterator[Exhibit]:
     features = json.loads(path.read_bytes())["features"]
     total = sum(each["gain"] for each in features) or 1
-    shares = [(str(each["feature"]), each["gain"] / total) for each in features[:MAX_FEATURES]]
+    shares = [(str(each["feature"]), each["gain"] / total) for each in features[:MAX_BARS]]
     yield {"kind": "bars", "title": "Feature importance, as a share of the gain", "shares": shares}
 
 
 def _predictions(path: Path) -> Iterator[Exhibit]:
-    """Show predicted numbers beside the truth and the baseline, and classes as a matrix."""
+    """Show classes as a matrix, and numbers beside the truth for the groups that gain the least."""
     is_test, pairs = path.name.startswith("test"), Counter[tuple[str, str]]()
     split = "test" if is_test else "validation"
-    series: dict[str, deque[dict[str, str]]] = {}
-    with path.open(newline="", encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            if "probability" in row:
-                pairs[row["truth"], row["prediction"]] += 1
-            elif (group := row.get("group", "")) in series or len(series) < MAX_SERIES:
-                series.setdefault(group, deque(maxlen=MAX_ROWS)).append(row)
+    ours, baselines = defaultdict[str, float](float), defaultdict[str, float](float)
+    for row in _rows(path):
+        if "probability" in row:
+            pairs[row["truth"], row["prediction"]] += 1
+            continue
+        truth, baseline, prediction = (float(row[name] or "nan") for name in _LINES)
+        if math.isfinite(truth + baseline + prediction):
+            ours[row.get("group", "")] += abs(prediction - truth)
+            baselines[row.get("group", "")] += abs(baseline - truth)
     if names := sorted({name for pair in pairs for name in pair}):
         counts = [[pairs[true, predicted] for predicted in names] for true in names]
         yield _matrix(f"Confusion matrix, {split}", names, counts) | {"test": is_test}
+    gains = {group: 1 - ours[group] / error for group, error in baselines.items() if error}
+    groups = sorted(ours, key=lambda group: gains.get(group, math.inf))
+    if len(gains) > 1:
+        shares = [(_unguarded(name), gains[name]) for name in groups[:MAX_BARS] if name in gains]
+        title = f"Gain over the baseline in {split} MAE, the worst of {len(gains):,} groups first"
+        yield {"kind": "gains", "title": title, "test": is_test, "shares": shares}
+    series = {group: deque[dict[str, str]](maxlen=MAX_ROWS) for group in groups[:MAX_SERIES]}
+    for row in _rows(path):
+        if (group := row.get("group", "")) in series:
+            series[group].append(row)
     for group, rows in series.items():
         axis = next(name for name in ("forecast_for", "time", "row") if name in rows[0])
-        lines = {x: [_number(row[x]) for row in rows] for x in ("truth", "baseline", "prediction")}
+        lines = {x: [_number(row[x]) for row in rows] for x in _LINES}
         title = f"The last {len(rows)} {split} rows" + (f" of {_unguarded(group)}" if group else "")
         about = {"kind": "series", "title": title, "test": is_test, "axis": axis}
         yield about | {"x": [row[axis] for row in rows], "lines": lines}
+
+
+def _rows(path: Path) -> Iterator[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        yield from csv.DictReader(file)
 
 
 def _number(text: str) -> float | None:

@@ -58,7 +58,7 @@ def doubts(entries: Sequence[Entry]) -> Iterator[str]:
         if not others:
             continue
         keys = differing_keys(members)
-        if len({repr([each.config.get(key) for key in keys]) for each in members}) < len(members):
+        if len({each.values(keys) for each in members}) < len(members):
             yield f"The mean for {entry.name} counts runs with the same seed and config twice."
         for other in others:
             old, new = _sources(first), _sources(other)

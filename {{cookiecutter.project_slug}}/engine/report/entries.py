@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from engine.config import annotations
 from engine.config.sections import Config, Section, Select
 from engine.storage.folders import RunFolder
+from engine.sweep.records.trials import Trial
 
 # These say how a run was launched and labelled, and not what it trained.
 _BOOKKEEPING: tuple[str, ...] = ("format_version", "output_dir", "tracking.", "sweep.", "slurm.")
@@ -33,7 +35,10 @@ class Entry:
     error: str = ""
     code: str = ""  # which copy a trial ran, where its sweep has several
     group: str = ""  # scores compare only within a group
-    point: int | None = None  # shared by the trials that a sweep averages
+    trial: Trial | None = None
+    point: Hashable = None  # shared by the trials that a sweep averages
+    confirms: str = ""  # the trial whose point it repeats on a fresh seed
+    fresh_score: str = ""  # the mean of such trials, with its interval
     members: tuple["Entry", ...] = ()  # those of which it is the mean
     spreads: dict[str, float] = field(default_factory=dict)  # their standard deviations
     parent: dict[str, Any] = field(default_factory=dict)  # of a branch, as in run.json
@@ -55,6 +60,10 @@ class Entry:
     @property
     def loss(self) -> float:
         return math.inf if self.score is None else self.sign * self.score
+
+    def values(self, keys: Sequence[str]) -> str:
+        """Return a text that is the same for entries with the same values of these keys."""
+        return repr([self.config.get(key) for key in keys])
 
 
 def differing_keys(entries: Sequence[Entry]) -> list[str]:
@@ -104,32 +113,32 @@ def is_repetition(key: str) -> bool:
 def averaged(entries: Sequence[Entry], over: Sequence[str] = ()) -> list[Entry]:
     """Merge the completed runs that differ only in seeds, folds or the keys in `over`."""
     keys = [key for key in differing_keys(entries) if not is_repetition(key) and key not in over]
+    trials_of = Counter(entry.point for entry in entries)
     alike: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        setting: Hashable = entry.parent.get("step"), *(repr(entry.config.get(k)) for k in keys)
+        setting: Hashable = entry.parent.get("step"), entry.values(keys)
         if entry.status != "completed" or entry.members:  # a sweep's winner was chosen, not drawn
             setting = id(entry)
-        elif entry.point is not None and not over:
+        elif not over and entry.point is not None and trials_of[entry.point] > 1:
             setting = entry.point
         alike.setdefault(setting, []).append(entry)
     return [mean_of(each) if each[1:] else each[0] for each in alike.values()]
 
 
 def ranked(entries: Sequence[Entry]) -> list[Entry]:
-    """Return the entries that have a score, the best first, with a point's trials as their mean.
+    """Return the mean of each setting that has a score, the best first.
 
-    As in the sweep itself, a point that has lost a trial comes after those that have all.
+    A run that repeats both the config and the seed of another, as after an edit of the code, is no
+    further sample of its setting. It goes into a mean of its own.
     """
-    points: dict[Hashable, list[Entry]] = {}
+    keys, seen = differing_keys(entries), Counter[str]()
+    rounds: dict[int, list[Entry]] = {}
     for entry in entries:
         if entry.score is not None:
-            points.setdefault(id(entry) if entry.point is None else entry.point, []).append(entry)
-    means = (each[0] if each[0].point is None else mean_of(each) for each in points.values())
-    return sorted(means, key=merit)
-
-
-def merit(entry: Entry) -> tuple[int, float]:
-    return 0 if entry.point is None else -len(entry.members), entry.loss
+            seen[values := entry.values(keys)] += 1
+            rounds.setdefault(seen[values], []).append(entry)
+    means = [mean for each in rounds.values() for mean in averaged(each)]
+    return sorted(means, key=lambda mean: mean.loss)
 
 
 def mean_of(members: Sequence[Entry]) -> Entry:

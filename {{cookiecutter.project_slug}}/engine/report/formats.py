@@ -11,12 +11,12 @@ from engine.report import table
 from engine.report.entries import Entry
 from engine.storage import tables
 
-_TEX = {character: f"\\{character}" for character in "#$%&_{}"}
-_TEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
-_TEX |= {'"': r"\texttt{\char34}", "'": r"\textquotesingle{}"}
-_TEX |= {"[": "{[}", "(": "{(}", "*": "{*}"}  # at a row's start, these would be arguments
-_TEX |= {"-": "-{}", ",": ",{}"}  # two in a row would become a dash or a quotation mark
+TEX = {character: f"\\{character}" for character in "#$%&_{}"}
+TEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
+TEX |= {'"': r"\texttt{\char34}", "'": r"\textquotesingle{}"}
+TEX |= {"[": "{[}", "(": "{(}", "*": "{*}"}  # at a row's start, these would be arguments
+TEX |= {"-": "-{}", ",": ",{}"}  # two in a row would become a dash or a quotation mark
 
 
 def printable(text: str) -> str:
@@ -69,7 +69,7 @@ def latex(entries: Sequence[Entry], columns: Sequence[str]) -> str:
         return column != "age" and table.is_number(table.value(entry, column))
 
     def as_text(cell: str) -> str:
-        return re.sub(r"([-,])\{\}(?!\1)", r"\1", cell.translate(str.maketrans(_TEX)))
+        return re.sub(r"([-,])\{\}(?!\1)", r"\1", cell.translate(str.maketrans(TEX)))
 
     def as_number(cell: str) -> str:
         cell = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", cell)

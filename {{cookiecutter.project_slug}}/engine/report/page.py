@@ -1,21 +1,25 @@
 """report.html, for a run, a sweep or a comparison: one file that needs no network.
 
-views.py gathers its data, and page.js and plots.js draw it in the browser.
+views.py gathers its data, and the scripts beside it draw it in the browser.
 """
 
 import json
+import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from html import escape
 from pathlib import Path
 from string import Template
 
 from engine.errors import InputError
-from engine.report import differences, reading, views
+from engine.report import differences, formats, reading, views
 from engine.report.entries import Entry
 from engine.report.reading import Sweep
 from engine.storage import files
 from engine.storage.folders import is_sweep
+
+_SCRIPTS = ("plots.js", "figures.js", "filter.js", "table.js", "page.js")
 
 
 def write_report(path: Path) -> Path:
@@ -23,14 +27,14 @@ def write_report(path: Path) -> Path:
     name = path.resolve().name
     if is_sweep(path):
         sweep = reading.read_sweep(path, name)
-        html = render(sweep.trials, sweep)
+        html = render(sweep.trials, sweep, views.Options(is_live=sweep.about.status == "running"))
     else:
-        html = render([reading.read_run(path, name)])
+        html = render([reading.read_run(path, name)], None, views.Options())
     files.write_text(path / "report.html", html)
     return path / "report.html"
 
 
-def render(entries: Sequence[Entry], sweep: Sweep | None = None) -> str:
+def render(entries: Sequence[Entry], sweep: Sweep | None, options: views.Options) -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError:
@@ -40,13 +44,14 @@ def render(entries: Sequence[Entry], sweep: Sweep | None = None) -> str:
     title = sweep.about.name if sweep else entries[0].name if is_run else f"{len(entries)} runs"
     data = {"isRun": is_run, "isSweep": bool(sweep), "summary": _summary(entries, sweep)}
     data |= {"groupKey": sweep.group_key if sweep else "task", "texts": _texts(entries, sweep)}
-    data |= {"groups": list(views.groups(entries, sweep))}
+    data |= {"groups": views.groups(entries, sweep, options), "options": asdict(options)}
+    data |= {"title": title, "written": time.time(), "tex": formats.TEX}
     # With no "<" in it, nothing in the data can end its <script> element.
     text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     parts = {"title": escape(title), "data": text.replace("<", "\\u003c"), "plotly": get_plotlyjs()}
     html, style, *scripts = (
         Path(__file__).with_name(name).read_text(encoding="utf-8")
-        for name in ("page.html", "page.css", "plots.js", "page.js")
+        for name in ("page.html", "page.css", *_SCRIPTS)
     )
     return Template(html).substitute(parts, style=style, script="\n".join(scripts))
 
@@ -57,6 +62,7 @@ def _summary(entries: Sequence[Entry], sweep: Sweep | None) -> str:
     if sweep:
         kind = "TPE" if sweep.sampler == "tpe" else sweep.sampler
         text = f"A {kind} search of {len(entries):,} trials: {text or 'none has started'}"
+        text += ". It was interrupted" if sweep.about.status == "interrupted" else ""
     elif len(entries) == 1:
         text = f"A run of the task {entries[0].config.get('task', '?')}, {entries[0].status}"
     tags = sweep.about.tags if sweep else () if entries[1:] else entries[0].tags

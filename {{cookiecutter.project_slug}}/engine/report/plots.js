@@ -1,20 +1,36 @@
 // The report's plots. Each function returns plotly's traces and layout for the rows that are shown.
 
-const COLOURS = ["#d9480f", "#1971c2", "#2f9e44", "#9c36b5", "#b08800"];
-const SHADES = ["#08306b", "#2171b5", "#6baed6", "#b5d4e9", "#dde3e9"]; // from best to worst
-const GREY = "#c3c8ce";
+// `shades` go from the best to the worst.
+const LIGHT = { paper: "#ffffff", text: "#1c2128", grid: "#e8ebee", grey: "#c3c8ce", muted: "#6e7781",
+  colours: ["#d9480f", "#1971c2", "#2f9e44", "#9c36b5", "#b08800"],
+  shades: ["#08306b", "#2171b5", "#6baed6", "#b5d4e9", "#dde3e9"] };
+const DARK = { paper: "#14181d", text: "#e1e6eb", grid: "#272d35", grey: "#4a535e", muted: "#9aa4af",
+  colours: ["#ff8a4c", "#58a6ff", "#56d364", "#d2a8ff", "#e3b341"],
+  shades: ["#cfe6ff", "#58a6ff", "#3572b5", "#2a4a6e", "#2b343f"] };
+let ink = LIGHT; // the theme of the plot that is being made
+const UNITS = { epoch: "epochs", step: "steps", seconds: "time" };
 const MANY = 400; // a browser slows down with more markers than this in each plot
 
 // plotly reads tags and entities in any text, so users' text goes through here.
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;")
   .replaceAll(">", "&gt;").replaceAll("%{", "%&#123;");
 const axis = (title, more) => ({ title: { text: plain(title), standoff: 6 }, automargin: true,
-  zeroline: false, gridcolor: "#eef0f2", exponentformat: "e", ...more });
-const named = (names) => ({ tickvals: names.map((_, n) => n), range: [-0.5, names.length - 0.5],
-  ticktext: names.map((name) => plain(name.length > 28 ? `…${name.slice(-27)}` : name)) });
-const wrapped = (key) => key.match(/[^.]{1,13}(?:\.|$)|[^.]{1,12}_|.{1,13}/gsu).map(plain).join("<br>");
+  zeroline: false, gridcolor: ink.grid, exponentformat: "e", ...more });
+const named = (names, shown = wrapped) => ({ tickvals: names.map((_, n) => n), range: [-0.5, names.length - 0.5],
+  ticktext: names.map((name) => shown(name)) });
+const downwards = (names, shown) => axis("", { ...named(names, shown), range: [names.length - 0.5, -0.5], ticklabelstandoff: 4 });
+// Where a name cannot be wrapped it loses its middle, and the pointer shows all of it.
+const shortened = (name, most) => (name.length > most ? `${name.slice(0, most / 2)}…${name.slice(1 - most / 2)}` : name);
+const linesOf = (name, width) => shortened(name, 6 * width)
+  .match(new RegExp(`.{1,${width}}$|.{1,${width - 1}}[ ./_-]|.{1,${width}}`, "gsu")) ?? [""];
+const wrapped = (name, width = 26) => linesOf(name, width).map(plain).join("<br>");
+const heightFor = (names) => 80 + names.length * (6 + 16 * Math.max(1, ...names.map((name) => linesOf(name, 26).length)));
+const isIn = (value, [low, high]) => value !== null && value >= low && value <= high;
+const timeUnit = (seconds) => (seconds > 1e4 ? ["hours", 3600] : seconds > 200 ? ["minutes", 60] : ["seconds", 1]);
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 const isCutShort = (row) => row.status === "pruned" || row.status === "paused";
+const scoreOf = (row) => row.numbers[1];
+const placeOf = (row) => row.rank ?? 1e6 + (row.standing ?? 1e6); // Pruned rows follow the ranked ones.
 const keysOf = (group) => group.columns.filter((column) => column.scale);
 
 // The text that appears under the pointer.
@@ -27,14 +43,13 @@ function label(group, row, keys = keysOf(group).slice(0, 6)) {
 
 // Returns markers for the rows' scores, and a function that finds the rows in a box. Of many rows,
 // the best are drawn with a sample of the rest, which the golden ratio keeps off a grid's period.
-function markers(group, all, x, keys) {
-  const y = (row) => row.numbers[1], isTop = (row) => row.standing && row.standing <= MANY / 8;
+function markers(group, all, x, y, keys) {
+  const isTop = (row) => row.standing && row.standing <= MANY / 8;
   const rows = all.filter((row, n) => (n * 0.618034) % 1 < MANY / all.length || isTop(row));
-  const isIn = (value, ends) => value !== null && value >= Math.min(...ends) && value <= Math.max(...ends);
   const kinds = [
-    ["pruned, at its last score", isCutShort, { color: "#8c959f", symbol: "circle-open", size: 6 }],
-    ["completed", (row) => row.rank > 1, { color: `${COLOURS[1]}a6`, size: 7 }],
-    ["best", (row) => row.rank === 1, { color: COLOURS[0], symbol: "star", size: 12 }],
+    ["pruned, at its last score", isCutShort, { color: ink.muted, symbol: "circle-open", size: 6 }],
+    ["completed", (row) => row.rank && !row.wins, { color: `${ink.colours[1]}a6`, size: 7 }],
+    ["best", (row) => row.wins, { color: ink.colours[0], symbol: "star", size: 12 }],
   ];
   const traces = kinds.map(([name, belongs, marker]) => {
     const own = rows.filter(belongs);
@@ -52,26 +67,27 @@ function scoreAxis(name, values) {
 }
 
 function progressPlot(group, rows) {
-  const total = group.rows.reduce((sum, row) => sum + row.seconds, 0);
-  const [unit, size] = total > 1e4 ? ["hours", 3600] : total > 200 ? ["minutes", 60] : ["seconds", 1];
+  const index = group.columns.findIndex((column) => column.name === "seconds");
+  const total = group.searched.reduce((sum, row) => sum + (row.numbers[index] ?? 0), 0);
+  const [unit, size] = timeUnit(total);
   const ends = new Map(), points = new Map(), line = { x: [], y: [] };
   let spent = 0, best = Infinity;
-  for (const row of group.rows) ends.set(row, (spent += row.seconds / size));
-  for (const row of rows.filter((row) => row.rank)) {
+  for (const row of group.searched) ends.set(row, (spent += (row.numbers[index] ?? 0) / size));
+  for (const row of rows.filter((row) => row.rank && row.standing)) {
     const point = row.point ?? `row ${row.id}`;
     points.set(point, [...(points.get(point) ?? []), row]);
   }
   for (const own of points.values()) { // with several seeds, a point counts by its mean
-    if (own[0].rank >= best) continue;
-    best = own[0].rank;
+    if (own[0].standing >= best) continue;
+    best = own[0].standing;
     line.x.push(ends.get(own.at(-1)));
     line.y.push(own.reduce((sum, row) => sum + row.numbers[1], 0) / own.length);
   }
-  const steps = { name: "best so far", mode: "lines", line: { shape: "hv", color: COLOURS[0] },
+  const steps = { name: "best so far", mode: "lines", line: { shape: "hv", color: ink.colours[0] },
     x: [...line.x, spent], y: [...line.y, line.y.at(-1)], hoverinfo: "skip" };
-  const [traces, within] = markers(group, rows, (row) => ends.get(row));
+  const [traces, within] = markers(group, rows, (row) => ends.get(row), scoreOf);
   return [[steps, ...traces],
-    { showlegend: true, dragmode: "select", xaxis: axis(`${unit} of training, summed`),
+    { showlegend: true, xaxis: axis(`${unit} of training, summed`),
       yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }, within];
 }
 
@@ -141,16 +157,17 @@ function importanceInWords(group) {
 
 function barPlot(shares, title) {
   const names = shares.map(([name]) => name);
-  return [[{ type: "bar", orientation: "h", marker: { color: COLOURS[1] }, hoverinfo: "text",
+  return [[{ type: "bar", orientation: "h", hoverinfo: "text",
+    marker: { color: shares.map(([, share]) => ink.colours[share < 0 ? 0 : 1]) },
     x: shares.map(([, share]) => share), y: names.map((_, n) => n),
     hovertext: shares.map(([name, share]) => `${plain(name)}: ${(100 * share).toFixed(1)}%`) }],
-  { xaxis: axis(title, { tickformat: ".0%", rangemode: "tozero" }), dragmode: false,
-    yaxis: axis("", { ...named(names), range: [names.length - 0.5, -0.5], showgrid: false }) }];
+  { xaxis: axis(title, { tickformat: ".1~%", rangemode: "tozero" }), dragmode: false,
+    yaxis: { ...downwards(names), showgrid: false } }];
 }
 
 // Places a column's values along an axis: `at` gives a row's position from 0 to 1, or null.
 function ruler(group, column, scale = column.scale) {
-  const filled = group.rows.filter((row) => row.cells[column.index] !== "");
+  const filled = group.searched.filter((row) => row.cells[column.index] !== "");
   if (scale.type === "category") {
     const names = [...new Set(filled.map((row) => row.cells[column.index]))].sort(byText);
     const place = (name) => (names.indexOf(name) + 0.5) / names.length;
@@ -162,9 +179,18 @@ function ruler(group, column, scale = column.scale) {
     : (warp(x) - warp(scale.low)) / (warp(scale.high) - warp(scale.low)));
   const texts = new Map(filled.map((row) => [row.numbers[column.index], row.cells[column.index]]));
   const ends = [scale.low, scale.high].map((x) => [x, String(Number(x.toPrecision(4)))]);
-  const marks = texts.size <= 6 ? [...texts] : ends;
+  const marks = [];
+  for (const [x, text] of texts.size <= 6 ? [...texts].sort(([a], [b]) => a - b) : ends) {
+    if (!marks.length || place(x) - place(marks.at(-1)[0]) > 0.15) marks.push([x, text]); // Nearer ones would overlap.
+  }
   return { marks: texts.size <= 6 && marks, ticks: marks.map(([x, text]) => [place(x), text]),
     at: (row) => (row.numbers[column.index] === null ? null : place(row.numbers[column.index])) };
+}
+
+// Returns a key's values if they are names that do not fit side by side, and so go down the y axis.
+function sidewaysNames(group, key) {
+  const { names } = ruler(group, key);
+  return names?.some((name) => names.length * (name.length + 1) > 32) ? names : null;
 }
 
 function keyPlot(group, shown, key) {
@@ -173,11 +199,14 @@ function keyPlot(group, shown, key) {
   const room = (b - a) / 16 || 1, isRound = type === "log" && b - a >= 1;
   const ticks = marks ? { tickvals: marks.map(([x]) => x), ticktext: marks.map(([, text]) => text) }
     : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: a < -4 ? "~e" : "~g" } : {};
-  const x = (row) => (names ? names.indexOf(row.cells[key.index]) : row.numbers[key.index]);
-  const [traces, within] = markers(group, rows, x, [key]);
-  return [traces, { dragmode: "select",
-    xaxis: axis(key.name, names ? named(names) : { type, range: [a - room, b + room], ...ticks }),
-    yaxis: scoreAxis(group.metric, rows.map((row) => row.numbers[1])) }, within];
+  const value = (row) => (names ? names.indexOf(row.cells[key.index]) : row.numbers[key.index]);
+  const scores = scoreAxis(group.metric, rows.map(scoreOf));
+  if (sidewaysNames(group, key)) {
+    const [traces, within] = markers(group, rows, scoreOf, value, [key]);
+    return [traces, { xaxis: scores, yaxis: downwards(names) }, within];
+  }
+  const [traces, within] = markers(group, rows, value, scoreOf, [key]);
+  return [traces, { xaxis: axis(key.name, names ? named(names) : { type, range: [a - room, b + room], ...ticks }), yaxis: scores }, within];
 }
 
 // Drawn from plain lines, since plotly's own kind needs WebGL and cannot name a line on hover.
@@ -192,62 +221,84 @@ function parallelPlot(group, shown) {
       y: along((row, n) => rulers[n].at(row)), text: along((row, n) => label(group, row, keys.slice(n, n + 1))) };
   };
   const shade = (row) => [0.05, 0.15, 0.35, 0.6, 1].findIndex((x) => (row.standing - 1) / last <= x);
-  const traces = SHADES.map((color, n) => trace(rows.filter((row) => shade(row) === n), { color, width: 1 }));
-  traces.reverse().push(trace(rows.filter((row) => row.rank === 1), { color: COLOURS[0], width: 2.5 }));
+  const traces = ink.shades.map((color, n) => trace(rows.filter((row) => shade(row) === n), { color, width: 1 }));
+  traces.reverse().push(trace(rows.filter((row) => row.wins), { color: ink.colours[0], width: 2.5 }));
   const annotations = rulers.flatMap(({ ticks }, x) => ticks.map(([y, text]) => ({ x, y, showarrow: false,
-    text: plain(text.length > 14 ? `…${text.slice(-13)}` : text), bgcolor: "#ffffffcc", font: { size: 10 } })));
+    text: plain(shortened(text, 12)), hovertext: text.length > 12 ? plain(text) : undefined,
+    bgcolor: `${ink.paper}cc`, font: { size: 10 } })));
   const names = [...keys.map((key) => key.name), "rank"];
-  const within = (range) => rows.filter((row) => rulers.every(({ at }, n) => n < range.x[0]
-    || n > range.x[1] || (at(row) !== null && at(row) >= range.y[0] && at(row) <= range.y[1])));
-  return [traces, { annotations, dragmode: "select", yaxis: { visible: false, range: [-0.05, 1.05] },
-    xaxis: axis("", { ...named(names), ticktext: names.map(wrapped),
-      gridcolor: "#57606a", tickangle: 0, tickfont: { size: 11 } }) }, within];
+  // A line must be within the box on each axis that the box covers, or between two axes, cross it.
+  const within = ({ x, y }) => rows.filter((row) => {
+    const covered = rulers.filter((_, n) => isIn(n, x));
+    if (covered.length) return covered.every(({ at }) => isIn(at(row), y));
+    const n = Math.floor(x[0]), [from, to] = [n, n + 1].map((each) => rulers[each]?.at(row) ?? NaN);
+    const heights = x.map((each) => from + (each - n) * (to - from));
+    return Math.min(...heights) <= y[1] && Math.max(...heights) >= y[0];
+  });
+  return [traces, { annotations, yaxis: { visible: false, range: [-0.05, 1.05] },
+    xaxis: axis("", { ...named(names, (name) => wrapped(name, 13)), gridcolor: ink.muted, tickangle: 0, tickfont: { size: 11 } }) }, within];
 }
 
 // The best few get a colour and a name, and all others share one grey trace.
-function curvePlot(group, shown, name, isRun) {
-  const rows = shown.filter((row) => Object.hasOwn(row.curves, name))
-    .sort((a, b) => (a.standing ?? Infinity) - (b.standing ?? Infinity));
+function curvePlot(group, shown, name, unit, isRun) {
+  const rows = shown.filter((row) => Object.hasOwn(row.curves, name) && row.curves[name][unit])
+    .sort((a, b) => placeOf(a) - placeOf(b));
+  const last = Math.max(0, ...rows.map((row) => row.curves[name][unit].at(-1)));
+  const [title, size] = unit === "seconds" ? timeUnit(last) : [unit, 1];
   const trace = (own, more) => {
     const along = (each) => own.flatMap((row) => [...each(row.curves[name], row), null]);
-    return { x: along((curve) => curve.x), y: along((curve) => curve.y), mode: "lines",
-      text: along((curve, row) => curve.x.map(() => plain(row.cells[0]))),
-      hovertemplate: "<b>%{text}</b><br>%{y:.4~g} at %{x}<extra></extra>", ...more };
+    return { x: along((curve) => curve[unit].map((x) => x / size)), y: along((curve) => curve.y), mode: "lines",
+      text: along((curve, row) => curve.y.map(() => plain(row.cells[0]))),
+      hovertemplate: `<b>%{text}</b><br>%{y:.4~g} at ${title} %{x}<extra></extra>`, ...more };
   };
-  const best = rows.slice(0, COLOURS.length).map((row, n) => trace([row], { name: plain(row.cells[0]),
-    mode: row.curves[name].x.length < 30 ? "lines+markers" : "lines", legendrank: n,
-    marker: { size: 4 }, line: { color: COLOURS[isRun ? 1 : n], width: 2 } }));
-  const rest = rows.slice(COLOURS.length), isDot = (row) => row.curves[name].x.length === 1;
-  const grey = { showlegend: false, line: { color: GREY, width: 1 }, marker: { color: GREY, size: 4 } };
+  const best = rows.slice(0, ink.colours.length).map((row, n) => trace([row], { name: wrapped(row.cells[0], 50),
+    mode: row.curves[name].y.length < 30 ? "lines+markers" : "lines", legendrank: n,
+    marker: { size: 4 }, line: { color: ink.colours[isRun ? 1 : n], width: 2 } }));
+  const rest = rows.slice(ink.colours.length), isDot = (row) => row.curves[name].y.length === 1;
+  const grey = { showlegend: false, line: { color: ink.grey, width: 1 }, marker: { color: ink.grey, size: 4 } };
   const traces = [trace(rest.filter(isDot), { ...grey, mode: "markers" }),
     trace(rest.filter((row) => !isDot(row)), grey), ...best.reverse()];
-  const unit = [...new Set(rows.map((row) => row.curves[name].axis))].join(" or ");
-  const isShort = rows.every((row) => row.curves[name].x.at(-1) <= 8);
-  return [traces, { showlegend: !isRun, xaxis: axis(unit, isShort ? { dtick: 1 } : {}),
-    yaxis: scoreAxis(isRun ? "" : name, traces.flatMap((each) => each.y)) }];
+  const yaxis = scoreAxis(name, traces.flatMap((each) => each.y));
+  const annotations = name === group.metric && rows.length ? bestMark(rows[0].curves[name], group.sign, unit, size, yaxis) : [];
+  const xaxis = unit === "seconds" ? axis(`${title} of training`) : axis(title, last <= 8 ? { dtick: 1 } : {});
+  return [traces, { showlegend: !isRun, annotations, xaxis, yaxis }];
 }
 
-function memoryPlot(group, shown) {
-  const rows = shown.filter((row) => row.memory);
-  return [[{ mode: "markers", marker: { color: COLOURS[1], size: 5 }, hoverinfo: "text",
-    x: rows.map((row) => row.id + 1), y: rows.map((row) => row.memory), customdata: rows.map((row) => row.id),
-    text: rows.map((row) => `${label(group, row, [])}<br>${Math.round(row.memory)} MiB`) }],
-  { dragmode: "select", xaxis: axis("trials, in order", group.rows.length < 9 ? { dtick: 1 } : {}),
-    yaxis: axis("MiB", { range: [0, 1.1 * Math.max(1, ...rows.map((row) => row.memory))] }) }];
+// Labels a curve's best point. The label goes where the plot has room: towards its middle.
+function bestMark(curve, sign, unit, size, yaxis) {
+  const at = curve.y.indexOf(sign * Math.min(...curve.y.filter((y) => y !== null).map((y) => sign * y)));
+  if (at < 0) return [];
+  const y = curve.y[at], counted = curve.epoch && unit !== "step" ? "epoch" : "step";
+  const isLate = curve[unit][at] > (curve[unit][0] + curve[unit].at(-1)) / 2;
+  return [{ x: curve[unit][at] / size, y: yaxis.type === "log" ? Math.log10(y) : y,
+    text: `best: ${Number(y.toPrecision(4))} at ${counted} ${curve[counted][at]}`, bgcolor: `${ink.paper}e6`,
+    ax: isLate ? -12 : 12, ay: -34 * sign, xanchor: isLate ? "right" : "left", arrowcolor: ink.text, arrowwidth: 1, arrowhead: 6 }];
+}
+
+function memoryPlot(group, shown, { index }) {
+  const places = new Map(group.rows.map((row, n) => [row, n + 1])), y = (row) => row.numbers[index];
+  const rows = shown.filter(y);
+  return [[{ mode: "markers", marker: { color: ink.colours[1], size: 5 }, hoverinfo: "text",
+    x: rows.map((row) => places.get(row)), y: rows.map(y),
+    text: rows.map((row) => `${label(group, row, [])}<br>${Math.round(y(row))} MiB`) }],
+  { xaxis: axis("trials, in order", group.rows.length < 9 ? { dtick: 1 } : {}),
+    yaxis: axis("MiB", { range: [0, 1.1 * Math.max(1, ...rows.map(y))] }) },
+  (box) => rows.filter((row) => isIn(places.get(row), box.x) && isIn(y(row), box.y))];
 }
 
 function matrixPlot({ classes, counts }) {
+  const short = (name) => plain(shortened(name, 24));
   const shares = counts.map((row) => row.map((n) => n / (row.reduce((a, b) => a + b) || 1)));
   const hovertext = counts.map((row, a) => row.map((n, b) => plain(`${n} of ${classes[a]} taken for ${classes[b]}`)));
   return [[{ type: "heatmap", z: shares, hovertext, hoverinfo: "text", showscale: false, zmin: 0, zmax: 1,
     text: counts.map((row) => row.map((n) => String(n || ""))), texttemplate: classes.length <= 20 ? "%{text}" : "",
-    colorscale: [[0, "#ffffff"], [0.05, "#dbe9f6"], [1, "#2171b5"]] }],
-  { xaxis: axis("predicted", { ...named(classes), showgrid: false }),
-    yaxis: axis("true", { ...named(classes), range: [classes.length - 0.5, -0.5], showgrid: false }) }];
+    colorscale: [[0, ink.paper], [0.05, ink.shades[4]], [1, ink.shades[1]]] }],
+  { xaxis: axis("predicted", { ...named(classes, short), showgrid: false, autotickangles: [0, 90] }),
+    yaxis: { ...downwards(classes, short), title: { text: "true" }, showgrid: false } }];
 }
 
 function seriesPlot({ x, lines, axis: name }) {
-  const colours = { truth: "#1c2128", baseline: GREY, prediction: COLOURS[0] };
+  const colours = { truth: ink.text, baseline: ink.grey, prediction: ink.colours[0] };
   const traces = ["baseline", "truth", "prediction"].map((line) => ({ name: line, x: x.map(plain),
     y: lines[line], mode: name === "row" ? "markers" : "lines", line: { color: colours[line], width: 1.3 } }));
   return [traces, { showlegend: true, hovermode: "x unified", yaxis: axis(""),

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,16 +16,17 @@ from engine.config.sections import FORMAT_VERSION, Select
 from engine.config.syntax import parse_value, scalar
 from engine.errors import InputError, describe, refuse_newer
 from engine.report import table
-from engine.report.entries import Entry, mean_of, peak, ranked
+from engine.report.entries import Entry, mean_of, peak
 from engine.storage import status
 from engine.storage.curves import read_rows, scalars
 from engine.storage.folders import RunFolder, is_sweep
-from engine.sweep.records.results import ran_different_code
+from engine.sweep.records.results import ran_different_code, rank
 from engine.sweep.records.trials import SweepFolder, Trial, read_trial, shown
 from engine.sweep.search.space import Dimension, parse_space
 
 _MARKS = {"run.json", "sweep.json", "trial.json", ".run.lock", ".sweep.lock"}
 _REMAINS = {"train.log", "last.pt", "best.pt", "metrics.jsonl"}  # of a run that has lost its record
+_TO_RUN = ("running", "interrupted", "queued")
 Record = dict[str, Any]
 
 
@@ -38,6 +40,26 @@ class Sweep:
     sampler: str
     group_key: str | None
     groups: dict[str, str]  # each with the reason that it was left out, or else ""
+    repeats: int  # the trials of each point of the search
+    idle_keys: list[str]
+
+    def ranked(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Return the mean of each point among these trials, in the sweep's own order of merit."""
+        by_number = {entry.trial.number: entry for entry in entries if entry.trial}
+        trials = (entry.trial for entry in entries if entry.trial)
+        means = []
+        for point in rank(trials, self.about.select, self.group_key):
+            mean = mean_of([by_number[trial.number] for trial in point.trials])
+            means.append(replace(mean, fresh_score=str(point)) if point.confirmed else mean)
+        return means
+
+    def unfinished(self, entries: Sequence[Entry]) -> set[Path]:
+        """Return the trials that have lost to none yet, since their point has more to run."""
+        if self.about.status not in _TO_RUN:
+            return set()
+        ended = Counter(entry.point for entry in entries if entry.status not in _TO_RUN)
+        fresh = max(Counter(x.point for x in entries if x.confirms).values(), default=0)
+        return {x.path for x in entries if ended[x.point] < (fresh if x.confirms else self.repeats)}
 
 
 def find(places: Sequence[Path]) -> dict[Path, str]:
@@ -166,7 +188,7 @@ def read_sweep(path: Path, name: str) -> Sweep:
     for number in folder.numbers():
         blank = replace(common, name=f"trial {number}", path=folder.trial_folder(number).path)
         try:
-            if trial := read_trial(number, blank.path):
+            if trial := read_trial(number, blank.path, record):
                 trials.append(_trial_entry(blank, trial, record, first))
                 readable.append(trial)
         except Exception as error:  # the others can still be shown
@@ -186,17 +208,18 @@ def read_sweep(path: Path, name: str) -> Sweep:
         error=next((trial.error for trial in trials if trial.status == "damaged"), ""),
     )
     if about.status == "running":
-        ended = sum(trial.status not in ("running", "interrupted", "queued") for trial in trials)
+        ended = sum(trial.status not in _TO_RUN for trial in trials)
         about = replace(about, progress=f"{ended} trial(s) ended")
     skipped = record["skipped"]
     groups = {shown(group): skipped.get(group, "") for group in record["groups"]}
     space = {key: each for key, each in spaces.items() if each}
-    return Sweep(about, trials, space, first["sweep.sampler"], group_key, groups)
+    sampler, idle_keys = first["sweep.sampler"], record.get("idle_keys", [])
+    return Sweep(about, trials, space, sampler, group_key, groups, record["seeds"], idle_keys)
 
 
 def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> Entry:
     """Describe a trial by its point, which is there even if it has never written a config."""
-    group_key, repeats = record["group_key"], record["seeds"]
+    group_key = record["group_key"]
     point = {
         key: shown(text) if key == group_key else _typed(text, first.get(key))
         for key, text in trial.point.items()
@@ -220,7 +243,9 @@ def _trial_entry(blank: Entry, trial: Trial, record: Record, first: Record) -> E
         error=str(trial.error),
         code=trial.code,
         group=shown(trial.group(group_key)),
-        point=trial.index if repeats > 1 else None,
+        trial=trial,
+        confirms="" if trial.confirms is None else f"trial {trial.confirms}",
+        point=trial.setting(group_key),
     )
 
 
@@ -234,22 +259,19 @@ def _typed(text: str, first: Any) -> Any:
 
 def _sweep_status(folder: SweepFolder, statuses: set[str]) -> str:
     """A sweep counts as completed once no trial is left to run, whatever some of them met."""
-    if folder.is_live():
-        return "running"
-    if not folder.record()["ended"]:
-        return "interrupted"
+    if not folder.record()["ended"]:  # The lock is still held for the last report.
+        return "running" if folder.is_live() else "interrupted"
     return "completed" if "completed" in statuses else "failed"
 
 
 def _winners(sweep: Sweep) -> list[Entry]:
     best: dict[str, Entry] = {}
-    for entry in ranked(sweep.trials):
+    for entry in sweep.ranked(sweep.trials):
         best.setdefault(entry.group, entry)
     winners, about = [], sweep.about
     labels = {key: value for key, value in about.config.items() if key.startswith("tracking.")}
     for entry in (best[group] for group in sweep.groups if group in best):
-        trials = entry.members or [entry]
-        mean = mean_of([replace(t, config=_saved_config(RunFolder(t.path))) for t in trials])
+        mean = mean_of([replace(t, config=_saved_config(RunFolder(t.path))) for t in entry.members])
         winner = replace(about, run=mean.run, config=mean.config | labels, metrics=mean.metrics)
         winners.append(
             replace(winner, spreads=mean.spreads, members=mean.members, group=mean.group)

@@ -17,7 +17,7 @@ from engine.errors import InputError, did_you_mean
 from engine.report.entries import Entry, differing_keys
 
 FACTS: tuple[str, ...] = ("name", "folder", "tags", "status", "age", "count", "code", "error")
-FACTS += ("seconds", "peak_memory_mb", "parent", "progress", "time_left")
+FACTS += ("seconds", "peak_memory_mb", "parent", "progress", "time_left", "confirms")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
@@ -100,18 +100,15 @@ def default_columns(entries: Sequence[Entry]) -> list[str]:
         "folder": any(entry.config.get("tracking.name") for entry in entries),
         "count": any(entry.members[1:] for entry in entries),
     }
-    columns = [
-        "name",
-        "folder",
-        "tags",
-        "status",
-        "progress",
-        "time_left",
-        "age",
-        "parent",
+    columns = ["name", "folder", "tags", "status", "progress", "time_left", "age", "parent"]
+    columns += [
+        "confirms",
         "count",
+        *metrics_of(entries),
+        *differing_keys(entries),
+        "code",
+        "error",
     ]
-    columns += [*metrics_of(entries), *differing_keys(entries), "code", "error"]
     return [x for x in dict.fromkeys(columns) if wanted.get(x, any(text(e, x) for e in entries))]
 
 
@@ -170,12 +167,14 @@ def is_number(given: Any) -> TypeGuard[float]:
     return type(given) in (int, float) and not math.isnan(given)
 
 
-def in_order(entries: Sequence[Entry], name: str, reverse: bool) -> list[Entry]:
-    """Sort by a column: a metric with the best first, the rest upwards, and empty cells last."""
-    column = one_column(entries, name, "--sort")
+def is_maximised(entries: Sequence[Entry], column: str) -> bool:
     modes = {entry.select.metric.partition("/")[2]: entry.select.mode for entry in entries}
     is_metric = any(column in entry.metrics for entry in entries)
-    is_maximised = is_metric and modes.get(column.partition("/")[2], natural_mode(column)) == "max"
+    return is_metric and modes.get(column.partition("/")[2], natural_mode(column)) == "max"
+
+
+def in_order(entries: Sequence[Entry], column: str, is_descending: bool) -> list[Entry]:
+    """Sort by a column, with the empty cells last."""
 
     def order(entry: Entry) -> tuple[bool, Any]:
         found = value(entry, column)
@@ -183,7 +182,7 @@ def in_order(entries: Sequence[Entry], name: str, reverse: bool) -> list[Entry]:
 
     filled = [entry for entry in entries if text(entry, column) not in ("", "nan")]
     empty = [entry for entry in entries if text(entry, column) in ("", "nan")]
-    return [*sorted(filled, key=order, reverse=reverse != is_maximised), *empty]
+    return [*sorted(filled, key=order, reverse=is_descending), *empty]
 
 
 def _naturally(name: str) -> list[str]:

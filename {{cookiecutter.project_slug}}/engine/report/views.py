@@ -1,16 +1,20 @@
 """The data behind each view of the report: its rows, curves, answers and failures."""
 
+import bisect
 import math
 import re
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from engine.report import analysis, artifacts, table
-from engine.report.entries import Entry, differing_keys, is_repetition, merit, ranked
+from engine.report.entries import Entry, differing_keys, is_repetition, ranked
 from engine.report.reading import Sweep
 from engine.storage import files
-from engine.storage.curves import read_rows
+from engine.storage.curves import Row, read_rows
 from engine.storage.status import FAILURES
 
 CURVE_POINTS = 80_000  # on the whole page; longer curves are thinned
@@ -20,8 +24,19 @@ MEAN = "mean of its point"
 Json = dict[str, Any]
 
 
-def groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
-    """Yield a view for each group of a sweep, or for each task and metric of a comparison."""
+@dataclass(frozen=True)
+class Options:
+    """Holds what compare.py's flags ask of the page, and whether it will be written again."""
+
+    where: Sequence[str] = ()
+    sort: str | None = None
+    is_descending: bool = False
+    columns: Sequence[str] = ()
+    is_live: bool = False
+
+
+def groups(entries: Sequence[Entry], sweep: Sweep | None, options: Options) -> list[Json]:
+    """Return a view for each group of a sweep, or for each task and metric of a comparison."""
     found: dict[str, list[Entry]] = {name: [] for name in (sweep.groups if sweep else ())}
     for entry in entries:
         name = entry.group
@@ -29,63 +44,90 @@ def groups(entries: Sequence[Entry], sweep: Sweep | None) -> Iterator[Json]:
             task = f"{entry.config.get('task')} {entry.group}".strip()
             name = f"{task}, by {entry.select.metric}" if entry.config else "unknown"
         found.setdefault(name, []).append(entry)
-    for place, (name, members) in enumerate(found.items()):
-        if not members:
+    rankings = {name: (sweep.ranked if sweep else ranked)(own) for name, own in found.items()}
+    gains = {name: _gains(ranking[0]) if ranking else {} for name, ranking in rankings.items()}
+    views: list[Json] = []
+    for name in sorted(found, key=lambda name: next(iter(gains[name].values()), math.inf)):
+        if not (members := found[name]):
             reason = sweep and sweep.groups[name] or "No trial has started."
-            yield {"name": name, "best": None, "findings": [("Why is it empty?", reason)]}
+            views.append({"name": name, "best": None, "findings": [("Why is it empty?", reason)]})
             continue
-        ranking, is_run = ranked(members), len(entries) == 1 and not sweep
+        ranking, is_run = rankings[name], len(entries) == 1 and not sweep
         best = ranking[0] if ranking else None
-        shown = members[0] if is_run else best if sweep and place < FEW else None
-        yield {
+        shown = members[0] if is_run else best if sweep and len(views) < FEW else None
+        view = {
             "name": name,
-            "best": best and [best.name, table.text(best, best.select.metric)],
-            "findings": [] if is_run else list(analysis.about(members, sweep)),
+            "best": best and [best.name, best.fresh_score or table.text(best, best.select.metric)],
+            "gains": gains[name],
+            "findings": [] if is_run else list(analysis.about(members, ranking, sweep)),
             "exhibits": list(artifacts.of_run(shown.run.path)) if shown and shown.run else [],
             "failures": _failures(members),
-            **_table(members, ranking, sweep, len(entries)),
         }
+        views.append(view | _table(members, ranking, sweep, len(entries), options))
+    return views
 
 
-def _table(entries: list[Entry], ranking: list[Entry], sweep: Sweep | None, total: int) -> Json:
+def _gains(best: Entry) -> dict[str, float]:
+    """Return the share by which each score beats its baseline's, as in `val/baseline_loss`."""
+    gains = {}
+    for name in (best.select.metric, best.select.metric.replace("val/", "test/")):
+        baseline = _finite(best.metrics.get(name.replace("/", "/baseline_")))
+        if baseline and (score := _finite(best.metrics.get(name))) is not None:
+            gains[name] = best.sign * (baseline - score) / abs(baseline)
+    return gains
+
+
+def _table(
+    entries: list[Entry], ranking: list[Entry], sweep: Sweep | None, total: int, options: Options
+) -> Json:
     select, keys = entries[0].select, _keys(entries)
-    means = {each.point: table.text(each, select.metric) for each in ranking}
-    is_named = not sweep and any(entry.config.get("tracking.name") for entry in entries)
-    last = [*([] if sweep else ["tags"]), *(["folder"] if is_named else [])]
-    last += [*([] if sweep else ["parent"]), "code", "seconds"]
-    last = [x for x in [*last, "peak_memory_mb", "error"] if any(table.text(e, x) for e in entries)]
-    names = ["name", select.metric, *([MEAN] if means.keys() - {None} else []), "status"]
+    means = {row.path: each for each in ranking for row in (each, *each.members)}
+    has_means = any(means.get(entry.path, entry).members != entry.members for entry in entries)
+    has_means = has_means and any(each.members[1:] for each in ranking)
+    last = ["code", "seconds", "peak_memory_mb", "error"]
+    if not sweep:
+        is_named = any(entry.config.get("tracking.name") for entry in entries)
+        last = ["tags", *(["folder"] if is_named else []), "parent", *last]
+    names = ["name", select.metric, *([MEAN] if has_means else []), "status"]
+    names += ["confirms"] if any(entry.confirms for entry in entries) else []
     names += ["count"] if any(entry.members[1:] for entry in entries) else []
-    names = list(dict.fromkeys([*names, *keys, *table.metrics_of(entries), *last]))
+    names += [*keys, *table.metrics_of(entries)]
+    names += [name for name in last if any(table.text(entry, name) for entry in entries)]
+    names = list(dict.fromkeys([*names, *options.columns, options.sort or "name"]))
     wanted = None if len(entries) <= FEW else [select.metric, "train/loss"]
     curves = [_curves(entry, wanted, max(10, CURVE_POINTS // total // 2)) for entry in entries]
-    standings = _standings(entries, ranking, [each.get(select.metric, {}) for each in curves])
-    rows = [
-        {
-            "cells": [
-                means.get(entry.point, "") if x == MEAN else table.text(entry, x) for x in names
-            ],
-            "numbers": [_finite(table.value(entry, name)) for name in names],
+    scores = [each.get(select.metric, {}) for each in curves]
+    ranks = _places(ranking, entries, scores)
+    # The analysis of the search leaves out fresh seeds, and the points that have more to run.
+    standings = _places([each for each in ranking if not each.confirms], entries, scores)
+    unfinished = sweep.unfinished(entries) if sweep else set()
+    numbers = {each.path: number for number, each in enumerate(ranking)}
+    rows = []
+    for entry, own in zip(entries, curves, strict=True):
+        mean = means.get(entry.path)
+        cells = [(mean, select.metric) if name == MEAN else (entry, name) for name in names]
+        row = {
+            "id": zlib.crc32(bytes(entry.path.absolute())),  # It outlasts an update of the page.
+            "cells": [table.text(of, name) if of else "" for of, name in cells],
+            "numbers": [_finite(of and table.value(of, name)) for of, name in cells],
+            "spreads": {
+                n: of.spreads[x] for n, (of, x) in enumerate(cells) if of and x in of.spreads
+            },
             "status": entry.status,
-            "standing": standing,
-            "rank": None if entry.score is None else standing,
-            "point": entry.point,
-            "seconds": _finite(entry.seconds),
-            "memory": _finite(entry.peak_memory_mb),
+            "rank": mean and ranks[entry.path],
+            "standing": None if entry.path in unfinished else standings.get(entry.path),
+            "point": mean and numbers[mean.path],
+            "confirms": entry.confirms,
             "curves": own,
         }
-        for entry, own, standing in zip(entries, curves, standings, strict=True)
-    ]
-    repeats = {key for each in ranking if each.point is not None for key in _keys(each.members)}
-    about_keys = {
-        key: {
-            "scale": _scale(entries, key, sweep),
-            "isRepeat": key in repeats or is_repetition(key),
-        }
-        for key in keys
-    }
-    columns = [{"name": name} | about_keys.get(name, {}) for name in names]
-    return {"metric": select.metric, "columns": columns, "rows": rows}
+        rows.append(row)
+    repeats = {key for each in ranking if each.members[1:] for key in _keys(each.members)}
+    columns: list[Json] = [{"name": name} for name in names]
+    searched = [entry for entry in entries if not entry.confirms]
+    for key in set(keys) & set(_keys(searched)):
+        is_repeat = is_repetition(key) or (key in repeats and bool(sweep))
+        columns[names.index(key)] |= {"scale": _scale(searched, key, sweep), "isRepeat": is_repeat}
+    return {"metric": select.metric, "sign": entries[0].sign, "columns": columns, "rows": rows}
 
 
 def _keys(entries: Sequence[Entry]) -> list[str]:
@@ -107,21 +149,47 @@ def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
 
 
 def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
-    """Return an entry's curves: by epoch if it has one point in each, and else by step."""
-    found: dict[str, list[Any]] = defaultdict(list)
+    """Return an entry's curves, with each point's step and, where known, its epoch and seconds."""
+    found: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     own = read_rows(entry.run.path) if entry.run else []
+    own = [row for row in own if isinstance(row, dict) and "step" in row]
     for row in [*entry.parent.get("last_rows", []), *own]:  # A branch starts on its parent's curve.
-        for name in (wanted or row) if isinstance(row, dict) and "step" in row else ():
+        for name in wanted or row:
             if name in row and name not in ("step", "epoch"):
-                found[name].append(row)
-    curves = {}
-    for name, rows in found.items():
-        epochs = {row.get("epoch") for row in rows}
-        axis = "epoch" if len(epochs - {None}) == len(rows) else "step"
-        pairs = _thinned([(row[axis], _finite(row[name])) for row in rows], min(points, 2000))
-        values = [y and float(f"{y:.6g}") for _, y in pairs]
-        curves[name] = {"axis": axis, "x": [x for x, _ in pairs], "y": values}
+                found[name].append((row["step"], row[name]))
+    curves, clocks = {}, _clocks(entry, own)
+    for name, pairs in found.items():
+        kept = _thinned([(step, _finite(y)) for step, y in pairs], min(points, 2000))
+        steps = [step for step, _ in kept]
+        curves[name] = {"step": steps, "y": [y and float(f"{y:.6g}") for _, y in kept]}
+        curves[name] |= {unit: [_along(clock, x) for x in steps] for unit, clock in clocks.items()}
     return curves
+
+
+def _clocks(entry: Entry, rows: list[Row]) -> dict[str, list[tuple[int, float]]]:
+    """Return the epochs and the seconds that had passed at some steps, for `_along`."""
+    start = entry.parent.get("step", 0)
+    epochs, seconds = {0: 0.0}, {start: 0.0}
+    if ends := [row for row in rows if row.get("time/epoch_seconds")]:
+        for row in ends:
+            seconds[row["step"]] = next(reversed(seconds.values())) + row["time/epoch_seconds"]
+    else:  # A general task or a script times no epochs, so its steps count as equally long.
+        seconds |= (
+            {max(row["step"] for row in rows): entry.seconds} if rows and entry.seconds else {}
+        )
+        ends = list({row["epoch"]: row for row in rows if _finite(row.get("epoch"))}.values())
+        ends = ends if entry.status == "completed" else ends[:-1]  # The last may be half done.
+    ends += [row for row in entry.parent.get("last_rows", []) if "time/epoch_seconds" in row]
+    epochs |= {row["step"]: row["epoch"] for row in ends if "epoch" in row}
+    clocks = {"epoch": epochs, "seconds": seconds}
+    return {unit: sorted(clock.items()) for unit, clock in clocks.items() if len(clock) > 1}
+
+
+def _along(clock: list[tuple[int, float]], step: int) -> float:
+    """Interpolate between the two nearest steps of a clock, or go on at the pace of the last two."""
+    after = bisect.bisect(clock, (step,), 1, len(clock) - 1)
+    (a, at_a), (b, at_b) = clock[after - 1], clock[after]
+    return round(max(0, at_a + (at_b - at_a) * (step - a) / (b - a)), 3)
 
 
 def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]:
@@ -138,20 +206,18 @@ def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]
     return [pairs[n] for n in sorted(kept)]
 
 
-def _standings(entries: list[Entry], ranking: list[Entry], curves: list[Json]) -> list[int | None]:
-    """Place the entries, with ties. Pruned ones follow, by how far they got and then by score."""
-    of_point = {each.point: merit(each) for each in ranking}
-
-    def order(entry: Entry, curve: Json) -> tuple[float, ...] | None:
-        if entry.score is not None:
-            return 0, *(merit(entry) if entry.point is None else of_point[entry.point])
-        scores = [entry.sign * y for y in curve.get("y", ()) if y is not None]
-        is_cut_short = entry.status in ("pruned", "paused")
-        return (1, -curve["x"][-1], min(scores)) if is_cut_short and scores else None
-
-    orders = list(map(order, entries, curves))
-    places = {each: place for place, each in [*enumerate(sorted(filter(None, orders)), 1)][::-1]}
-    return [places[each] if each else None for each in orders]
+def _places(ranking: list[Entry], entries: list[Entry], curves: list[Json]) -> dict[Path, int]:
+    """Number the ranking's rows, with ties. Pruned ones follow, by how far they got and by score."""
+    cut_short = []
+    for entry, curve in zip(entries, curves, strict=True):
+        losses = [entry.sign * y for y in curve.get("y", ()) if y is not None]
+        if losses and entry.status in ("pruned", "paused"):
+            cut_short.append(((-curve.get("epoch", curve["step"])[-1], min(losses)), entry))
+    merits = [((bool(each.confirms), len(each.members), each.loss), each) for each in ranking]
+    places, first_with = {}, dict[object, int]()
+    for place, (merit, each) in enumerate([*merits, *sorted(cut_short, key=lambda x: x[0])], 1):
+        places |= {row.path: first_with.setdefault(merit, place) for row in (each, *each.members)}
+    return places
 
 
 def _failures(entries: Sequence[Entry]) -> list[Json]:
