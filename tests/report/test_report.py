@@ -393,6 +393,7 @@ def test_no_ticks_overlap_long_names_are_whole_and_the_theme_is_followed(visit, 
         draw_all(page)
         assert page.evaluate(OVERLAPS) == []
         assert plot(page, "model.name").locator(".ytick").all_text_contents() == LONG
+        assert set(LONG) < set(plot(page, "All keys").locator(".annotation").all_text_contents())
         assert keys[2] in plot(page, "Which keys").locator(".ytick").all_text_contents()
         is_cut = "cells => cells.some((cell) => cell.scrollWidth > cell.clientWidth + 1)"
         assert not page.locator("#table td").evaluate_all(is_cut)
@@ -451,7 +452,7 @@ def test_the_page_prints_every_plot_and_column_on_white(visit):
         assert page.locator("#table table").count() == 1  # The screen is as it was.
     text = subprocess.check_output(["pdftotext", "-raw", "page.pdf", "-"], text=True)
     tables, plots = text.split("The search\n")
-    assert all(name in tables for name in names) and "trial 29" in tables
+    assert all(name in tables for name in names) and "The first 20 of 30 rows" in tables
     assert all(x in plots for x in ("best so far", "trials, in order", "worst", "best: "))
     assert len(re.findall(r"^model\.k\d+$", plots.partition("against each key")[2], re.M)) >= 12
     subprocess.run(["pdftoppm", "-r", "30", "-gray", "page.pdf", "sheet"], check=True)

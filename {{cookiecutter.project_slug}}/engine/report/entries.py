@@ -151,7 +151,7 @@ def mean_of(members: Sequence[Entry]) -> Entry:
             means[name] = statistics.fmean(values) if is_finite else math.nan
             if members[1:] and is_finite:
                 spreads[name] = statistics.stdev(values)
-    varied = set(differing_keys(members))
+    varied = set(differing_keys(members) if members[1:] else ())
     shared = {key: value for key, value in first.config.items() if key not in varied}
     tags = tuple(dict.fromkeys(tag for each in members for tag in each.tags))
     mean = replace(first, metrics=means, spreads=spreads, members=tuple(members))

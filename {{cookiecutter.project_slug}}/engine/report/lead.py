@@ -25,9 +25,8 @@ def in_words(best: Entry, others: Sequence[Entry], is_sweep: bool) -> str:
     second, lead = others[0], others[0].loss - best.loss
     if math.isclose(second.loss, best.loss):
         return f"No. It ties with {second.name}.{advice}"
-    found = (
-        f"It is {'ahead of' if lead > 0 else 'behind'} {second.name} by {measured(abs(lead), 3)}"
-    )
+    side = "ahead of" if lead > 0 else "behind"
+    found = f"It is {side} {second.name} by {measured(abs(lead), 3)}"
     margin, method = _margin(best.members, second.members)
     if not method:
         fix = "Set sweep.confirm_seeds=3" if is_sweep else "Run them with other seeds"

@@ -61,7 +61,10 @@ def _summary(entries: Sequence[Entry], sweep: Sweep | None) -> str:
     text = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     if sweep:
         kind = "TPE" if sweep.sampler == "tpe" else sweep.sampler
-        text = f"A {kind} search of {len(entries):,} trials: {text or 'none has started'}"
+        fresh = sum(bool(entry.confirms) for entry in entries)
+        trials = f"{len(entries) - fresh:,} trials"
+        trials += f", and {fresh:,} more on fresh seeds" if fresh else ""
+        text = f"A {kind} search of {trials}: {text or 'none has started'}"
         text += ". It was interrupted" if sweep.about.status == "interrupted" else ""
     elif len(entries) == 1:
         text = f"A run of the task {entries[0].config.get('task', '?')}, {entries[0].status}"

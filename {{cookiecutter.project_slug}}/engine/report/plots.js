@@ -24,7 +24,7 @@ const shortened = (name, most) => (name.length > most ? `${name.slice(0, most / 
 const linesOf = (name, width) => shortened(name, 6 * width)
   .match(new RegExp(`.{1,${width}}$|.{1,${width - 1}}[ ./_-]|.{1,${width}}`, "gsu")) ?? [""];
 const wrapped = (name, width = 26) => linesOf(name, width).map(plain).join("<br>");
-const heightFor = (names) => 80 + names.length * (6 + 16 * Math.max(1, ...names.map((name) => linesOf(name, 26).length)));
+const heightFor = (names) => 80 + names.length * (8 + 13 * Math.max(1, ...names.map((name) => linesOf(name, 26).length)));
 const isIn = (value, [low, high]) => value !== null && value >= low && value <= high;
 const timeUnit = (seconds) => (seconds > 1e4 ? ["hours", 3600] : seconds > 200 ? ["minutes", 60] : ["seconds", 1]);
 const byText = new Intl.Collator("en", { numeric: true }).compare;
@@ -63,6 +63,9 @@ function markers(group, all, x, y, keys) {
 function scoreAxis(name, values) {
   const sorted = values.filter((value) => value !== null).sort((a, b) => a - b);
   const isLog = sorted[0] > 0 && sorted.at(-1) > 100 * sorted[0];
+  if (sorted[0] && sorted[0] === sorted.at(-1)) { // plotly would show a constant rate of 0.001 from -1 to 1.
+    return axis(name, { range: [0, 2 * sorted[0]].sort((a, b) => a - b) });
+  }
   return axis(name, isLog ? { type: "log", dtick: sorted.at(-1) > 1e7 * sorted[0] ? null : 1 } : {});
 }
 
@@ -179,11 +182,10 @@ function ruler(group, column, scale = column.scale) {
     : (warp(x) - warp(scale.low)) / (warp(scale.high) - warp(scale.low)));
   const texts = new Map(filled.map((row) => [row.numbers[column.index], row.cells[column.index]]));
   const ends = [scale.low, scale.high].map((x) => [x, String(Number(x.toPrecision(4)))]);
-  const marks = [];
-  for (const [x, text] of texts.size <= 6 ? [...texts].sort(([a], [b]) => a - b) : ends) {
-    if (!marks.length || place(x) - place(marks.at(-1)[0]) > 0.15) marks.push([x, text]); // Nearer ones would overlap.
-  }
-  return { marks: texts.size <= 6 && marks, ticks: marks.map(([x, text]) => [place(x), text]),
+  // A few values are their own ticks, unless they are so near that those would overlap.
+  const values = [...texts].sort(([a], [b]) => a - b);
+  const areApart = values.every(([x], n) => !n || place(x) - place(values[n - 1][0]) > 0.15);
+  return { marks: areApart && values, ticks: (areApart ? values : ends).map(([x, text]) => [place(x), text]),
     at: (row) => (row.numbers[column.index] === null ? null : place(row.numbers[column.index])) };
 }
 
@@ -223,9 +225,12 @@ function parallelPlot(group, shown) {
   const shade = (row) => [0.05, 0.15, 0.35, 0.6, 1].findIndex((x) => (row.standing - 1) / last <= x);
   const traces = ink.shades.map((color, n) => trace(rows.filter((row) => shade(row) === n), { color, width: 1 }));
   traces.reverse().push(trace(rows.filter((row) => row.wins), { color: ink.colours[0], width: 2.5 }));
-  const annotations = rulers.flatMap(({ ticks }, x) => ticks.map(([y, text]) => ({ x, y, showarrow: false,
-    text: plain(shortened(text, 12)), hovertext: text.length > 12 ? plain(text) : undefined,
-    bgcolor: `${ink.paper}cc`, font: { size: 10 } })));
+  const width = Math.max(12, Math.floor(100 / rulers.length)); // in letters, of an axis's labels
+  const annotations = rulers.flatMap(({ ticks }, x) => ticks.map(([y, text]) => {
+    const short = shortened(text, (width - 4) * Math.floor(18 / ticks.length) + 4);
+    return { x, y, showarrow: false, text: wrapped(short, width), hovertext: short === text ? undefined : plain(text),
+      bgcolor: `${ink.paper}cc`, font: { size: 10 } };
+  }));
   const names = [...keys.map((key) => key.name), "rank"];
   // A line must be within the box on each axis that the box covers, or between two axes, cross it.
   const within = ({ x, y }) => rows.filter((row) => {
@@ -236,7 +241,7 @@ function parallelPlot(group, shown) {
     return Math.min(...heights) <= y[1] && Math.max(...heights) >= y[0];
   });
   return [traces, { annotations, yaxis: { visible: false, range: [-0.05, 1.05] },
-    xaxis: axis("", { ...named(names, (name) => wrapped(name, 13)), gridcolor: ink.muted, tickangle: 0, tickfont: { size: 11 } }) }, within];
+    xaxis: axis("", { ...named(names, (name) => wrapped(name, width + 1)), gridcolor: ink.muted, tickangle: 0, tickfont: { size: 11 } }) }, within];
 }
 
 // The best few get a colour and a name, and all others share one grey trace.
@@ -264,7 +269,7 @@ function curvePlot(group, shown, name, unit, isRun) {
   return [traces, { showlegend: !isRun, annotations, xaxis, yaxis }];
 }
 
-// Labels a curve's best point. The label goes where the plot has room: towards its middle.
+// Labels a curve's best point. The label goes beyond it, where the curve never comes.
 function bestMark(curve, sign, unit, size, yaxis) {
   const at = curve.y.indexOf(sign * Math.min(...curve.y.filter((y) => y !== null).map((y) => sign * y)));
   if (at < 0) return [];
@@ -272,7 +277,7 @@ function bestMark(curve, sign, unit, size, yaxis) {
   const isLate = curve[unit][at] > (curve[unit][0] + curve[unit].at(-1)) / 2;
   return [{ x: curve[unit][at] / size, y: yaxis.type === "log" ? Math.log10(y) : y,
     text: `best: ${Number(y.toPrecision(4))} at ${counted} ${curve[counted][at]}`, bgcolor: `${ink.paper}e6`,
-    ax: isLate ? -12 : 12, ay: -34 * sign, xanchor: isLate ? "right" : "left", arrowcolor: ink.text, arrowwidth: 1, arrowhead: 6 }];
+    ax: isLate ? -12 : 12, ay: 16 * sign, xanchor: isLate ? "right" : "left", arrowcolor: ink.text, arrowwidth: 1, arrowhead: 6 }];
 }
 
 function memoryPlot(group, shown, { index }) {

@@ -19,7 +19,7 @@ function inOrder(rows) {
 }
 
 function tableOf(columns, rows) {
-  const style = (column) => (column.isText ? "text" : "");
+  const style = (column) => (column.isText ? "text" : column.name === state.group.metric ? "score" : "");
   const head = columns.map((column) => {
     const sign = state.sort.name === column.name ? state.sort.sign : 0;
     const onclick = () => {
@@ -28,7 +28,8 @@ function tableOf(columns, rows) {
       $("table").querySelector("[aria-sort] button").focus({ preventScroll: true });
     };
     const ariaSort = { 1: "ascending", "-1": "descending" }[sign] ?? null;
-    return element("th", { className: style(column), ariaSort, onclick }, element("button", {}, column.name));
+    const name = state.isPrinting ? column.name : element("button", {}, column.name);
+    return element("th", { className: style(column), ariaSort, onclick }, name);
   });
   const cell = (text) => (text.length > 24 ? element("div", { className: "long" }, text) : text);
   const body = rows.map((row) => element("tr",
@@ -38,7 +39,8 @@ function tableOf(columns, rows) {
 }
 
 function drawTable() {
-  const columns = listedColumns(), rows = inOrder(state.rows).slice(0, state.showsAll ? Infinity : 50);
+  const limit = state.showsAll ? Infinity : state.isPrinting ? 20 : 50;
+  const columns = listedColumns(), rows = inOrder(state.rows).slice(0, limit);
   const { scrollLeft, scrollTop } = $("table");
   $("table").replaceChildren(tableOf(columns, rows));
   const widths = [...$("table").querySelectorAll("th")].map((cell) => cell.getBoundingClientRect().width);

@@ -101,14 +101,8 @@ def default_columns(entries: Sequence[Entry]) -> list[str]:
         "count": any(entry.members[1:] for entry in entries),
     }
     columns = ["name", "folder", "tags", "status", "progress", "time_left", "age", "parent"]
-    columns += [
-        "confirms",
-        "count",
-        *metrics_of(entries),
-        *differing_keys(entries),
-        "code",
-        "error",
-    ]
+    columns += ["confirms", "count"]
+    columns += [*metrics_of(entries), *differing_keys(entries), "code", "error"]
     return [x for x in dict.fromkeys(columns) if wanted.get(x, any(text(e, x) for e in entries))]
 
 

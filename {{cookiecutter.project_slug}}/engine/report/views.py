@@ -106,13 +106,12 @@ def _table(
     for entry, own in zip(entries, curves, strict=True):
         mean = means.get(entry.path)
         cells = [(mean, select.metric) if name == MEAN else (entry, name) for name in names]
+        spreads = (of and of.spreads.get(name) for of, name in cells)
         row = {
             "id": zlib.crc32(bytes(entry.path.absolute())),  # It outlasts an update of the page.
             "cells": [table.text(of, name) if of else "" for of, name in cells],
             "numbers": [_finite(of and table.value(of, name)) for of, name in cells],
-            "spreads": {
-                n: of.spreads[x] for n, (of, x) in enumerate(cells) if of and x in of.spreads
-            },
+            "spreads": {n: spread for n, spread in enumerate(spreads) if spread is not None},
             "status": entry.status,
             "rank": mean and ranks[entry.path],
             "standing": None if entry.path in unfinished else standings.get(entry.path),
@@ -174,9 +173,8 @@ def _clocks(entry: Entry, rows: list[Row]) -> dict[str, list[tuple[int, float]]]
         for row in ends:
             seconds[row["step"]] = next(reversed(seconds.values())) + row["time/epoch_seconds"]
     else:  # A general task or a script times no epochs, so its steps count as equally long.
-        seconds |= (
-            {max(row["step"] for row in rows): entry.seconds} if rows and entry.seconds else {}
-        )
+        if rows and entry.seconds:
+            seconds[max(row["step"] for row in rows)] = entry.seconds
         ends = list({row["epoch"]: row for row in rows if _finite(row.get("epoch"))}.values())
         ends = ends if entry.status == "completed" else ends[:-1]  # The last may be half done.
     ends += [row for row in entry.parent.get("last_rows", []) if "time/epoch_seconds" in row]
@@ -186,7 +184,7 @@ def _clocks(entry: Entry, rows: list[Row]) -> dict[str, list[tuple[int, float]]]
 
 
 def _along(clock: list[tuple[int, float]], step: int) -> float:
-    """Interpolate between the two nearest steps of a clock, or go on at the pace of the last two."""
+    """Interpolate between the two nearest steps of a clock, or go on at its last pace."""
     after = bisect.bisect(clock, (step,), 1, len(clock) - 1)
     (a, at_a), (b, at_b) = clock[after - 1], clock[after]
     return round(max(0, at_a + (at_b - at_a) * (step - a) / (b - a)), 3)
@@ -207,7 +205,7 @@ def _thinned(pairs: list[tuple[int, Any]], points: int) -> list[tuple[int, Any]]
 
 
 def _places(ranking: list[Entry], entries: list[Entry], curves: list[Json]) -> dict[Path, int]:
-    """Number the ranking's rows, with ties. Pruned ones follow, by how far they got and by score."""
+    """Number the ranking's rows, with ties. Pruned ones follow, by their length and score."""
     cut_short = []
     for entry, curve in zip(entries, curves, strict=True):
         losses = [entry.sign * y for y in curve.get("y", ()) if y is not None]
