@@ -41,7 +41,9 @@ def test_an_unchanged_branch_is_its_parent_and_a_tenth_of_the_rate_a_step_schedu
 
     branch(PARENT / "state-2.pt", "optim.lr=0.025")
     cli.train("toy", "stepped", *keys, "schedule={name: step, every_epochs: 2}")
-    assert_continues(BRANCH, Path("stepped"), 10)
+    # Their best.pt may differ, as the parent no longer has a best model from before the branch.
+    torch.testing.assert_close(weights(BRANCH), weights(Path("stepped")), rtol=0, atol=0)
+    assert history(BRANCH) == [row for row in history(Path("stepped")) if row["step"] > 10]
     assert contents(PARENT) == before and not list(BRANCH.glob(".*partial"))
     parent = record(BRANCH)["parent"]
     assert (parent["run"], parent["step"]) == (str(PARENT.absolute()), 10)

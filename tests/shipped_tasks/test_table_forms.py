@@ -193,6 +193,8 @@ def test_a_single_column_is_not_split_at_its_spaces():
 def test_amounts_with_suffixes_are_numbers_and_codes_are_not():
     values = column("73.40K", "1.25M", "$2B", "-0.5k", "812", "-").numbers("a")
     np.testing.assert_array_equal(values, [73_400, 1_250_000, 2e9, -500, 812, np.nan])
+    for cells in (["5bn", "12 bn"], ["$5B", "$12B"]):
+        assert column(*cells).numbers("a").tolist() == [5e9, 12e9]
     assert column("1,25M", "3K").numbers("a").tolist() == [1_250_000, 3000]
     assert column("$12M").numbers("a") == column("12000k").numbers("a") == [12e6]
     for cells in ("1B,2A,3B", "1.5m,1.8km", "12K,14K,12A"):

@@ -138,7 +138,7 @@ def test_cruft_updates_a_project_from_the_release(cli, repository):
     settings = cli.project / "pyproject.toml"  # as the changelog says
     settings.write_text(settings.read_text().replace('"tasks/[!_]*", ', ""))
     commit(cli.project)
-    cli.train("mine", "run", PYTHONDONTWRITEBYTECODE=1)
+    cli.train("mine", "run", fresh=True, PYTHONDONTWRITEBYTECODE=1)
 
     shutil.rmtree(repository / ".git")
     (template / ".git").rename(repository / ".git")

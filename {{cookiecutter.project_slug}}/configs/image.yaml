@@ -22,7 +22,7 @@ optim:
   weight_decay: 0 # for adamw too, unlike torch's 0.01
   l2: 0 # the explicit penalty l2 * sum(w^2); see docs/l2.md
 schedule:
-  name: cosine # constant, cosine, linear, step or plateau
+  name: cosine # constant, cosine, linear, wsd, step or plateau
   warmup_epochs: 1
 train:
   epochs: 10

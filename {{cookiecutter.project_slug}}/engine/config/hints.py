@@ -13,7 +13,8 @@ from engine.config.variables import HYDRA_KEYS
 # Our key, or a sentence of advice, and the names that lead to it. A name with a dot counts only
 # inside a section of that name.
 ADVICE = {
-    "seed": "random_seed manual_seed seed_everything random_state rng_seed data_seed",
+    "seed": "random_seed manual_seed seed_everything random_state rng_seed",
+    "data_seed": "data_seed split_seed",
     "output_dir": """save_top_path default_root_dir dirpath save_dir save_path save_folder out_dir
         output_path output_folder log_dir logging_dir checkpoint_dir ckpt_dir work_dir exp_dir
         result_dir results_dir""",
@@ -81,7 +82,7 @@ ADVICE = {
         resume_from resume_from_checkpoint ckpt_path checkpoint checkpoint_path""",
     "TensorBoard's files are always written. For W&B or MLflow, set tracking.send_to.": """logger
         loggers report_to wandb use_wandb mlflow tensorboard""",
-    "A batch that runs out of memory is split by itself; see hardware.micro_batch.": """
+    "Set hardware.micro_batch, or splittable = True in the task to have it found.": """
         auto_find_batch_size micro_batch_size""",
     "Leave it out: the engine does that by itself.": """pin_memory dataloader_pin_memory
         persistent_workers num_sanity_val_steps use_distributed_sampler local_rank""",

@@ -134,7 +134,7 @@ def _in_workspace(name: str) -> str:
     scheme, _, profile = mlflow.get_tracking_uri().partition("://")
     if scheme != "databricks" or name.startswith("/"):
         return name
-    from databricks.sdk import WorkspaceClient  # MLflow depends on it.
+    from databricks.sdk import WorkspaceClient
 
     user = WorkspaceClient(profile=profile or None).current_user.me()
     return f"/Users/{user.user_name}/{name}"

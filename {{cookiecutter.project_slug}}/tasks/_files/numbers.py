@@ -121,6 +121,8 @@ def _has_amounts(joined: str) -> bool:
     """73.40K, 1.2M and 5k are amounts. Alone, 12B is a seat, 1.5m a length and 273.1 K warm."""
     if re.search(r"[0-9][.,][0-9]+([KT]| ?([kMB]|bn))\b", joined):
         return True
+    if re.search(r"[0-9] ?bn\b|[$€£¥] ?[0-9][0-9,]* ?[MB]\b", joined):
+        return True
     is_code = re.search(r"[0-9][ACDEFGHJ](?![^\0])", joined)
     return bool(re.search(r"[0-9]([KM]| ?k)\b", joined)) and not is_code
 

@@ -100,7 +100,7 @@ class TabularConfig(FilesConfig):
         hardware = ["precision", "micro_batch", "tf32", "channels_last", "compile"]
         idle = {"train": own["train"], "loader": own["loader"], "hardware": hardware}
         # A saved config of an earlier format has other values for these.
-        migrated = {"seed_generators", "ema_warmup", "ema_buffers", "keep_eval_modes"}
+        migrated = {"seed_generators", "ema_warmup", "ema_buffers", "keep_eval_modes", "getitems"}
         return [
             f"{section}.{key}"
             for section, keys in idle.items()
