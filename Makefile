@@ -94,7 +94,8 @@ bench: $(READY)
 	"$(PYTHON)" benchmarks/busy_machine.py
 	"$(PYTHON)" benchmarks/sweep_cost.py
 	"$(PYTHON)" benchmarks/sweep_leak.py
-	"$(PYTHON)" benchmarks/halving.py replay live live_on_files
+	"$(PYTHON)" benchmarks/halving.py replay live
+	"$(PYTHON)" benchmarks/taskset.py
 	"$(PYTHON)" benchmarks/loader.py
 	"$(PYTHON)" benchmarks/image_cache.py
 	"$(PYTHON)" benchmarks/inference_memory.py

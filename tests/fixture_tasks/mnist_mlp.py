@@ -4,16 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from engine import Config, Section, Select, SupervisedTask
 
 
 class Data(Section):
     path: Path = Path("mnist.npy")  # a row of 784 pixels and a label for each digit
-    files: Path | None = None  # the same pixels as <row>.png, to be read in every epoch
 
 
 class Model(Section):
@@ -27,27 +25,13 @@ class MlpConfig(Config):
     select: Select = Select(metric="val/accuracy")
 
 
-class Files(Dataset):
-    def __init__(self, folder, rows, labels):
-        self.folder, self.rows, self.labels = folder, rows, labels
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        with Image.open(self.folder / f"{self.rows[index]}.png") as image:
-            return torch.from_numpy(np.array(image)).flatten() / 255, self.labels[index]
-
-
 class Mlp(SupervisedTask):
     config: MlpConfig
 
     def load_data(self):
-        table, files = torch.from_numpy(np.load(self.config.data.path)), self.config.data.files
+        table = torch.from_numpy(np.load(self.config.data.path))
         order, labels = np.random.default_rng(0).permutation(len(table)), table[:, -1].long()
         parts = {"train": order[:3500], "val": order[3500:]}
-        if files:
-            return {k: Files(files, rows, labels[rows]) for k, rows in parts.items()}
         return {k: TensorDataset(table[rows, :-1] / 255, labels[rows]) for k, rows in parts.items()}
 
     def build_model(self):
