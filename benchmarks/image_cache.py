@@ -1,10 +1,9 @@
-"""The image task beside the release c13cf92: an epoch on JPEG files, and a start on 100,000 files.
+"""The image task with its cache and without: an epoch on JPEG files, and a start on 100,000 files.
 
 An epoch is timed with its validation and its checkpoints, as the time between two epochs' lines in
 the log. Each figure is a run's median over the epochs after the first.
 """
 
-import contextlib
 import io
 import itertools
 import statistics
@@ -19,10 +18,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from comparison import in_turn, show
+from comparison import in_turn, show, spread
 from scratch import harness, in_project, parse_arguments, timed
 
-PROJECTS = {"today": Path(), "c13cf92": Path("c13cf92/project")}
+CACHES = {"with the cache": "true", "without": "false"}
 LOAD = """
 import time
 from pathlib import Path
@@ -73,9 +72,10 @@ def epoch() -> None:
 
     def train(side: str, repeat: int) -> float:
         command = [sys.executable, "train.py", "-c", "configs/image.yaml", "train.epochs=6"]
-        command += ["data.name=folder", f"data.path={photos}", "--run-dir", f"run-{repeat}"]
+        command += ["data.name=folder", f"data.path={photos}", f"data.cache={CACHES[side]}"]
+        command += ["--run-dir", f"{side}-{repeat}"]
         with subprocess.Popen(
-            command, cwd=PROJECTS[side], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         ) as process:
             ends = [time.perf_counter() for line in process.stderr or () if b"val/loss" in line]
         assert process.returncode == 0 and len(ends) == 7  # the last line has the final metrics
@@ -85,11 +85,11 @@ def epoch() -> None:
         timed("-c", NETWORK_ALONE)
         return statistics.median(map(float, Path("stdout.txt").read_text().split()[1:]))
 
-    sides: dict[str, Callable[[int], float]] = {side: partial(train, side) for side in PROJECTS}
+    sides: dict[str, Callable[[int], float]] = {side: partial(train, side) for side in CACHES}
     seconds = in_turn({**sides, "the network alone": network_alone})
-    show("Seconds for an epoch on 800 files of 500x375", seconds, targets={"c13cf92": 2.5})
+    show("Seconds for an epoch on 800 files of 500x375", seconds)
     for repeat in range(3):
-        ours, theirs = (harness.weights(each / f"run-{repeat}") for each in PROJECTS.values())
+        ours, theirs = (harness.weights(Path(f"{side}-{repeat}")) for side in CACHES)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     print("  The weights are identical.")
 
@@ -97,19 +97,17 @@ def epoch() -> None:
 def start() -> None:
     code = LOAD.format(str(write_photos(Path("many"), 100_000, (64, 48))))
 
-    def load(side: str, repeat: int) -> list[float]:
-        with contextlib.chdir(PROJECTS[side]):
-            timed("-c", code)
-            return [float(line) for line in Path("stdout.txt").read_text().split()]
+    def load() -> list[float]:
+        timed("-c", code)
+        return [float(line) for line in Path("stdout.txt").read_text().split()]
 
-    print(f"Checking and caching 100,000 files of 64x48, once: {load('today', 0)[0]:.3g} s")
-    found = in_turn({side: partial(load, side) for side in PROJECTS})
-    show("Seconds at a later start", {side: list(map(sum, found[side])) for side in found})
-    show("Seconds in a trial", {side: [each[1] for each in found[side]] for side in found})
+    print(f"Checking and caching 100,000 files of 64x48, once: {load()[0]:.3g} s")
+    found = [load() for _ in range(3)]
+    print(f"A later start: {spread(list(map(sum, found)))} s")
+    print(f"In a trial: {spread([each[1] for each in found])} s")
 
 
 parts = parse_arguments(__doc__, epoch, start).parts
 with in_project():
-    harness.released_project("c13cf92")
     for part in parts:
         part()
