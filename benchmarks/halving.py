@@ -1,6 +1,6 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (10 minutes), live (20) and curves (10), which trains every setting and
+The parts are replay (5 minutes), live (35) and curves (10), which trains every setting and
 rewrites halving_curves.json. All but the first need REAL_DATA.
 """
 
@@ -39,7 +39,7 @@ SIDES = {
 PEER = "Optuna's TPE with Hyperband"
 TARGETS = {"random search": 2.5, "median pruner": 1.3, PEER: 1}
 EPOCHS, VALIDATION_SAMPLES, LIVE_SEARCHES = 27, 1500, 15
-LIMIT = 120  # A search that is stopped after so many seconds counts so, which leaves the median.
+LIMIT = 150  # A search that is stopped after so many seconds counts so, which leaves the median.
 
 
 def name_of(point: Point) -> str:
@@ -75,8 +75,8 @@ def epochs_until_found(side: str, search: int) -> int:
 
 
 def replay() -> None:
-    found = {side: [epochs_until_found(side, n) for n in range(300)] for side in SIDES}
-    show(f"Epochs until a trial with {TARGET:.2%} has completed, in 300 searches", found, ".0f")
+    found = {side: [epochs_until_found(side, n) for n in range(200)] for side in SIDES}
+    show(f"Epochs until a trial with {TARGET:.2%} has completed, in 200 searches", found, ".0f")
 
 
 def seconds_until_found(side: str, search: int) -> float:
@@ -104,7 +104,7 @@ def seconds_until_found(side: str, search: int) -> float:
 def live() -> None:
     """Run the first searches of the replay, two commands at a time, each on one core."""
     write_data()
-    names = [*SIDES, PEER]
+    names = ["halving with TPE", "median pruner", "random search", PEER]
     sides, searches = names * LIVE_SEARCHES, sorted([*range(LIVE_SEARCHES)] * len(names))
     with ThreadPoolExecutor(2) as pool:
         seconds = list(pool.map(seconds_until_found, sides, searches))

@@ -16,8 +16,6 @@ from engine.sweep.search.plan import Plan
 from engine.sweep.search.samplers import Sampler
 from engine.sweep.search.schedulers import scheduler_for
 
-HALF = 1
-
 
 @dataclass
 class Replayed(Trial):
@@ -60,7 +58,7 @@ def epochs(
             goes_on = best is not None and bar is not None and select.improves(best, bar)
             if trial.epochs == len(trial.scores):
                 trial.status = "failed" if best is None else "completed"
-            elif trial.epochs in rungs and not goes_on and trial.epochs <= HALF * len(trial.scores):
+            elif trial.epochs in rungs and not goes_on:
                 trial.status = "paused"
             elif not rungs and scheduler.why_stop(trial):
                 trial.status = "pruned"

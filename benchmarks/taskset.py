@@ -1,6 +1,6 @@
 """How good a winner each way to search finds on TaskSet's stored curves, for the same epochs.
 
-The parts are choosing and reporting (20 minutes each), on three tasks each. They need REAL_DATA.
+The parts are choosing and reporting (5 minutes each), on three tasks each. They need REAL_DATA.
 """
 
 import os
@@ -29,6 +29,7 @@ CANDIDATES = {
     "TPE, median pruner": "sampler: tpe, pruner: median",
     "halving": "sampler: random, pruner: asha",
     "TPE, halving": "sampler: tpe, pruner: asha",
+    "TPE, halving by 4": "sampler: tpe, pruner: asha, reduction: 4",
 }
 
 

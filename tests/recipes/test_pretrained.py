@@ -68,14 +68,14 @@ def write_pairs(path):
     return write_rows(path, rows)
 
 
-def train_with_and_without_a_kill(cli, recipe, *keys):
+def train_with_and_without_a_kill(cli, recipe, *keys, steps=2):
     keys = ["-c", cli.project / "recipes" / f"{recipe}.yaml", *SMALL, *keys]
     cli.run("train.py", *keys, "--run-dir", "unbroken")
     running = cli.start("train.py", *keys, "--run-dir", RUN, HOLD_AT_SAVE=2).until_held()
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
     resumed = cli.run("train.py", "--resume", RUN)
-    assert "Continuing after step 2" in resumed.err and record(RUN)["exact"] is True
+    assert f"Continuing after step {steps}" in resumed.err and record(RUN)["exact"] is True
     assert_same_run(RUN, Path("unbroken"))
 
 
@@ -146,6 +146,25 @@ def test_lora_is_a_plain_loop_and_peft_loads_its_export(cli, hub):
     with torch.no_grad():
         loss = model(**padded(VAL, "right")).loss.item()
     assert record(RUN)["metrics"]["val/loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_sharded_language_model_is_one_devices_and_a_kill_changes_no_bit(cli, hub):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, folder = AutoTokenizer.from_pretrained(whole := hub(CHAT)), Path("base").absolute()
+    AutoModelForCausalLM.from_pretrained(whole, num_hidden_layers=2).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    cli.preload("peft", "transformers:LlamaForCausalLM", "transformers:AutoTokenizer", "pandas")
+    keys = [write_pairs("pairs.jsonl"), f"model.name={folder}", "data.max_new_tokens=4"]
+    keys += ["loader.batch_size=3", "optim={name: sgd, lr: 0.1}"]  # Adam magnifies any rounding.
+    command = ["train.py", "-c", cli.project / "recipes/lora.yaml", *SMALL, *keys]
+    cli.run(*command, "--run-dir", "one")
+    cli.run(*command, "hardware={strategy: fsdp, devices: 3}", "--run-dir", "three")
+    keys += ["hardware={strategy: fsdp, devices: 2}"]
+    train_with_and_without_a_kill(cli, "lora", *keys, steps=1)
+    for run in (RUN, Path("three")):
+        torch.testing.assert_close(weights(run), weights(Path("one")), rtol=0, atol=1e-5)
+        assert record(run)["metrics"] == pytest.approx(record(Path("one"))["metrics"], rel=1e-4)
 
 
 def test_seq2seq_is_a_plain_loop_and_transformers_loads_its_export(cli, hub):

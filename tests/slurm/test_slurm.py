@@ -279,6 +279,13 @@ def test_halving_promotes_between_jobs_to_the_weights_of_a_straight_run(cli, clu
     assert submissions("sweep") == 3
 
 
+def test_the_best_points_are_confirmed_by_jobs(cli, cluster):
+    done = cli.sweep("toy", "sweep", *ON_SLURM, "optim.lr=0.0001,0.02", "sweep.confirm_seeds=1")
+    fresh = [(row["confirms"], row["seed"], row["status"]) for row in results(Path("sweep"))[2:]]
+    assert fresh == [("1", "1001", "completed"), ("0", "1001", "completed")]
+    assert done.result["best"]["run"].endswith("trials/2") and submissions("sweep") == 4
+
+
 def test_a_program_runs_as_a_job_in_the_working_folder(cli, cluster):
     Path("main.py").write_text("import sys\nprint('loss', open('data').read() + sys.argv[2])")
     Path("data").write_text("1")

@@ -91,6 +91,8 @@ def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli,
     assert [len(losses(number)) for number in range(4)] == [1, 4, 2, 1]
     assert done.result["best"]["run"] == str(trial(1).absolute()) and record(trial(1))["exact"]
     assert_same_run(trial(1), reference)
+    for name in ("summary.txt", "example.pt"):  # Only a trial that completes pays for them.
+        assert [path.parent.name for path in SWEEP.glob(f"trials/*/{name}")] == ["1"]
     assert float(column("val/loss")[2]) == losses(2)[-1]
     assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("111222")
     assert "keep_checkpoints has removed" in cli.run("evaluate.py", trial(0), status=2).err

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/graph.json
 base: ../graph.yaml
 sweep:
-  sampler: grid # grid, random or tpe; the last two need trials
+  sampler: grid # for a large space: tpe, with pruner: asha and trials: 100
   space:
     model.name: [gcn, sage]
     model.layers: [2, 3]

@@ -33,6 +33,7 @@ from engine.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
+SUMMARY = "summary.txt"
 LARGE = 50_000_000  # parameters, whose forward passes would keep a GPU waiting for the CPU
 
 
@@ -91,7 +92,7 @@ def require_validation(datasets: Datasets, what: str) -> None:
 
 
 def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> None:
-    """Try the evaluation of a model that is still on the CPU, and write what describes it."""
+    """Try the evaluation of a model, in a fork if it is on the CPU, and write what describes it."""
     task, is_writer = datasets.task, run.curves.is_writer
 
     def look(in_fork: bool) -> tuple[str, example.Examples]:
@@ -116,7 +117,7 @@ def check_new_model(datasets: Datasets, model: nn.Module, run: TrainingRun) -> N
         model.load_state_dict(buffers, strict=False)
     table, batches = seen
     if is_writer:
-        files.write_text(run.dir / "summary.txt", table)
+        files.write_text(run.dir / SUMMARY, table)
     if batches and is_writer:
         checkpoint.save(run.dir / example.FILE, {"batches": batches})
 

@@ -87,7 +87,8 @@ class Trainer:
             saved["step_offset"] = self.branch.step_offset(saved, steps)
         offset = self.progress.step_offset = saved.get("step_offset", 0)
         self.progress.total_steps = steps and steps * self.config.train.epochs + offset
-        if self.branch or not saved:
+        # Most trials that can pause never go on, and their sweep has checked the task already.
+        if (self.branch or not saved) and not (run.rungs and ranks.world_size() == 1):
             checks.check_new_model(datasets, self.model, run)
 
         self.stepper = stepper_type(task, self.model, run, steps, feed.gpu_cache, datasets)
@@ -298,6 +299,8 @@ class Trainer:
             metric = self.config.select.metric
             raise RunError(f"{metric} was never finite, so no model is the best.")
         self.model.zero_grad()  # This frees their memory.
+        if ranks.world_size() == 1 and not (self.run.dir / checks.SUMMARY).exists():
+            checks.check_new_model(self.datasets, self.model, self.run)  # A trial has put it off.
         with self.saver.best_model():
             if self.datasets.has_validation:
                 epoch = progress.best["epoch"]

@@ -108,7 +108,7 @@ def portable(value: Any, name: str, is_state: bool = False, to_cpu: ToCpu | None
 
 def _loadable(value: Any, name: str) -> Any:
     try:
-        if type(value) not in (int, str):
+        if type(value) not in (int, str, torch.dtype):
             torch.save(value, buffer := io.BytesIO())
             return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):

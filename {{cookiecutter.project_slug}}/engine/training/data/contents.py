@@ -155,13 +155,12 @@ class _Sums:
                 self._add_bytes(flat.view(torch.uint8).numpy())
                 continue
             for chunk in flat.split(_CHUNK):
-                values = chunk.double().nan_to_num(1.5, 2.5, -2.5)
+                values = chunk.float().nan_to_num(1.5, 2.5, -2.5)
                 # The logarithm keeps large features from hiding a column of labels.
-                values = values.abs().log1p_().copysign_(values)
+                values = values.abs().log1p_().copysign_(values).double()
                 self.chunks += 1
-                start = (
-                    self.chunks * 7919 % _CHUNK
-                )  # Each chunk has other weights, so order counts.
+                # Each chunk has other weights, so order counts.
+                start = self.chunks * 7919 % _CHUNK
                 self.projection += float(values @ _weights()[start : start + len(values)])
                 self.squares += float(values @ values)
 
