@@ -62,20 +62,20 @@ def write_rows(path, rows):
     return f"data.path={path}"
 
 
-def write_pairs(path):
-    parts = {"train": TRAIN, "val": VAL}
+def write_pairs(path, train=TRAIN):
+    parts = {"train": train, "val": VAL}
     rows = [{"input": a, "output": b, "split": k} for k in parts for a, b in parts[k]]
     return write_rows(path, rows)
 
 
-def train_with_and_without_a_kill(cli, recipe, *keys, steps=2):
+def train_with_and_without_a_kill(cli, recipe, *keys):
     keys = ["-c", cli.project / "recipes" / f"{recipe}.yaml", *SMALL, *keys]
     cli.run("train.py", *keys, "--run-dir", "unbroken")
     running = cli.start("train.py", *keys, "--run-dir", RUN, HOLD_AT_SAVE=2).until_held()
     os.kill(running.pid, signal.SIGKILL)
     running.wait(-9)
     resumed = cli.run("train.py", "--resume", RUN)
-    assert f"Continuing after step {steps}" in resumed.err and record(RUN)["exact"] is True
+    assert "Continuing after step 2" in resumed.err and record(RUN)["exact"] is True
     assert_same_run(RUN, Path("unbroken"))
 
 
@@ -155,13 +155,14 @@ def test_a_sharded_language_model_is_one_devices_and_a_kill_changes_no_bit(cli, 
     AutoModelForCausalLM.from_pretrained(whole, num_hidden_layers=2).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     cli.preload("peft", "transformers:LlamaForCausalLM", "transformers:AutoTokenizer", "pandas")
-    keys = [write_pairs("pairs.jsonl"), f"model.name={folder}", "data.max_new_tokens=4"]
+    pairs = write_pairs("pairs.jsonl", [*TRAIN, ("Cat", "It purrs.")])  # Batches of 3 and 2.
+    keys = [pairs, f"model.name={folder}", "data.max_new_tokens=4"]
     keys += ["loader.batch_size=3", "optim={name: sgd, lr: 0.1}"]  # Adam magnifies any rounding.
     command = ["train.py", "-c", cli.project / "recipes/lora.yaml", *SMALL, *keys]
     cli.run(*command, "--run-dir", "one")
     cli.run(*command, "hardware={strategy: fsdp, devices: 3}", "--run-dir", "three")
     keys += ["hardware={strategy: fsdp, devices: 2}"]
-    train_with_and_without_a_kill(cli, "lora", *keys, steps=1)
+    train_with_and_without_a_kill(cli, "lora", *keys)
     for run in (RUN, Path("three")):
         torch.testing.assert_close(weights(run), weights(Path("one")), rtol=0, atol=1e-5)
         assert record(run)["metrics"] == pytest.approx(record(Path("one"))["metrics"], rel=1e-4)
