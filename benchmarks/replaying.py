@@ -65,5 +65,5 @@ def epochs(
             yield trial
         scheduler.observe(trial)
         if sampler.study:
-            score = best if trial.status == "completed" else None
-            sampler.study.tell(trial.point, score, trial.curve(select.metric))
+            final = best if trial.status == "completed" else None
+            sampler.study.tell(trial.point, final, trial.curve(select.metric))
