@@ -52,7 +52,8 @@ def test_an_unchanged_branch_is_its_parent_and_a_tenth_of_the_rate_a_step_schedu
     assert "parent at step 10" in cli.run("compare.py", PARENT, BRANCH, "same").out
     curve = views._curves(reading.read_run(BRANCH, "b"), None, 100)["val/loss"]
     at_the_fork = [row["val/loss"] for row in history(PARENT) if "val/loss" in row][1]
-    assert curve["x"] == [2, 3, 4] and curve["y"][0] == pytest.approx(at_the_fork, rel=1e-5)
+    assert curve["epoch"] == [2, 3, 4] and curve["step"] == [10, 15, 20]
+    assert curve["y"][0] == pytest.approx(at_the_fork, rel=1e-5)
 
 
 def test_a_branch_from_within_an_epoch_outlives_its_parent_and_a_kill(cli, branch, reference):

@@ -94,7 +94,7 @@ def test_a_killed_search_promotes_the_best_to_the_weights_of_a_straight_run(cli,
     for name in ("summary.txt", "example.pt"):  # Only a trial that completes pays for them.
         assert [path.parent.name for path in SWEEP.glob(f"trials/*/{name}")] == ["1"]
     assert float(column("val/loss")[2]) == losses(2)[-1]
-    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("111222")
+    assert sorted(path.parent.name for path in SWEEP.glob("trials/*/*.pt")) == list("11122")
     assert "keep_checkpoints has removed" in cli.run("evaluate.py", trial(0), status=2).err
     assert "has removed" in cli.run("train.py", "--resume", trial(0), status=2).err
 

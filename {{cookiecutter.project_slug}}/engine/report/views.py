@@ -210,9 +210,11 @@ def _places(ranking: list[Entry], entries: list[Entry], curves: list[Json]) -> d
     for entry, curve in zip(entries, curves, strict=True):
         losses = [entry.sign * y for y in curve.get("y", ()) if y is not None]
         if losses and entry.status in ("pruned", "paused"):
-            cut_short.append(((-curve.get("epoch", curve["step"])[-1], min(losses)), entry))
+            length = curve["epoch" if "epoch" in curve else "step"][-1]
+            cut_short.append(((-length, min(losses)), entry))
     merits = [((bool(each.confirms), len(each.members), each.loss), each) for each in ranking]
-    places, first_with = {}, dict[object, int]()
+    places: dict[Path, int] = {}
+    first_with: dict[object, int] = {}
     for place, (merit, each) in enumerate([*merits, *sorted(cut_short, key=lambda x: x[0])], 1):
         places |= {row.path: first_with.setdefault(merit, place) for row in (each, *each.members)}
     return places
