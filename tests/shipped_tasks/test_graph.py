@@ -188,7 +188,7 @@ def test_a_graph_from_csv_files_trains_and_predicts_by_its_own_ids(cli, own):
         file.write("new,130,y,\n")
     *same, new = table(cli.run("predict.py", "run", "grown"))
     assert same == rows and (new["node"], new["prediction"]) == ("new", "odd")
-    assert "other data" in cli.run("evaluate.py", "run", "data.path=grown", status=2).err
+    assert "other data" in cli.run("evaluate.py", "run", "data.path=grown").err
 
 
 def test_unlabelled_nodes_are_in_no_split_and_repeated_edges_count_once(own):

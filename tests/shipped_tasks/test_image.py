@@ -82,7 +82,7 @@ def test_a_folder_trains_and_its_class_names_travel_with_the_checkpoint(cli):
     assert "data.path" in cli.run("evaluate.py", RUN, status=2).err
     assert cli.run("evaluate.py", RUN, "data.path=moved").result["test/accuracy"] == 1
     Path("moved/緑/1.JPG").rename("moved/緑/99.JPG")
-    assert "other data" in cli.run("evaluate.py", RUN, "data.path=moved", status=2).err
+    assert "other data" in cli.run("evaluate.py", RUN, "data.path=moved").err
     assert "gone.png: No such file" in cli.run("predict.py", RUN, "gone.png", status=2).err
 
 

@@ -197,18 +197,17 @@ def test_fsdp_on_two_cards_matches_one_and_resumes_exactly(tmp_path, large):
     assert_same_weights(tmp_path / "parts", tmp_path / "whole", 0)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='needs pip install ".[recipes]"')
 def test_the_lora_recipe_learns_in_bf16_and_generates(tmp_path, monkeypatch):
     """Its base is a small Llama with random weights that reads bytes, so nothing is downloaded."""
-    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
-
+    pytest.importorskip("peft", reason='needs pip install ".[recipes]"')
+    transformers = pytest.importorskip("transformers")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     base, run = tmp_path / "base", tmp_path / "run"
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=384, num_hidden_layers=2, **sizes)
-    LlamaForCausalLM(config).save_pretrained(base)
-    ByT5Tokenizer().save_pretrained(base)
+    config = transformers.LlamaConfig(vocab_size=384, num_hidden_layers=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(base)
+    transformers.ByT5Tokenizer().save_pretrained(base)
     keys = [f"model.name={base}", "model={dtype: bfloat16, modules: all-linear}", "optim.lr=0.01"]
     keys += ["hardware={precision: bf16, activation_checkpointing: true}", "train.epochs=1"]
     train(run, *keys, task="lora", within="recipes")
