@@ -89,7 +89,7 @@ def test_a_model_that_insists_on_its_version_loads_again():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
 @pytest.mark.parametrize("odd", [0, 60000, -torch.inf, torch.nan])
 def test_the_check_of_the_weights_agrees_with_isfinite(dtype, odd):
-    from engine.training.losses import is_finite
+    from engine.training.devices.shards import is_finite
 
     values = torch.full((7, 1001), 60000, dtype=dtype)
     values[3, 500] = odd
