@@ -66,6 +66,14 @@ def test_copies_and_subjects_of_texts_stay_on_one_side():
         assert len(seen) == 3 and sum(map(len, seen)) == 40 // size
 
 
+@pytest.mark.parametrize(("distinct", "times", "seen"), [(2, 20, 6), (20, 3, 20), (40, 20, 40)])
+def test_only_a_few_texts_that_repeat_often_are_categories(distinct, times, seen):
+    pd.concat([TEXTS[:distinct]] * times).to_csv("t.csv", index=False)
+    splits = load("text_classifier", "data.path=t.csv").values()
+    assert sum(map(len, splits)) == distinct * times
+    assert sum(len(set(each)) for each in splits) == seen
+
+
 def test_a_tables_own_split_of_texts_is_used():
     TEXTS.assign(split=["train"] * 30 + ["test"] * 10).to_csv("t.csv")
     splits = load("text_classifier", "data.path=t.csv")

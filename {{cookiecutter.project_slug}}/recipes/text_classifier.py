@@ -110,7 +110,10 @@ class TextClassifier(SupervisedTask):
             samples, tenth = [samples[row] for row in order.tolist()], len(samples) // 10
             val, test, train = samples[:tenth], samples[tenth : 2 * tenth], samples[2 * tenth :]
             return {"train": train, "val": val, "test": test}
-        units = splits.joined(plan.subjects, splits.first_copies(map(plain, texts)))
+        copies = splits.first_copies(map(plain, texts))
+        if are_categories := (distinct := len(set(copies))) < min(splits.FEW, len(texts) / 5):
+            log.warning(f"The {distinct} different texts are categories, and lie on every side.")
+        units = splits.joined(plan.subjects, None if are_categories else copies)
         sides = splits.assign(plan.given, units, codes, 0.1, 0.1, seed=0)
         return splits.by_side(samples, sides)
 

@@ -21,6 +21,7 @@ from tasks._files.table import Table
 log = logging.getLogger(__name__)
 
 NAMES = ("train", "val", "test")
+FEW = 30  # Fewer different samples than this can only be categories, which repeat by nature.
 
 Sides = NDArray[np.int8]
 Units = NDArray[np.intp]  # Rows with the same number must stay on one side.
@@ -138,7 +139,7 @@ def copies(x: NDArray[Any], y: NDArray[Any] | None = None) -> Units | None:
     """
     units: Units = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(x), index=False))[0]
     distinct = units.max(initial=-1) + 1
-    if distinct == len(x) or distinct < 30:
+    if distinct == len(x) or distinct < FEW:
         return None
     answers = distinct if y is None else len(pd.DataFrame(y).assign(unit=units).drop_duplicates())
     if answers > 1.2 * distinct:  # Equal rows have different targets, so they are other samples.
