@@ -32,7 +32,8 @@ def measured(arguments: list[str], env: Mapping[str, str], _: int) -> tuple[floa
     _, status, usage = os.wait4(start(*arguments, env=env).pid, 0)
     if status:
         sys.exit(Path("stderr.txt").read_text())
-    return time.perf_counter() - started, usage.ru_maxrss / 1024, usage.ru_oublock / 2048
+    seconds = time.perf_counter() - started
+    return seconds, float(Path("peak_mb.txt").read_text()), usage.ru_oublock / 2048
 
 
 def compare(title: str, sides: Mapping[str, list[str]], env: Mapping[str, str]) -> None:

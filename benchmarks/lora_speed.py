@@ -16,7 +16,7 @@ import torch
 from comparison import in_turn, show, spread
 from scratch import PEERS, in_project, start, timed
 
-MODEL, TRAIN, VAL, BATCH, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, 16, 8, 2
+MODEL, TRAIN, VAL, BATCH, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, 16, 8, 2
 OURS = ["train.py", "-c", "recipes/lora.yaml", "data.path=pairs.jsonl", f"model.name={MODEL}"]
 OURS += [f"loader.batch_size={BATCH}", "schedule={name: constant, warmup_steps: 0}"]
 

@@ -1,5 +1,6 @@
 """Our side of large_models.py, which copies this into tasks/."""
 
+import os
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,6 @@ class Large(SupervisedTask):
         return nn.functional.cross_entropy(outputs, targets)
 
     def forward(self, model: nn.Module, inputs: Tensor) -> Any:
-        if model.training:
+        if model.training and "RANK" in os.environ:
             LOG.add()
         return model(inputs)
