@@ -1,6 +1,6 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (5 minutes), live (35) and curves (10), which trains every setting and
+The parts are replay (5 minutes), live (45) and curves (10), which trains every setting and
 rewrites halving_curves.json. All but the first need REAL_DATA.
 """
 
@@ -31,7 +31,7 @@ CURVES = CONFIG.with_name("halving_curves.json")
 LAYERS = read_layers(CONFIG, ["task=starter"])[0]
 SELECT = Select(metric="val/accuracy")
 SIDES = {
-    "halving with TPE": "sampler: tpe, pruner: asha",
+    "halving with TPE": "sampler: tpe, pruner: asha, reduction: 4",
     "halving": "sampler: random, pruner: asha",
     "median pruner": "sampler: random, pruner: median",
     "random search": "sampler: random",
