@@ -33,7 +33,7 @@ def measured(arguments: list[str], env: Mapping[str, str], _: int) -> tuple[floa
     if status:
         sys.exit(Path("stderr.txt").read_text())
     seconds = time.perf_counter() - started
-    return seconds, float(Path("peak_mb.txt").read_text()), usage.ru_oublock / 2048
+    return seconds, usage.ru_maxrss / 1024, usage.ru_oublock / 2048
 
 
 def compare(title: str, sides: Mapping[str, list[str]], env: Mapping[str, str]) -> None:

@@ -1,6 +1,5 @@
 """The transformer and the data of large_models.py, and its peers: `python large_work.py PEER`."""
 
-import atexit
 import json
 import os
 import resource
@@ -41,13 +40,6 @@ def data() -> dict[str, Any]:
     )
     labels = tokens[:, 0] % 2
     return {"train": TensorDataset(tokens, labels), "val": TensorDataset(tokens[:16], labels[:16])}
-
-
-@atexit.register
-def write_peak() -> None:
-    """The peak is taken here, since torch's libraries page in more of their code as they unload."""
-    peaks = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    Path("peak_mb.txt").write_text(str(max(each.ru_maxrss for each in peaks) / 1024))
 
 
 class StepLog:

@@ -65,3 +65,24 @@ def test_freed_memory_is_reused_unless_the_user_has_tuned_malloc(project, own_se
     output = subprocess.check_output([sys.executable, "-c", REUSE], cwd=project, env=own_settings)
     first, second = map(int, output.split())
     assert (second < first / 10) == (not own_settings)
+
+
+AT_EXIT = """
+import atexit, psutil
+from engine.cli import command
+from engine.hardware import budget
+def show():
+    print(psutil.Process().memory_info().rss // budget.MB)
+def main(argv):
+    budget.reuse_freed_memory()
+    blocks = [b"x" * budget.MB for _ in range(100)]
+    show()
+atexit.register(show)
+command.run(main)
+"""
+
+
+def test_a_command_gives_its_freed_memory_back_before_the_interpreter_exits(project):
+    output = subprocess.check_output([sys.executable, "-c", AT_EXIT], cwd=project, env={})
+    working, exiting = map(int, output.split())
+    assert working - exiting > 90

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from engine.config.hints import hint_for
 from engine.config.sections import Config
 from engine.errors import InputError, RunError, exit_status
-from engine.hardware import gpus, threads
+from engine.hardware import budget, gpus, threads
 from engine.process import request, stop, streams
 from engine.storage import scratch
 from engine.storage.logs import log_to_stderr
@@ -30,6 +30,7 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     atexit.register(gc.freeze)  # spares the exit a slow last collection over all of torch
     with stop.listening(), _own_environment():
         status = exit_status(lambda: _delivering(main))
+    budget.return_freed_memory()  # Unloading torch takes memory too, and would raise the peak.
     sys.exit(status)
 
 

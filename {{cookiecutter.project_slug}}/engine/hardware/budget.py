@@ -70,6 +70,13 @@ def reuse_freed_memory() -> None:
             mallopt(_M_MMAP_THRESHOLD, 32 * MB)  # the most that it allows
 
 
+def return_freed_memory() -> None:
+    """Have glibc give back what it has kept, such as a model that is gone."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def number_in(name: str) -> int:
     """Return the whole number in an environment variable, or 0."""
     value = os.environ.get(name, "")
