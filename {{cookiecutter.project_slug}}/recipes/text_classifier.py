@@ -2,7 +2,7 @@
 
 Result: an accuracy of 65% in validation and 53% in the test, for one seed, in telling which of four
 of Shakespeare's characters has a speech, with data.max_tokens=64. Each of these sets has about 60
-of the 620 speeches. Chance is 25%.
+of the 620 speeches, so a score has a standard error of 6 points. Chance is 25%.
 
 It shows a tokenizer in `collate`, and a model that takes keyword arguments.
 

@@ -131,7 +131,7 @@ class _Parser(yaml.composer.Composer):
         place, self.depth = self.place_of(event, self.depth), self.depth + 1
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets a name be used again
-        elif not getattr(self.anchors.get(event.anchor), "end_mark", None):
+        elif not getattr(self.anchors.get(str(event.anchor)), "end_mark", None):
             raise InputError(f"{place}: alias *{event.anchor} has no finished anchor above it.")
         node, self.depth = super().compose_node(parent, index), self.depth - 1
         return node
