@@ -162,7 +162,7 @@ def grid() -> None:
         "Hydra with joblib": partial(multirun, "joblib", joblib),
         "fresh interpreters": fresh,
     }
-    targets = {"Hydra": 1.6, "Hydra with joblib": 1, "fresh interpreters": 3}
+    targets = {"Hydra": 2, "Hydra with joblib": 1, "fresh interpreters": 3}
     seconds = compare("18 trials, whole command (s)", sides, args.repeats or 3, targets=targets)
     del seconds["ours"]
     show("The same script, unchanged", seconds, targets={"Hydra": 1.2, "fresh interpreters": 1.7})

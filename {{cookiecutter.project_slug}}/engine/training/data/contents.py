@@ -156,8 +156,9 @@ class _Sums:
                 continue
             for chunk in flat.split(_CHUNK):
                 values = chunk.float().nan_to_num(1.5, 2.5, -2.5)
-                # The logarithm keeps large features from hiding a column of labels.
-                values = values.abs().log1p_().copysign_(values).double()
+                # The logarithm keeps large features from hiding a column of labels. It is taken
+                # in double precision, which rounds alike on all CPUs and is much faster on some.
+                values = values.abs().double().log1p_().float().copysign_(values).double()
                 self.chunks += 1
                 # Each chunk has other weights, so order counts.
                 start = self.chunks * 7919 % _CHUNK
