@@ -58,3 +58,19 @@ def test_a_program_gets_its_secrets_and_nothing_that_is_shown_has_them(cli):
     ]
     for text in [*shown, *(each.out + each.err for each in (run, sweep, table))]:
         assert SECRET not in text and "9876543210" not in text and "git ignores, too" not in text
+
+
+def test_a_prediction_that_equals_a_supposed_secret_stays_whole(cli, own):
+    own("""
+    from tasks import starter
+
+    class Data(starter.Data):
+        fallback_token: str = "outside"
+
+    class OwnConfig(starter.StarterConfig):
+        data: Data = Data()
+
+    class Own(starter.Starter):
+        config: OwnConfig
+    """)("optim.lr=0.01")
+    assert cli.run("predict.py", "run", "5,5").out.splitlines()[1] == '"5,5",outside'

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from engine.cli import command
-from engine.config import layers, load
+from engine.config import layers, load, secrets
 from engine.errors import InputError
 from engine.process.streams import UTF8
 from engine.runner.run_code import RunCode
@@ -51,6 +51,7 @@ def main(argv: list[str]) -> None:
         if args.output:
             partial = stack.enter_context(files.atomic_write(args.output))
             out = stack.enter_context(partial.open("w", newline="", **UTF8))
+        secrets.forget()
         tables.write_csv(out, list(columns), (pickle.load(spool) for _ in range(count)))
 
 

@@ -51,6 +51,11 @@ def remember(data: Any) -> None:
     _known.update(value for value in found_in(data) if len(value) >= SHORTEST)
 
 
+def forget() -> None:
+    """Mask nothing from now on. That is for data, in which a secret's text may be a true value."""
+    _known.clear()
+
+
 def masked_text(text: str) -> str:
     """Return a text without the remembered secrets."""
     for secret in sorted(_known, key=len, reverse=True):
