@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.storage import media
 from engine.storage.curves import Tail
 from harness import history
 
@@ -41,3 +42,12 @@ def test_a_tail_gives_each_whole_row_once_and_notices_a_rewrite(tmp_path):
     assert [tail.read(), tail.read()] == [([{"step": 2}], False), ([], False)]
     path.write_text('{"step": 1}\n{"step": 3}\n{"step": 4}\n')
     assert tail.read() == ([{"step": 1}, {"step": 3}, {"step": 4}], True)
+
+
+def test_media_keep_their_order_past_a_hundred_million_steps():
+    RUN.mkdir()
+    steps = [5, 99_999_999, 100_000_000, 2_000_000_000]
+    for step in steps:
+        media.save(RUN, "sample", step, ".txt", b"text")
+    (RUN / "media/notes.txt").touch()
+    assert [media.step_of(path) for path in media.logged(RUN)] == steps

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ def save(run_dir: Path, name: str, step: int, suffix: str, content: bytes) -> Pa
 
 
 def logged(run_dir: Path) -> list[Path]:
-    return sorted(run_dir.glob(f"media/{'[0-9]' * 8}-*.[pt][nx][gt]"))
+    """Return the images and texts in the order of their steps."""
+    paths = sorted(run_dir.glob("media/*"))
+    return sorted((p for p in paths if re.fullmatch(r"\d{8,}-.*\.(png|txt)", p.name)), key=step_of)
 
 
 def step_of(path: Path) -> int:
