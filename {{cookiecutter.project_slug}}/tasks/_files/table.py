@@ -76,10 +76,8 @@ class Table:
             rows = itertools.chain([first], rows)
             header = [str(n + 1) for n in range(len(first[1]))]
         found = {0: "is data, not a header", 1: "is the header", 3: "begins a header of 3 rows"}
-        self.summary = (
-            f"{path}: row {layout.line} {found[layout.height]}; "
-            f"{layout.skipped} row(s) above it were skipped."
-        )
+        above = f"; {layout.skipped} row(s) above it were skipped" if layout.skipped else ""
+        self.summary = f"{path}: row {layout.line} {found[layout.height]}{above}."
         if layout.skipped:
             self.warn(self.summary)
         elif not quiet:
