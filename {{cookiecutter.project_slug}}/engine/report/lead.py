@@ -42,14 +42,14 @@ def in_words(best: Entry, others: Sequence[Entry], is_sweep: bool) -> str:
 
 def _margin(ours: Sequence[Entry], theirs: Sequence[Entry]) -> tuple[float, str]:
     """Return half the 95% interval of the difference of two means, and the test that gave it."""
-    from scipy.special import stdtrit  # Few commands need it, and it takes a while to import.
-
     keys = sorted({*differing_keys(ours), *differing_keys(theirs)})
     if all("seed" in differing_keys(runs) for runs in (ours, theirs)):
         keys = ["seed"]  # The folds of one seed are not independent samples.
     a, b = _losses(ours, keys), _losses(theirs, keys)
     if min(len(a), len(b)) < 2:
         return 0, ""
+    from scipy.special import stdtrit  # Few commands need it, and it takes a while to import.
+
     if a.keys() == b.keys():
         error = statistics.stdev(a[seed] - b[seed] for seed in a) / math.sqrt(len(a))
         return float(stdtrit(len(a) - 1, 0.975)) * error, f"paired t-test, {len(a)} pairs"

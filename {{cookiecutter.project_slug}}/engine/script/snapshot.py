@@ -1,5 +1,6 @@
 """A program's code and config files, as a run or a sweep saves them beside the project's code."""
 
+import functools
 import hashlib
 import json
 import os
@@ -55,6 +56,7 @@ class Snapshot:
         return cls(configs[0].script.cwd, contents, checksums, {})
 
     @classmethod
+    @functools.lru_cache(maxsize=1)  # A trial asks twice, and a copy never changes.
     def read(cls, copy: Path, cwd: Path) -> Self:
         record = files.read_record(copy / RECORD, FORMAT_VERSION)
         base = Path(record.get("base") or cwd)

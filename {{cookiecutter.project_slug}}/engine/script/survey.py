@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -59,6 +59,9 @@ def survey(config: ScriptConfig, wanted: Iterable[Path] = ()) -> Survey:
     near = {p for each in [*starts, *named] for p in each.parents[:3] if p.parts[2:]}
     near |= {each.parent for each in starts}
     needed = starts | {parent for path in [*starts, *named, *wanted] for parent in path.parents}
+    on_the_way = defaultdict[Path, set[Path]](set)
+    for path in needed - {Path("/")}:
+        on_the_way[path.parent].add(path)
     # A folder comes with the room that it shares with the others below the last one with code.
     found, queue = Survey(), deque([(Path("/"), False, [MAX_DATA])])
     while queue:
@@ -80,8 +83,7 @@ def survey(config: ScriptConfig, wanted: Iterable[Path] = ()) -> Survey:
         else:
             found.folders.append(folder)
             room[0] -= data
-            on_the_way = {path for path in needed if folder == path.parent != path}
-            for path in sorted({folder / name for name in names} | on_the_way):
+            for path in sorted({folder / name for name in names} | on_the_way[folder]):
                 is_own = is_inside and path.name not in _NOT_THE_PROGRAMS and path not in shared
                 if path in needed or (is_own and _is_plain_folder(path)):
                     queue.append((path, is_inside, [MAX_DATA] if has_code else room))
