@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -107,7 +108,8 @@ def compare(
     runs = {name: [run for _, each in measured[name] for run in each] for name in sides}
     work = {name: sorted((run.parameters, run.steps) for run in runs[name]) for name in sides}
     if any(each != work["ours"] for each in work.values()):
-        sys.exit(f"The sides differ in their parameters or steps: {work}")
+        counts = {name: Counter(each) for name, each in work.items()}
+        sys.exit(f"The sides differ in their parameters or steps: {counts}")
     accuracy = {name: statistics.fmean(run.accuracy for run in runs[name]) for name in sides}
     print("  mean test accuracy:", ", ".join(f"{k} {v:.1%}" for k, v in accuracy.items()))
     if max(accuracy.values()) - min(accuracy.values()) > SAME_ACCURACY:
@@ -120,6 +122,7 @@ def grid() -> None:
     script, data = str(PEERS / "plain_loop.py"), share_data("configs/image.yaml")
     fixed = [script, data, f"device={args.device}"]
     space, cores = [f"{key}={values}" for key, values in GRID.items()], cpu_cores()
+    outputs = Path(".peers")  # It is hidden, or each trial of the script would get a copy.
 
     def ours(seed: int) -> Measured:
         folder = Path(f"grid-{seed}")
@@ -136,23 +139,28 @@ def grid() -> None:
         keys = [f"args.{each}" for each in [*space, f"seed={seed}", "hydra.run.dir={trial_dir}"]]
         keys += [f"hardware.device={args.device}", "sweep.parallel=2", "sweep.trials_per_gpu=2"]
         seconds = timed("sweep.py", "-c", "script.yaml", "--sweep-dir", f"script-{seed}", *keys)
-        return seconds, peer_results(f"script-{seed}")
+        return seconds, peer_results(f"script-{seed}/trials")
 
     def multirun(name: str, launcher: list[str], seed: int) -> Measured:
-        keys = [*space, f"seed={seed}", f"hydra.sweep.dir={name}-{seed}", *launcher]
-        return timed(*fixed, *keys, "--multirun"), peer_results(f"{name}-{seed}")
+        keys = [*space, f"seed={seed}", f"hydra.sweep.dir={outputs}/{name}-{seed}", *launcher]
+        return timed(*fixed, *keys, "--multirun"), peer_results(f"{outputs}/{name}-{seed}")
 
     def fresh(seed: int) -> Measured:
         def trial(point: tuple[str, ...]) -> None:
             keys = [f"{key}={value}" for key, value in zip(GRID, point, strict=True)]
-            keys += [f"seed={seed}", f"hydra.run.dir=fresh-{seed}/{'-'.join(point)}"]
+            keys += [f"seed={seed}", f"hydra.run.dir={outputs}/fresh-{seed}/{'-'.join(point)}"]
             threads = {"OMP_NUM_THREADS": str(max(1, cores // 2))}  # as joblib's workers get
             subprocess.run([sys.executable, *fixed, *keys], env=os.environ | threads, check=True)
 
         started = time.perf_counter()
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(trial, itertools.product(*(each.split(",") for each in GRID.values()))))
-        return time.perf_counter() - started, peer_results(f"fresh-{seed}")
+        return time.perf_counter() - started, peer_results(f"{outputs}/fresh-{seed}")
+
+    def bare(seed: int) -> Measured:
+        folder, variables = outputs / f"bare-{seed}", ONE_THREAD | REUSED_MEMORY
+        keys = "data.pt", args.device, seed, folder, *GRID.values()
+        return timed(PEERS / "bare_grid.py", *keys, env=variables), peer_results(str(folder))
 
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     sides: dict[str, Callable[[int], Measured]] = {
@@ -161,6 +169,7 @@ def grid() -> None:
         "Hydra": partial(multirun, "hydra", []),
         "Hydra with joblib": partial(multirun, "joblib", joblib),
         "fresh interpreters": fresh,
+        "the arithmetic alone": bare,
     }
     targets = {"Hydra": 2, "Hydra with joblib": 1, "fresh interpreters": 3}
     seconds = compare("18 trials, whole command (s)", sides, args.repeats or 3, targets=targets)
