@@ -39,13 +39,25 @@ def test_with_all_trials_at_the_first_rung_it_is_the_papers_successive_halving(s
     assert list(map(halving.rung_of, best_first)) == [27] + [9] * 2 + [3] * 6 + [1] * 18
 
 
-def test_a_rung_waits_for_three_trials_and_then_promotes_a_third_rounded_up():
+def test_the_first_rung_waits_for_three_trials_and_then_promotes_a_third():
     halving, promoted = Halving(1, 3, "min"), []
     for number in range(7):
         halving.record(number, [number])
         promoted.append([n for n in range(7) if halving.promotion({n}) == n])
         assert halving.promotion({0}, is_last_call=True) == 0
-    assert promoted == [[], [], [0], [0, 1], [0, 1], [0, 1], [0, 1, 2]]
+    assert promoted == [[], [], [0], [0], [0], [0, 1], [0, 1]]
+
+
+def test_at_a_later_rung_the_better_of_the_first_two_goes_on():
+    halving = Halving(1, 4, "min")
+    for number in range(2, 8):
+        halving.record(number, [9])
+    halving.record(0, [5, 4, 3, 2])
+    assert halving.promotion({0}) is None
+    halving.record(1, [6])
+    assert halving.bars(1) == {4: 2, 16: None}
+    halving.record(1, [6, 4, 2, 1])
+    assert halving.promotion({0, 1}) == 1 and halving.promotion({0}) is None
 
 
 @given(st.lists(st.integers(0, 99), min_size=1, unique=True), st.sampled_from(["min", "max"]))

@@ -44,10 +44,10 @@ class Halving:
     def promotion(self, paused: Container[int], is_last_call: bool = False) -> int | None:
         """Return a paused trial among the best of its rung, from the highest rung that has one.
 
-        A rung waits until `reduction` trials have reached it, unless no more are to come.
+        A rung waits until enough trials have reached it, unless no more are to come.
         """
         for rung in sorted(self.rungs, reverse=True):
-            if is_last_call or len(self.rungs[rung]) >= self.reduction:
+            if is_last_call or len(self.rungs[rung]) >= self._enough_at(rung):
                 for _, number in self._best_of(rung):
                     if number in paused and self.rung_of(number) == rung:
                         return number
@@ -60,15 +60,25 @@ class Halving:
         """
         bars: dict[int, float | None] = {}
         rung = self.next_rung(number)
-        while (with_it := len(self.rungs.get(rung, ())) + 1) >= self.reduction:
-            last_to_go_on, _ = self.rungs[rung][math.ceil(with_it / self.reduction) - 1]
+        while (with_it := len(self.rungs.get(rung, ())) + 1) >= self._enough_at(rung):
+            last_to_go_on, _ = self.rungs[rung][self._places(with_it) - 1]
             bars[rung] = self.sign * last_to_go_on
             rung *= self.reduction
         return bars | {rung: None}
 
+    def _enough_at(self, rung: int) -> int:
+        """Return how many trials must have reached a rung before any goes on.
+
+        The paper waits for `reduction` at each. At the later ones that takes many epochs, in which
+        no trial can complete, so there the better of the first two goes on.
+        """
+        return self.reduction if rung == self.first else 2
+
+    def _places(self, trials: int) -> int:
+        return max(1, trials // self.reduction)
+
     def _best_of(self, rung: int) -> list[tuple[float, int]]:
-        """The paper rounds their number down. Rounding up brings good trials to the end sooner."""
-        return self.rungs[rung][: math.ceil(len(self.rungs[rung]) / self.reduction)]
+        return self.rungs[rung][: self._places(len(self.rungs[rung]))]
 
     def leader(self, among: Container[int]) -> int | None:
         """Return the best of these trials at the highest rung that any of them has reached."""
