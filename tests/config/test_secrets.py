@@ -50,6 +50,7 @@ def test_a_program_gets_its_secrets_and_nothing_that_is_shown_has_them(cli):
     sweep = cli.run("sweep.py", "-c", "c.yaml", "--sweep-dir", "runs/b", "args.lr=1,2")
     table = cli.run("compare.py", "runs/a", "runs/b/trials/0")
     cli.run("compare.py", "runs/a", "runs/b/trials/0", "-o", "runs/both.html")
+    cli.run("compare.py", "runs/a", "-o", "runs/one.html")
 
     kept = contents("runs")
     assert not [path for path in kept if b"that git ignores'" in kept[path]]

@@ -79,5 +79,5 @@ def _texts(entries: Sequence[Entry], sweep: Sweep | None) -> list[tuple[str, str
     if len(entries) == 2:
         return [("Differences", differences.between(*entries)[:200_000])]
     run = entries[0].run
-    has_config = run and run.config_file.exists()
-    return [("Config", run.config_file.read_text("utf-8", "replace"))] if run and has_config else []
+    has_config = run and entries[0].config and run.config_file.exists()
+    return [("Config", reading.config_text(run))] if run and has_config else []

@@ -13,7 +13,7 @@ import yaml
 from engine.config import secrets
 from engine.config.changes import flatten
 from engine.config.sections import FORMAT_VERSION, Select
-from engine.config.syntax import parse_value, scalar
+from engine.config.syntax import dump, parse_value, scalar
 from engine.errors import InputError, describe, refuse_newer
 from engine.report import table
 from engine.report.entries import Entry, mean_of, peak
@@ -143,10 +143,13 @@ def _progress(folder: RunFolder, record: Record, config: Record) -> Record:
     return {"progress": f"step {step}/{total}{latest}", "seconds_left": left}
 
 
+def config_text(folder: RunFolder) -> str:
+    """Return the config that ran as YAML, without its secrets."""
+    return dump(secrets.masked(yaml.safe_load(folder.config_that_ran.read_bytes())))
+
+
 def _saved_config(folder: RunFolder) -> dict[str, Any]:
-    """Read the config that ran, which is the hidden twin if config.yaml has been edited."""
-    twin = folder.path / ".config.yaml"
-    return _parsed((twin if twin.exists() else folder.config_file).read_bytes(), folder.config_file)
+    return _parsed(folder.config_that_ran.read_bytes(), folder.config_file)
 
 
 def _parsed(text: str | bytes, place: Path) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class RunCode:
         layers, edits = folder.saved_layers(), folder.config_edits()
         if edits and self.choice != "new":
             log.warning(f"The edits to {folder.config_file} count only with --new-code.")
-            return read_layers(folder.path / ".config.yaml")[0]
+            return read_layers(folder.config_that_ran)[0]
         if edits:
             log.warning(edits)
         return layers

@@ -154,6 +154,12 @@ class RunFolder(Folder):
         return self.path / "config.yaml"
 
     @property
+    def config_that_ran(self) -> Path:
+        """The hidden twin of config.yaml, which no edit has reached, if the run has one."""
+        twin = self.path / ".config.yaml"
+        return twin if twin.exists() else self.config_file
+
+    @property
     def log_file(self) -> Path:
         return self.path / "train.log"
 

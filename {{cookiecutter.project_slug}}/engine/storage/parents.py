@@ -37,8 +37,7 @@ def state_file(given: Path) -> Path:
 
 def config_layers(folder: Path) -> list[Layer]:
     """Return the config that a run has trained with, whatever has been edited since."""
-    twin = folder / ".config.yaml"
-    return read_layers(twin)[0] if twin.exists() else RunFolder(folder).saved_layers()
+    return read_layers(RunFolder(folder).config_that_ran)[0]
 
 
 def branch_layers(given: Path) -> list[Layer]:

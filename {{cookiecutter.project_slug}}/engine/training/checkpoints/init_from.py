@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engine.errors import InputError, refuse_newer
+from engine.errors import InputError, listed, refuse_newer
 from engine.training.checkpoints import checkpoint, frozen
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def init_from(model: nn.Module, path: Path) -> None:
         "not in the model": [key for key in given if key not in own],
         "of another shape": [key for key in given if key in own and key not in fitting],
     }
-    report = "".join(f"\n  {kind}: {_some(keys)}" for kind, keys in mismatches.items() if keys)
+    report = "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in mismatches.items() if keys)
     if not fitting:
         raise InputError(f"train.init_from: nothing in {path} fits the model.{report}")
     if (share := _share_found(model, fitting)) < 0.5:
@@ -71,7 +71,7 @@ def _common_prefix(given: Mapping[str, Tensor], own: Mapping[str, Any], path: Pa
         return ""
     if len(best) > 1:
         raise InputError(
-            f"train.init_from: {path} holds several models that fit ({_some(best)}). "
+            f"train.init_from: {path} holds several models that fit ({listed(best)}). "
             "Save the one that you mean in a file of its own."
         )
     return best[0]
@@ -117,7 +117,7 @@ def _read(path: Path, model: nn.Module) -> dict[str, Tensor]:
             saved = saved[name]
     if not (tensors := {str(k): v for k, v in saved.items() if isinstance(v, Tensor)}):
         raise InputError(
-            f"train.init_from: {path} holds {_some(list(map(str, saved))) or 'nothing'}, and no "
+            f"train.init_from: {path} holds {listed(list(map(str, saved))) or 'nothing'}, and no "
             f"tensors, bare or under model, state_dict, model_state_dict or net. {_SAVE_ALONE}"
         )
     return tensors
@@ -144,7 +144,3 @@ def _unwrapped(key: str, own: Collection[str]) -> str:
     while bare not in own and bare.startswith("module."):
         bare = bare.removeprefix("module.")
     return bare if bare in own else key
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
