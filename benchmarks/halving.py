@@ -1,6 +1,6 @@
 """How soon successive halving finds one of the best 5% of the settings in halving.yaml.
 
-The parts are replay (2 minutes), live (45) and curves (10), which trains every setting and
+The parts are replay (2 minutes), live (35) and curves (10), which trains every setting and
 rewrites halving_curves.json. All but the first need REAL_DATA.
 """
 

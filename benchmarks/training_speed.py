@@ -1,6 +1,6 @@
 """Sweeps, steps and start-up beside Hydra, Lightning and plain PyTorch.
 
-The parts are grid (15 minutes), cnn (3), mlp (4), start (2) and l2 (1).
+The parts are grid (10 minutes), cnn (3), mlp (4), start (2) and l2 (1).
 """
 
 import itertools
