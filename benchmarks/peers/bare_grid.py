@@ -27,7 +27,7 @@ def train(point: tuple[str, ...]) -> None:
     torch.manual_seed(int(seed))
     data = torch.load(path, map_location=device)
     model = networks.cnn(hidden, layers, DROPOUT, data["train"][0].shape[-1])
-    model.to(device, memory_format=torch.channels_last)
+    model.to(device).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
 
