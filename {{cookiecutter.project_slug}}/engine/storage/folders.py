@@ -154,10 +154,13 @@ class RunFolder(Folder):
         return self.path / "config.yaml"
 
     @property
+    def _twin(self) -> Path:
+        return self.path / ".config.yaml"
+
+    @property
     def config_that_ran(self) -> Path:
         """The hidden twin of config.yaml, which no edit has reached, if the run has one."""
-        twin = self.path / ".config.yaml"
-        return twin if twin.exists() else self.config_file
+        return self._twin if self._twin.exists() else self.config_file
 
     @property
     def log_file(self) -> Path:
@@ -167,9 +170,9 @@ class RunFolder(Folder):
         """Write config.yaml, and the hidden twin by which an edit of it is noticed."""
         with files.writing(self.path):
             # It goes first, or a kill in between would look like an edit.
-            (self.path / ".config.yaml").unlink(missing_ok=True)
+            self._twin.unlink(missing_ok=True)
         files.write_text(self.config_file, text)
-        files.write_text(self.path / ".config.yaml", text)
+        files.write_text(self._twin, text)
 
     def write_tracking(self, tracking: Tracking) -> None:
         """Change this section of config.yaml, and leave the others as they ran."""
@@ -178,7 +181,7 @@ class RunFolder(Folder):
 
     def config_edits(self) -> str:
         """Describe how config.yaml's values have been edited, if they have."""
-        twin = self.path / ".config.yaml"
+        twin = self._twin
         if not twin.exists() or twin.read_bytes() == self.config_file.read_bytes():
             return ""
         old, new = (merge(read_layers(path)[0], []).data() for path in (twin, self.config_file))
