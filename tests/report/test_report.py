@@ -548,6 +548,7 @@ def test_fresh_seeds_name_the_winner_and_stay_out_of_the_analysis_of_the_search(
 
     with visit(write_report(Path("plain"))) as page:
         expected = of_the_search()
+    expected[0][1] += " This goes by the search's own scores, without the fresh seeds."
     with visit(write_report(SWEEP)) as page:
         low, high = stats.ttest_1samp(fresh[1], 0).confidence_interval()
         score = f"3.233 (95% interval {low:.4g} to {high:.4g}, 3 fresh seeds)"

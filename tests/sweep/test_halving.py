@@ -148,6 +148,19 @@ def test_finish_brings_the_leader_to_the_end_and_leaves_the_others_paused(cli, r
     assert (SWEEP / "report.html").exists()
 
 
+def test_finish_brings_the_leader_to_the_end_although_the_configs_own_values_are_there(cli):
+    Path("poor.yaml").write_text("optim: {lr: 1e-5}")
+    keys = ["optim.lr=0.02,0.0003,0.001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
+    keys += ["sweep.include_base=true", "-c", "poor.yaml"]
+    sweep = cli.start_sweep("toy", SWEEP, *keys, TOY_SECONDS_PER_PASS=0.05)
+    until(lambda: "trial 1 paused" in sweep.err)
+    os.kill(sweep.pid, signal.SIGINT)
+    sweep.wait(130)
+    done = cli.run("sweep.py", "--resume", SWEEP, "--finish")
+    assert column("status")[:2] == ["completed", "completed"] and not trial(3).exists()
+    assert done.result["best"]["point"] == {"optim.lr": "0.02"}
+
+
 def test_finish_goes_on_with_a_leader_that_was_stopped_between_two_rungs(cli, reference):
     keys = ["optim.lr=0.02,0.0001", "sweep={pruner: asha, parallel: 1, reduction: 4}"]
     keys += ["train.checkpoint_every_steps=7"]  # the leader's third save is then in epoch 3

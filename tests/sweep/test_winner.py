@@ -117,6 +117,7 @@ def test_halving_confirms_its_furthest_points_and_spares_the_configs_own(cli):
         ("0.005", "completed", "3"),
         ("0.02", "completed", "1"),
         ("1e-05", "completed", "0"),
+        ("1e-4", "completed", "4"),
     ]
     winner = Path(done.result["best"]["run"])
     assert [path.parent.name for path in SWEEP.glob("trials/*/best.pt")] == [winner.name] == ["5"]

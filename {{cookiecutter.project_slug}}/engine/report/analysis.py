@@ -44,7 +44,11 @@ def about(
         yield "Did a key change nothing?", f"Yes. {idle} Check that the task reads it."
     if sweep:
         ended = [entry for entry in entries if entry.path not in unfinished and not entry.confirms]
-        yield "Is the search still improving?", _progress(ended, sweep)
+        apart = " This goes by the search's own scores, without the fresh seeds."
+        yield (
+            "Is the search still improving?",
+            _progress(ended, sweep) + apart * bool(best.confirms),
+        )
         yield "Is the winner at the edge of its range?", _edges(best, sweep.space)
     else:
         about_data = [key for key in keys if key.startswith("data.") and not is_repetition(key)]

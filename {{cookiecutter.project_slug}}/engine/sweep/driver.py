@@ -189,6 +189,9 @@ class Driver:
             return trial.failures > self.settings.retries
         return trial is not None and trial.status in SCORED
 
+    def is_base(self, place: Place) -> bool:
+        return place.position == 0 and self.plan.own_point is not None
+
     def group_of(self, trial: Trial) -> str:
         return trial.group(self.plan.group_key)
 
@@ -197,7 +200,7 @@ class Driver:
 
     def start(self, backend: Backend, place: Place) -> RunningTrial:
         trial, scheduler = self.placed.get(place) or self.add(place), self.schedulers[place.group]
-        if place.is_fresh or (place.position == 0 and self.plan.own_point is not None):
+        if place.is_fresh or self.is_base(place):
             scheduler.spared.add(trial.number)
         self.has_started_any = True
         return backend.start(self.request_of(place, scheduler.starting(trial)))
@@ -263,7 +266,9 @@ class Driver:
         """Tell the scheduler of a trial, and Optuna of its point once all repeats have ended."""
         place, metric = self.plan.place_of(trial), self.select.metric
         if trial.status == "completed":
-            self.unwon.discard(place.group)
+            # The config's own values complete however poor they are, while better ones are paused.
+            if not (self.is_base(place) and self.settings.pruner == "asha"):
+                self.unwon.discard(place.group)
             self.results.idle_keys.observe(trial)
         if place.is_fresh:
             return

@@ -23,12 +23,14 @@ def fresh_places(plan: Plan, trials: Iterable[Trial], select: Select) -> Iterato
             searched[trial.group(plan.group_key)].append(trial)
     for group, own in searched.items():
         completed = [entry.trials[0].index for entry in rank(own, select, None)]
-        finalists = completed[:FINALISTS]
-        if 0 < len(finalists) < FINALISTS:
-            finalists += _furthest(own, select)[: FINALISTS - len(finalists)]
-        if plan.own_point is not None and 0 in completed[FINALISTS:]:
-            finalists.append(0)  # The winner must beat the config's own values on these seeds too.
-        for index in finalists:
+        if not completed:
+            continue
+        # The winner must beat the config's own values on these seeds too.
+        base = [0] if plan.own_point is not None and 0 in completed else []
+        if completed[-1:] == base:  # It completes however poor it is, so it is no better than any.
+            completed.pop()
+        finalists = [*completed, *_furthest(own, select)][:FINALISTS]
+        for index in dict.fromkeys(finalists + base):
             yield from (Place(index, group, *each, True) for each in plan.fresh_repeats())
 
 
