@@ -170,7 +170,8 @@ def test_caches_in_the_template_stay_out_of_a_project(repository):
     generate("expected").check_returncode()
     for name in (".ruff_cache/0.1/123", ".mypy_cache/a.json", "tasks/__pycache__/a.pyc", "data/b"):
         (path := repository / "{{cookiecutter.project_slug}}" / name).parent.mkdir(parents=True)
-        path.write_bytes(b"\0\1")
+        # A cache may begin like a text, and be none.
+        path.write_bytes(b"a name " * 1000 + b"\x93" if "_cache/" in name else b"\0\1")
     run(sys.executable, "-m", "cookiecutter", "--no-input", repository)
     assert files_of("my_project") == files_of("expected/my_project")
 
