@@ -81,6 +81,20 @@ def test_files_as_people_save_them_read_like_a_clean_one(saved):
 
 
 @pytest.mark.parametrize(
+    "written",
+    [
+        "|\n    Answer this: {question}\n\n    ### Response:\n",
+        "|-\n    ### Instruction:\n    Add.\n      # deeper\n  # a comment\n",
+        ">\n    one\n    #two\n",
+        '"one\n    #two"\n',
+    ],
+)
+def test_a_text_of_several_lines_keeps_those_that_begin_like_a_comment(written):
+    saved = f"task: starter\nown:\n  text: {written}"
+    assert load(saved).own.text == yaml.safe_load(saved)["own"]["text"]
+
+
+@pytest.mark.parametrize(
     ("saved", "cause"),
     [
         (CLEAN.encode("shift_jis"), "c.yaml:2: this is not UTF-8"),

@@ -29,7 +29,10 @@ _ODD_IN_VALUE = re.compile(rf"^{_ODD_SPACE}|{_ODD_SPACE}(?= *(#|$))")
 _ODD_IN_KEY = re.compile(rf"{_ODD_SPACE}|[\uff1a\uff0c]")
 _FAILED_KEY = re.compile(rf"[\w.-]+ *(\uff1a|:{_ODD_SPACE})")  # a value that was to be a key
 _ODD_IN_LINE = re.compile(rf"\t|{_ODD_SPACE}|[\uff1a\uff0c]")
-_ODD_BLANK_LINE = re.compile(rf"^(?:[ \t]|{_ODD_SPACE})+(?=#|$)", re.MULTILINE)
+# Any space may fill a blank line, or precede a comment. Ordinary indentation stays there, since in
+# a text of several lines that is no comment.
+_SPACES = rf"(?:[ \t]|{_ODD_SPACE})++"
+_IDLE_SPACES = re.compile(rf"^{_SPACES}$|^( *+){_SPACES}(?=#)", re.MULTILINE)
 _TAGS = {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -83,7 +86,7 @@ def scalar(text: str) -> str | int | float | bool | None:
 
 def parse_file(text: str, name: str, cwd: str, problems: list[str]) -> Node:
     """Parse a file's text. Mistakes that leave the rest readable go to `problems`; others raise."""
-    text = _ODD_BLANK_LINE.sub("", re.sub(r"\r\n?", "\n", text))
+    text = _IDLE_SPACES.sub(r"\1", re.sub(r"\r\n?", "\n", text))
     try:
         return _Parser(text, name, cwd, problems).document()
     except yaml.YAMLError as error:
