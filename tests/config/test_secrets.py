@@ -35,6 +35,12 @@ def test_the_tokens_of_a_vocabulary_are_no_secrets():
     assert secrets.masked(values) == values
 
 
+def test_a_number_of_tokens_is_no_secret_but_a_password_of_digits_is():
+    values = {"n_token": 100_000, "command": ["model.max_token=200000"], "loss": "0.100000200000"}
+    assert secrets.masked(values) == values
+    assert secrets.masked({"password": 123456, "a": "123456"}) == {"password": "***", "a": "***"}
+
+
 def test_a_program_gets_its_secrets_and_nothing_that_is_shown_has_them(cli):
     Path("app").mkdir()
     Path("app/.gitignore").write_text("keys.py\n")

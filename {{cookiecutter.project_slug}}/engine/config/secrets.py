@@ -36,14 +36,20 @@ def found_in(data: Any, key: str = "") -> Iterator[str]:
             is_flag = isinstance(before, str) and before.startswith("-") and "=" not in before
             yield from found_in(item, str(before) if is_flag else key)
     elif isinstance(data, str) and is_secret(key):
-        yield data
+        yield from [] if _is_count(key, data) else [data]
     elif isinstance(data, str):
-        yield from (value for name, value in _PAIR.findall(data) if is_secret(name))
+        pairs = _PAIR.findall(data)
+        yield from (text for name, text in pairs if is_secret(name) and not _is_count(name, text))
         yield from _URL_PASSWORD.findall(data)
         if " -" in data:
             yield from found_in(data.split())
     elif type(data) is int and is_secret(key) and len(str(data)) >= SHORTEST:
-        yield str(data)
+        yield from found_in(str(data), key)
+
+
+def _is_count(key: str, text: str) -> bool:
+    """Tell `n_token: 100000` from a token, which unlike a password is never a mere number."""
+    return text.isdigit() and key.lower().endswith("token")
 
 
 def remember(data: Any) -> None:
