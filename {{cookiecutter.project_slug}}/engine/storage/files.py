@@ -25,7 +25,9 @@ def writing(path: Path) -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise RunError(f"Cannot write {path}: {cause.strerror or cause}.") from None
+        # The cause may lie in another file, as in one that is to be copied.
+        other = "" if path.name in str(cause.filename or path) else f" ({cause.filename})"
+        raise RunError(f"Cannot write {path}: {cause.strerror or cause}{other}.") from None
 
 
 @contextlib.contextmanager
@@ -33,7 +35,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
     """Give a path to write, which replaces `path` after the block, once it is on the disk."""
     partial = Path(path).with_name(f".{Path(path).name}.{uuid.uuid4().hex[:12]}.partial")
     try:
-        with writing(path):
+        with writing(Path(path)):
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
