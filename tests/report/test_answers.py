@@ -50,6 +50,8 @@ def test_a_search_is_improving_if_its_last_quarter_has_the_winner(best, answer):
         ("tag(log, interval(0.0001, 1))", 0.5, "Yes: x=0.5 is at the high end"),
         ("1,0.3,100", 1, "No."),
         ("1,0.3,100", 100, "Yes: x=100 is at the high end"),
+        ("tag(log, interval(0.0001, 1))", 0, "Yes: x=0 is beyond the low end of 0.0001 to 1"),
+        ("0.1,0.3,0.5", 2, "Yes: x=2 is beyond the high end"),
         ("small,0.3", "small", "No key has a range"),
     ],
 )

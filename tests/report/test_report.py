@@ -561,3 +561,14 @@ def test_fresh_seeds_name_the_winner_and_stay_out_of_the_analysis_of_the_search(
         assert page.locator("tr.best").count() == 3 and of_the_search() == expected
         assert plot(page, "The best so far").evaluate("plot => plot.data.at(-1).y") == [2]
         assert "No trial's curve depends on y." in answer(page, "change nothing")
+
+
+@pytest.mark.parametrize("own", [0, 1e-6, 5])
+def test_a_winner_outside_the_space_is_drawn(visit, own):
+    trials = [({"x": own}, 1.0), *(({"x": 10.0**-n}, 2.0 + n) for n in range(4))]
+    with visit(
+        write_report(write_sweep(SWEEP, {"x": "tag(log, interval(1e-3, 1))"}, trials))
+    ) as page:
+        drawn = plot(page, re.compile("^x")).evaluate("plot => plot.layout.xaxis")
+    low, high = (10**end if drawn["type"] == "log" else end for end in drawn["range"])
+    assert low < min(own, 1e-3) and max(own, 1) < high

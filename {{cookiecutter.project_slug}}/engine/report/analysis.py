@@ -89,8 +89,8 @@ def _edges(best: Entry, space: dict[str, Dimension]) -> str:
         if not is_repetition(key) and (place := _place_in(dimension, best.config.get(key)))
     }
     edges = [
-        f"{key}={setting(best.config[key])} is at the {'low' if share < 0.5 else 'high'} end of "
-        f"{setting(low)} to {setting(high)}"
+        f"{key}={setting(best.config[key])} is {'at' if 0 <= share <= 1 else 'beyond'} the "
+        f"{'low' if share < 0.5 else 'high'} end of {setting(low)} to {setting(high)}"
         for key, (share, low, high) in found.items()
         if min(share, 1 - share) <= (EDGE if _is_interval(space[key]) else 0)
     ]
@@ -126,5 +126,7 @@ def _place_in(dimension: Dimension, value: object) -> tuple[float, float, float]
     if not ends or ends[0] == ends[1] or not table.is_number(value):
         return None
     low, high, is_log = ends
+    if not low <= value <= high:  # The config's own value may lie anywhere.
+        return math.copysign(math.inf, value - low), low, high
     a, b, x = map(math.log if is_log else float, (low, high, value))
     return (x - a) / (b - a), low, high

@@ -144,7 +144,8 @@ def _scale(entries: Sequence[Entry], key: str, sweep: Sweep | None) -> Json:
         return {"type": "category"}
     ends = analysis.bounds(sweep.space[key]) if sweep and key in sweep.space else None
     low, high, is_log = ends or (min(values), max(values), analysis.is_geometric(values))
-    return {"type": "log" if is_log else "linear", "low": low, "high": high}
+    low, high = min(low, *values), max(high, *values)  # The config's own may lie outside.
+    return {"type": "log" if is_log and low > 0 else "linear", "low": low, "high": high}
 
 
 def _curves(entry: Entry, wanted: list[str] | None, points: int) -> dict[str, Json]:
