@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from conformance import zoo
 from harness import (
     assert_refused_before_training,
     like,
@@ -87,6 +88,20 @@ def test_a_part_of_the_outputs_that_broadcasts_is_refused(own):
 def test_a_loss_may_mend_the_shapes_itself(own, divisor):
     loss = f"(outputs.squeeze(1) - targets).square() / {divisor}"
     assert own(REGRESSION.format(loss=loss, shape=[]))().result["metrics"]["train/loss"] > 0
+
+
+def test_a_squared_correlation_is_not_taken_for_a_broadcast(own):
+    loss = "1 - torch.corrcoef(torch.stack([outputs.squeeze(1), targets]))[0, 1] ** 2"
+    assert 0 < own(REGRESSION.format(loss=loss, shape=[]))().result["metrics"]["train/loss"] < 1
+
+
+def test_a_model_without_parameters_can_be_scored_but_not_trained(cli, own):
+    train = own(like("Plain", "def build_model(self): return nn.Identity()"))
+    assert "no parameter to train" in train(status=2).err
+    hits = [int(x.argmax()) == y for x, y in zoo.points("val")]
+    metrics = cli.train("own", "built", "train.epochs=0").result["metrics"]
+    assert metrics["val/accuracy"] == pytest.approx(sum(hits) / len(hits))
+    assert cli.run("evaluate.py", "built", "--split=val").result == metrics
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

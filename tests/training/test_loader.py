@@ -62,11 +62,10 @@ def test_order_and_augmentation_differ_by_epoch_and_sample_but_repeat():
     assert torch.equal(epoch(reader, 0)[0], draws)
 
 
-def test_whole_batches_from_memory_equal_sample_by_sample():
-    nested = Subset(
-        Subset(TensorDataset(torch.rand(300, 2), torch.arange(300)), range(50, 300)),
-        range(0, 250, 2),
-    )
+@pytest.mark.parametrize("rows", [range(50, 300), range(-250, 0)])
+def test_whole_batches_from_memory_equal_sample_by_sample(rows):
+    whole = TensorDataset(torch.rand(300, 2), torch.arange(300))
+    nested = Subset(Subset(whole, rows), range(0, 250, 2))
     fast, slow = Datasets(Given(nested)), Datasets(Given(list(nested)))
     assert (list(fast.in_memory), list(slow.in_memory)) == (["train", "val"], [])
     torch.testing.assert_close(epoch(fast, 0), epoch(slow, 0), rtol=0, atol=0)

@@ -54,6 +54,68 @@ def test_plain_attributes_of_every_kind_come_back(cli, own):
     assert record(RUN)["exact"] is True
 
 
+def test_an_order_from_the_tasks_own_generator_goes_on_after_a_stop_in_the_first_epoch(cli, own):
+    train = own(f"""
+    class Own(zoo.Plain, SupervisedTask):
+        def load_data(self):
+            self.rng = np.random.default_rng(0)
+            return super().load_data()
+        def sample_order(self, epoch): return self.rng.permutation(40)
+        {STOPS}
+    """)
+    train(STOP=2, status=143)
+    train(STOP=4, status=143)
+    train()
+    cli.train("own", "whole")
+    assert_same_run(RUN, Path("whole"))
+    assert record(RUN)["exact"] is True
+
+
+@pytest.mark.parametrize(
+    ("values", "change"),
+    [
+        ("torch.ones(1_000_000)", "self.on = self.on * (torch.arange(1_000_000) != 1)"),
+        ("np.ones(10_000, 'f4')", "self.on[1] = 0"),
+    ],
+)
+def test_a_change_to_one_of_many_elements_reaches_workers_and_a_resume(cli, own, values, change):
+    train = own(f"""
+    class Own(zoo.Plain, SupervisedTask):
+        def load_data(self):
+            self.on = {values}
+            return super().load_data()
+        def augment(self, inputs, targets): return inputs * self.on[1], targets
+        def after_step(self, model):
+            if self.run.step == 2: {change}
+            if os.environ.get("STOP") == str(self.run.step): os.kill(os.getpid(), 15)
+    """)
+    train("loader.num_workers=1", STOP=7, status=143)
+    train()
+    cli.train("own", "whole")
+    assert_same_run(RUN, Path("whole"))
+
+
+@pytest.mark.parametrize("is_data_first", [False, True])
+def test_no_prediction_is_made_with_half_of_the_tasks_state(cli, own, is_data_first):
+    lines = ["self.shift.by = state['by']", "self.data.level = 1"]
+    own(f"""
+    import types
+
+    class Own(zoo.Plain, SupervisedTask):
+        shift = types.SimpleNamespace(by=0)
+        def load_data(self):
+            self.data = torch.utils.data.Dataset()
+            return super().load_data()
+        def after_step(self, model): self.shift.by = 7
+        def state_dict(self): return {{"by": self.shift.by}}
+        def load_state_dict(self, state): {"; ".join(lines[::-1] if is_data_first else lines)}
+        def read_inputs(self, inputs): return [(text, torch.zeros(4)) for text in inputs]
+        def describe(self, output): return {{"by": self.shift.by}}
+    """)()
+    done = cli.run("predict.py", RUN, "x", status=2 * is_data_first)
+    assert "task.shift" in done.err if is_data_first else done.out.split()[1] == "x,7"
+
+
 @pytest.mark.parametrize("keeps_it", [False, True])
 def test_state_that_cannot_be_saved_is_named_unless_the_task_keeps_it(cli, own, keeps_it):
     methods = """

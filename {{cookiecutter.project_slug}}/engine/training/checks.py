@@ -149,7 +149,7 @@ def _check_loss(datasets: Datasets, model: nn.Module) -> None:
     def ignores_the_pairing(outputs: Any) -> bool:
         """Tell whether the loss depends on the targets, but not on which sample has which."""
         try:
-            orders = [0, 1, 0, 1], [1, 0, 1, 0], [1, 1, 1, 1]
+            orders = [0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]
             paired, swapped, other = (loss(outputs, labels) for labels in orders)
         except Exception:  # It does not take made-up values.
             return False

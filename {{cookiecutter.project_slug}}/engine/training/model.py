@@ -83,8 +83,8 @@ def _load_weights(model: nn.Module, saved: Mapping[str, Any], run_dir: Path | No
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the model's first parameter."""
-    return next(model.parameters()).device
+    """Return the device of the model's first parameter or buffer. Without any, that is the CPU."""
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def start_training(model: nn.Module, keep_all: bool) -> set[nn.Module]:

@@ -51,7 +51,9 @@ class Saver:
         self.stepper, self.feed, self.ema, self.fingerprint = stepper, feed, ema, data
         self.task, self.model, self.run = stepper.task, stepper.model, stepper.run
         self.progress, self.saved_at = self.run.progress, time.monotonic()
-        self.attributes = Attributes(self.task, self.model, feed.datasets.parts)
+        self.attributes = Attributes(
+            self.task, self.model, feed.datasets.parts, feed.changed_at_start
+        )
         self.requires_grad_as_built, self.checksums_as_built = self._requires_grad(), checksums
         saved = [p for p in self.model.parameters() if p.requires_grad or not checksums]
         self.is_large = _bytes(saved) > LARGE

@@ -1,6 +1,5 @@
 """`SupervisedTask`, which joins the hooks of task/supervised.py to the loop."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from engine.errors import InputError, listed
 from engine.task.base import Run
 from engine.task.supervised import SupervisedHooks
 from engine.training import evaluation, loop, prediction
@@ -71,9 +71,16 @@ class SupervisedTask(SupervisedHooks):
         """Load the state that the model was scored with, on the device where the model is now."""
         assert isinstance(self.run, TrainingRun)
         self.run = replace(self.run, device=str(device_of(model)))
-        # The task's `load_state_dict` may also want to tell its data sets, which are not loaded.
-        with contextlib.suppress(AttributeError):
-            restore_task(self, Attributes(self, model), self._saved)
+        attributes = Attributes(self, model)
+        try:
+            restore_task(self, attributes, self._saved)
+        except AttributeError as error:  # It may want to tell its data sets, which are not loaded.
+            if lost := attributes.lost(self._saved["attributes"]):
+                raise InputError(
+                    f"tasks/{self.config.task}: load_state_dict() has failed before it restored "
+                    f"{listed(lost)}: {error}. A trained model is loaded without its data, so "
+                    "guard what concerns the data with hasattr, and add --new-code."
+                ) from None
 
     def evaluate(self, model: nn.Module, split: str) -> Mapping[str, float]:
         """Score a model from `load_model` on a split of the data that it was trained with."""

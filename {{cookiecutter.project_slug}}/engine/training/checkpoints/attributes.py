@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from engine.task.supervised import SupervisedHooks
@@ -24,15 +25,20 @@ class Attributes:
     """Remembers the attributes as they are now, and saves and restores what changes from here."""
 
     def __init__(
-        self, task: SupervisedHooks, model: nn.Module, data: Mapping[str, object] = {}
+        self,
+        task: SupervisedHooks,
+        model: nn.Module,
+        data: Mapping[str, object] = {},
+        changed: Collection[Key] = (),
     ) -> None:
+        """Those in `changed` are no longer as they were built."""
         self.model, self.data = model, data
         self.owners: dict[str, object] = {"task": task, **dict(model.named_modules(prefix="model"))}
         seen = set(model.modules())
         for name, module in checksums.modules_of(task).items():
             self.owners.update(module.named_modules(seen, f"task.{name}"))
         self.built = self._present()
-        self.first_versions = self.versions()
+        self.first_versions = {k: v for k, v in self.versions().items() if k not in changed}
         self.copies = {}
         for key, value in self.built.items():
             with contextlib.suppress(plain_values.NotPlain):
@@ -56,6 +62,7 @@ class Attributes:
             for key, value in self._present().items()
             if checksums.version(value) != self.first_versions.get(key)
             or checksums.is_iterator(value)
+            or _is_other_tensor(value, self.built[key])
         }
 
     def state_dict(self, of_the_data: Collection[Key] = ()) -> dict[str, Any]:
@@ -73,7 +80,7 @@ class Attributes:
 
     def load_state_dict(self, state: Mapping[str, Any], but: Collection[Key] = ()) -> None:
         """Give the attributes their saved values, and the rest those that they were built with."""
-        device = next(self.model.parameters()).device
+        device = next(self.model.parameters(), torch.empty(0)).device
         for key, value in self._changed().items():
             if key in state["values"] or key in state["checksums"] or key in but:
                 continue
@@ -115,6 +122,12 @@ def restore_task(task: SupervisedHooks, attributes: Attributes, saved: Mapping[s
     attributes.load_state_dict(saved["attributes"])
     if "task" in saved:
         task.load_state_dict(copy.deepcopy(saved["task"]))  # The task may keep it, and change it.
+
+
+def _is_other_tensor(value: Any, built: Any) -> bool:
+    """Compare a new tensor with the first in full, since a checksum skips most of a large one."""
+    are_two = value is not built and isinstance(value, Tensor) and isinstance(built, Tensor)
+    return are_two and value.layout == torch.strided and not value.cpu().equal(built.cpu())
 
 
 def _size(value: Any) -> int:

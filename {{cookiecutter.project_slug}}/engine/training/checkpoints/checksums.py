@@ -145,6 +145,8 @@ def _array_checksum(array: Any, places: int) -> int:
             return 0
     elif places == THOROUGH and not isinstance(array, np.memmap):
         most = 2**24
+    elif places == QUICK and array.ndim == 1:  # such as labels, and NumPy counts no writes
+        most = 2**17
     for dimension in range(array.ndim):
         step = int(np.prod(array.shape)) // most + 1
         array = array[(slice(None),) * dimension + (slice(None, None, step),)]

@@ -16,6 +16,7 @@ from engine.task import nested
 from engine.task.base import defines
 from engine.task.source import BatchSource
 from engine.task.supervised import SupervisedHooks
+from engine.training.checkpoints import checksums
 from engine.training.data import streams
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts
 from engine.training.data.generators import OwnGenerators
@@ -120,6 +121,21 @@ class Datasets:
         with preserved():
             return self.without_trace(lambda: set().union(*map(of_split, self.splits)))
 
+    def versions(self, places: int) -> dict[checksums.Key, object]:
+        """Return, for each attribute of the task and the data sets, what changes with it."""
+        attributes = checksums.attributes_of({"task": self.task, **self.parts})
+        attributes["task", "info"] = self.task.info
+        return {
+            key: (checksums.version(value, places), isinstance(value, Tensor) and id(value))
+            for key, value in attributes.items()
+        }
+
+    def note_changes(self, before: dict[checksums.Key, object], places: int) -> list[checksums.Key]:
+        """Return the attributes that a hook has changed since `versions`."""
+        changed = [key for key, now in self.versions(places).items() if now != before.get(key)]
+        self.changed_by_hooks.update(key for key in changed if key[0] != "task")
+        return changed
+
     def size(self, split: str) -> int:
         """Return the number of samples in a split that is no stream."""
         return len(self.splits[split])
@@ -166,7 +182,7 @@ class Datasets:
         """Read and collate the samples, without `augment`. Each call has a seed of its own."""
         if table := self.in_memory.get(indices.split):
             (inputs, targets), index = table.tensors, torch.from_numpy(table.rows_for(indices.rows))
-            return inputs.index_select(0, index), targets.index_select(0, index)
+            return _select(inputs, index), _select(targets, index)
         dataset, samples = self.splits[indices.split], []
         streams.set_epoch(dataset, indices.epoch)
         rows = indices.rows.tolist()
@@ -181,6 +197,11 @@ class Datasets:
                 else:
                     samples.append(dataset[row])
         return self._collated(samples, *position)
+
+
+def _select(tensor: Tensor, index: Tensor) -> Tensor:
+    """Return `tensor[index]`, which is slower."""
+    return tensor.index_select(0, index if tensor.is_cpu else index.to(tensor.device))
 
 
 def _parts(name: str, dataset: object) -> Iterator[tuple[str, object]]:
@@ -214,7 +235,8 @@ def as_table(dataset: object) -> Table | None:
         return Table(dataset.tensors, None)
     if type(dataset) is Subset and (inner := as_table(dataset.dataset)):
         rows = torch.as_tensor(dataset.indices, dtype=torch.int64).numpy()
-        return Table(inner.tensors, inner.rows_for(rows))
+        rows = inner.rows_for(rows)
+        return Table(inner.tensors, np.where(rows < 0, rows + len(inner.tensors[0]), rows))
     return None
 
 

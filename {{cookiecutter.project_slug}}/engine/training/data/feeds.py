@@ -16,7 +16,7 @@ from torch import nn
 from engine.errors import InputError
 from engine.task import nested
 from engine.task.base import defines
-from engine.training.checkpoints import checkpoint
+from engine.training.checkpoints import checkpoint, checksums
 from engine.training.data import augmenting
 from engine.training.data.batch import Batch, BatchIndices, Rows, batch_starts, training_order
 from engine.training.data.datasets import Datasets
@@ -38,6 +38,8 @@ class Feed(ABC):
 
     The data is read in passes. An epoch is one pass, or else `train.steps_per_epoch` steps.
     """
+
+    changed_at_start: Sequence[checksums.Key] = ()  # by a hook that a resume does not call again
 
     def __init__(
         self, datasets: Datasets, run: TrainingRun, saved: dict[str, Any], length: int | None
@@ -145,8 +147,10 @@ class IndexedFeed(Feed):
         # The task's order is saved, since it may depend on a state that has moved on.
         state, self.samples = saved.get("feed", {}), datasets.size("train")
         self.order: Rows | None = state.get("order")
-        if self.order is None:
+        if self.order is None and defines(datasets.task, "sample_order"):
+            before = datasets.versions(checksums.THOROUGH)
             self.order = _ask_order(datasets, state.get("passes", 0))
+            self.changed_at_start = datasets.note_changes(before, checksums.THOROUGH)
         size = self.samples if self.order is None else len(self.order)
         self.first_size: int = state.get("first_size", size)
         starts = batch_starts(self.first_size, datasets.task.config.loader)
@@ -192,7 +196,8 @@ class IndexedFeed(Feed):
     def _next_pass(self) -> None:
         super()._next_pass()
         self.indices = ()
-        if self.order is not None:
+        self.order = None
+        if defines(self.datasets.task, "sample_order"):
             with self.loader.during_hook():
                 self.order = _ask_order(self.datasets, self.passes)
         if self.order is not None and len(self.order) != self.first_size and not self.has_warned:
@@ -207,11 +212,9 @@ class IndexedFeed(Feed):
         return super()._place() | own
 
 
-def _ask_order(datasets: Datasets, number: int) -> Rows | None:
-    """Return what the task's `sample_order` gives for a pass on rank 0, if it has that hook."""
+def _ask_order(datasets: Datasets, number: int) -> Rows:
+    """Return what the task's `sample_order` gives for a pass on rank 0."""
     task, size = datasets.task, datasets.size("train")
-    if not defines(task, "sample_order"):
-        return None
     reseed(task.config.seed, "order", number)
     given = task.sample_order(number)
     if isinstance(given, torch.Tensor | np.ndarray):

@@ -101,7 +101,7 @@ class Loader:
     def during_hook(self) -> Iterator[None]:
         """Let the block change the task or its data. Later batches then see what it has done."""
         self.gpu_cache.drop()
-        before = self._versions(checksums.THOROUGH)
+        before = self.datasets.versions(checksums.THOROUGH)
         yield
         self._follow_changes(before, checksums.THOROUGH)
 
@@ -111,7 +111,7 @@ class Loader:
 
     @contextlib.contextmanager
     def _during_step(self) -> Iterator[None]:
-        before = self._versions(checksums.QUICK)
+        before = self.datasets.versions(checksums.QUICK)
         yield
         changed = self._follow_changes(before, checksums.QUICK)
         if self._restless_steps < RESTARTS:
@@ -122,15 +122,9 @@ class Loader:
                     "loader goes on without. Keep it in a buffer of the model, or use run.step."
                 )
 
-    def _versions(self, places: int) -> dict[checksums.Key, object]:
-        attributes = checksums.attributes_of({"task": self.datasets.task, **self.datasets.parts})
-        attributes["task", "info"] = self.datasets.task.info
-        return {key: checksums.version(value, places) for key, value in attributes.items()}
-
     def _follow_changes(self, before: dict[checksums.Key, object], places: int) -> list[str]:
         """End the workers whose copy of the task is now out of date, and return the reason."""
-        changed = [key for key, now in self._versions(places).items() if now != before.get(key)]
-        self.datasets.changed_by_hooks.update(key for key in changed if key[0] != "task")
+        changed = self.datasets.note_changes(before, places)
         if changed and self._pools:
             self._changes += 1
             self._close_pools(but=set())
