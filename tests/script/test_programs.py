@@ -288,3 +288,32 @@ def test_halving_spares_a_program_at_its_last_point_and_a_retry_is_named(program
     assert column("status") == ["completed"] * 2 and done.result["best"]["val/loss"] == 2
     assert "starts again" in (SWEEP / "trials/0/train.log").read_text()
     assert "starts again" not in (SWEEP / "trials/1/train.log").read_text()
+
+
+AMP = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--amp", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--seed")
+    print("loss:", %d + parser.parse_args().amp)
+"""
+
+
+def test_each_group_runs_its_own_program_with_its_own_switches(cli, program):
+    config = f"script: {{command: python main.py, cwd: app/a, {LOSS}}}\nargs: {{amp: false}}"
+    start = program(config, a__main_py=AMP % 10, b__main_py=AMP % 20)
+    start("sweep.for_each=script.cwd", "script.cwd=app/a,app/b").wait()
+    assert column("val/loss") == ["10.0", "20.0"]
+
+
+@pytest.mark.parametrize(
+    ("wider", "loss"), [("script.cwd={0}/a,{0}/b", 21), ("args.amp=null,false", 10)]
+)
+def test_a_wider_space_that_needs_more_of_the_program_needs_new_code(cli, program, wider, loss):
+    config = f"script: {{command: python main.py, cwd: app/a, {LOSS}}}\n"
+    config += "args: {amp: null, seed: '{seed}'}"
+    program(config, a__main_py=AMP % 10, b__main_py=AMP % 20)("sweep.seeds=[0]").wait()
+    resume = ["sweep.py", "--resume", SWEEP, wider.format(Path("app").absolute())]
+    assert "--new-code" in cli.run(*resume, status=2).err
+    cli.run(*resume, "--new-code")
+    assert column("val/loss") == ["11.0", f"{loss}.0"]

@@ -191,3 +191,9 @@ def test_a_key_is_not_idle_because_two_of_its_values_tie(sweep, resume):
     assert json.loads((SWEEP / "sweep.json").read_text())["idle_keys"] == ["model.x"]
     assert "No trial's curve" not in resume("model.x=4,0,5").err
     assert json.loads((SWEEP / "sweep.json").read_text())["idle_keys"] == []
+
+
+def test_a_resume_cannot_ask_for_fewer_fresh_seeds_than_have_run(sweep, resume):
+    """The points that have more would win, whatever the others score."""
+    sweep("model.x=9", "sweep={confirm_seeds: 2, seeds: [0]}")
+    assert "sweep.confirm_seeds" in resume("model.x=9,2", "sweep.confirm_seeds=0", status=2).err

@@ -52,6 +52,19 @@ def command_line(config: ScriptConfig, run_dir: Path, saved: Sources | None = No
     return shlex.join(command.words()) + values
 
 
+def require_enough(saved: Sources, today: Sources) -> None:
+    """Refuse a wider space for which the sweep lacks a program's folder, or a switch's words."""
+    if snapshot.RECORD not in saved or snapshot.RECORD not in today:
+        return
+    then, now = (json.loads(each[snapshot.RECORD]) for each in (saved, today))
+    has_new_switches = flatten(now["switches"]).keys() - flatten(then["switches"]).keys()
+    if has_new_switches or (now["base"] and not then["base"]):
+        raise InputError(
+            "The wider space needs more of the program than the sweep has saved. To take the "
+            "program as it is today, add --new-code."
+        )
+
+
 def require_unchanged(config: ScriptConfig) -> None:
     """Raise if a file has changed of which the sweep could save only a checksum."""
     saved = Snapshot.read(project.current_code(), config.script.cwd)

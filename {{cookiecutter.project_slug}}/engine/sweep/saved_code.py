@@ -9,6 +9,7 @@ import yaml
 from engine.errors import listed
 from engine.process.request import RunRequest
 from engine.script.snapshot import Snapshot
+from engine.script.sweeping import require_enough
 from engine.storage import code, migrations
 from engine.storage.sources import current_sources
 from engine.sweep.records.trials import SweepFolder
@@ -43,6 +44,7 @@ def with_saved_code(request: RunRequest, folder: SweepFolder, copy: Path, task: 
     The engine stays today's, since the driver and the trials must understand each other.
     """
     saved, today = code.read(copy), request.sources
+    require_enough(saved, today)
     sources = code.with_current_engine(saved, today)
     if edited := code.differences(sources, today, task):
         log.warning(

@@ -133,8 +133,13 @@ def _preload(plan: Plan, copy: Path) -> list[str]:
 
 
 def scripts_of(plan: Plan) -> list[ScriptConfig]:
-    """With `task: script`, return a config for each choice in the space."""
-    stacks = ([*plan.base, *plan.overrides(point)] for point in islice(plan.corners(), 100))
+    """With `task: script`, return a config for each choice in the space, and each group."""
+    first = next(plan.grid.corners())
+    others = [
+        plan.whole(plan.locate(n), first) for n in range(len(plan.groups) * len(plan.repeats))
+    ]
+    points = [*islice(plan.corners(), 100), *others[1:]]
+    stacks = ([*plan.base, *plan.overrides(point)] for point in points)
     return sweeping.configs_of(plan.config.task, stacks)
 
 
@@ -168,6 +173,12 @@ def _continuing(
     saved = folder.record()
     begun = max((trial.index + 1 for trial in trials), default=0)
     plan = continuing(plan, saved, begun, folder.path)
+    fresh_seeds = len({trial.seed for trial in trials if trial.confirms is not None})
+    if plan.settings.confirm_seeds < fresh_seeds:
+        raise InputError(
+            f"{folder.path} has confirmed points on {fresh_seeds} fresh seed(s), and none with "
+            "fewer could beat them. Keep sweep.confirm_seeds, or start a new sweep."
+        )
     return plan, saved if any(trial.has_progress() for trial in trials) else {}
 
 
