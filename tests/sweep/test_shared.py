@@ -39,6 +39,18 @@ def test_edits_and_a_switch_of_branch_reach_no_trial(cli, gated, start):
     assert list(SWEEP.rglob("gated.py")) == [SWEEP / "code/tasks/gated.py"]
 
 
+@pytest.mark.parametrize(("name", "status"), [("part.yaml", 0), ("read_by_the_task.yaml", 2)])
+def test_only_an_edit_to_a_config_that_the_task_may_read_stops_a_sweep(cli, gated, name, status):
+    (cli.project / "configs/part.yaml").write_text("data: {path: null}")
+    (cli.project / "configs/read_by_the_task.yaml").write_text("data: {words: null}")
+    part = ["-c", cli.project / "configs/part.yaml"]
+    sweep = cli.start_sweep("gated", SWEEP, *part, "gate=0,1", ONE_BY_ONE)
+    until(Path("waiting-0").exists)
+    gated(f"configs/{name}", "null", "other")
+    open_gates(0, 1)
+    assert (name in sweep.wait(status).err) == bool(status)
+
+
 def test_a_resume_keeps_the_saved_code_until_told_otherwise(cli, gated):
     first = commit(cli.project)
     open_gates(0, 1, 2)

@@ -89,11 +89,15 @@ def require_same(request: RunRequest, config: Config, sums: Fingerprint) -> None
         files.write_record(path, {"format_version": FORMAT_VERSION} | reference(config, sums))
 
 
-def require_same_resources() -> None:
-    """Raise if a file in configs/ that the task may read is not as the sweep has saved it."""
+def require_same_resources(request: RunRequest) -> None:
+    """Raise if a file in configs/ that the task may read is not as the sweep has saved it.
+
+    The sweep's own config files are none of those, since it has their values.
+    """
     copy, today = project.current_code(), project.PROJECT
     saved = code.resources({f"configs/{k}": v for k, v in _contents(copy / "configs").items()})
-    paths = {name: today / name for name in saved if (today / name).is_file()}
+    others = [name for name in saved if saved[name] not in request.originals.values()]
+    paths = {name: today / name for name in others if (today / name).is_file()}
     if edited := [name for name, path in paths.items() if path.read_bytes() != saved[name]]:
         raise InputError(
             f"{status.PROGRAM_CHANGED} in {listed(edited)}. To take it, add --new-code."

@@ -110,7 +110,7 @@ def _prepare(request: RunRequest, task: Task, checksum: str | None) -> str | Non
     if isinstance(task, ScriptTask) and request.sweep_dir:
         sweeping.require_unchanged(task.config)
     elif request.sweep_dir:
-        shared_data.require_same_resources()
+        shared_data.require_same_resources(request)
     key = prepare.data_key(task.config)
     checksum = checksum or request.prepared.get(key)
     if checksum or key not in request.prepared:

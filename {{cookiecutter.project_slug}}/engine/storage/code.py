@@ -13,9 +13,8 @@ from engine.storage.sources import CODE, RESOURCES, SETTINGS, Sources
 PROGRAM = "outside-program/"  # the folder of a copy that holds the program of `task: script`
 _SIGNATURE = ".signature"
 # A file with one of these keys at its top is a config for the engine.
-_ENGINES_CONFIG = (
-    rb"(?m)^(\xef\xbb\xbf)?\{? *\"?(task|base|sweep|optim|train|loader|hardware|schedule)\"? *:"
-)
+_ENGINES_KEYS = rb"task|base|sweep|optim|train|loader|hardware|schedule|slurm"
+_ENGINES_CONFIG = rb'(?m)^(\xef\xbb\xbf)?\{? *"?(%b)"? *:' % _ENGINES_KEYS
 
 
 def read(copy: Path, part: str = "") -> Sources:
