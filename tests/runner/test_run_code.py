@@ -1,12 +1,14 @@
 """A finished run means the same after the project has changed, and runs no stranger's code."""
 
+import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
-from harness import contents, record
+from harness import ROOT, contents, record
 
 RUN = Path("run")
 TASK = """
@@ -138,4 +140,24 @@ def test_an_edit_to_the_saved_config_counts_only_with_new_code(cli, edit):
     config = RUN / "config.yaml"
     config.write_text(config.read_text().replace("task: own", "task: gone"))
     assert loss(cli) == trained_loss()
+    assert cli.run("predict.py", RUN, "1").err.count("count only with --new-code") == 1
     assert "gone" in cli.run("evaluate.py", RUN, "--new-code", status=2).err
+
+
+def test_a_python_inside_the_project_keeps_its_standard_library(cli, edit):
+    """That is where `conda create -p ./env` puts it."""
+    for name in ("conda-meta", "lib"):
+        (cli.project / "env" / name).mkdir(parents=True)
+    library = Path(os.__file__).parent
+    (cli.project / "env/lib" / library.name).symlink_to(library)
+    paths = os.pathsep.join([sysconfig.get_path("purelib"), str(ROOT / "tests")])
+    conda = {"PYTHONHOME": cli.project / "env", "PYTHONPATH": paths}
+    edit(
+        "lib/shift.py",
+        "import pathlib, engine.config.sections as ours\nOFFSET = 0\n"
+        "assert pathlib.Path is ours.Path",
+    )
+    shutil.rmtree(RUN)
+    cli.train("own", RUN)
+    edit("lib/scale.py", "FACTOR = -30")
+    assert loss(cli, fresh=True, **conda) == trained_loss()

@@ -32,7 +32,8 @@ def main(argv: list[str]) -> None:
         _check_output(args.output, args.inputs)
 
     with code.active(), contextlib.ExitStack() as stack:
-        load.parse([*runs.values()][0].saved_layers() + list(map(layers.Layer, args.set)))
+        saved = {run: code.layers(run) for run in runs.values()}
+        load.parse([*saved.values()][0] + list(map(layers.Layer, args.set)))
 
         from engine.runner.saved_run import predict_rows
 
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
         # The header needs the columns of every row, so the rows wait in a file.
         spool = stack.enter_context(tempfile.TemporaryFile())
         columns, count = dict[str, None](), 0
-        for row in predict_rows(runs, code, key, args.inputs, args.set):
+        for row in predict_rows(runs, saved, key, args.inputs, args.set):
             with files.writing(Path(tempfile.gettempdir())):
                 pickle.dump({name: _plain(value) for name, value in row.items()}, spool)
             columns, count = columns | dict.fromkeys(row), count + 1

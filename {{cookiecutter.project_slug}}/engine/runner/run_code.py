@@ -26,6 +26,7 @@ from engine.storage.sources import Sources, current_sources
 log = logging.getLogger(__name__)
 
 Choice = Literal["saved", "new"] | None
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)  # A conda environment may lie in the project.
 
 
 class RunCode:
@@ -161,8 +162,9 @@ def _project_modules() -> dict[str, ModuleType]:
     for name, module in sys.modules.copy().items():
         about = getattr(module, "__dict__", {})
         is_ours = name.partition(".")[0] in ("engine", "__main__", "__mp_main__")
-        place = about.get("__file__") or next(iter(_namespace_folders(about)), "")
-        if not is_ours and str(place).startswith(inside) and "site-packages" not in place:
+        place = str(about.get("__file__") or next(iter(_namespace_folders(about)), ""))
+        is_library = place.startswith(_STANDARD_LIBRARY) or "site-packages" in place
+        if place.startswith(inside) and not (is_ours or is_library):
             found[name] = module
     return found
 

@@ -100,13 +100,13 @@ def evaluate_run(
 
 def predict_rows(
     runs: Mapping[str, RunFolder],
-    code: RunCode,
+    saved: Mapping[RunFolder, list[Layer]],
     key: str | None,
     inputs: Sequence[str],
     overrides: Sequence[str],
 ) -> Iterator[Mapping[str, Any]]:
     """Yield predict.py's rows from one run or, with a `key`, from a run for each of its values."""
-    tasks = {value: _task_for_here(run, code.layers(run), overrides) for value, run in runs.items()}
+    tasks = {value: _task_for_here(run, saved[run], overrides) for value, run in runs.items()}
     task = next(iter(tasks.values()))
     try:
         placement = choosing.choose_devices(task.config.hardware)
