@@ -32,6 +32,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    # With more ranks than cores, gloo's thread would displace the one whose lock it then spins on.
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all the libraries that the tests import
 

@@ -60,7 +60,9 @@ def released_project(folder, commit="c13cf92"):
     """A release's project, with its folders in runs/. By default it is the first."""
     with tarfile.open(ROOT / "tests" / "releases" / f"{commit}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    compileall.compile_dir(project := Path(folder) / "project", quiet=1)
+    project = Path(folder) / "project"
+    for part in ("engine", "tasks"):
+        compileall.compile_dir(project / part, quiet=1)
     return project
 
 

@@ -73,4 +73,4 @@ def generator(*position):
 def seed(*position):
     random.seed(derived(*position))
     np.random.seed(derived(*position) >> 32)
-    torch.manual_seed(derived(*position))
+    torch.default_generator.manual_seed(derived(*position))  # far quicker than torch.manual_seed
