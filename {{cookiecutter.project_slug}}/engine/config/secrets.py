@@ -12,7 +12,7 @@ SHORTEST = 6  # A shorter value would match other text too, so it is masked only
 _SECRET = r"secrets?|passw(or)?d|passphrase|credentials?|authorization"
 _SECRET += r"|token|(api|access|secret|private|auth|license|wandb|openai)_?key"
 _VOCABULARY = r"(pad|eos|bos|unk|sep|cls|mask|start|end|stop|eot|special|image|class|per)_token"
-_PAIR = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?([^\s"',]+)""")
+_PAIR = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?=([^\s"',]+))""")  # A value may nest.
 _URL_PASSWORD = re.compile(r"://[^/\s:@]+:([^/\s@]+)@")
 
 _known: set[str] = set()  # the secrets of the configs that this process has read
