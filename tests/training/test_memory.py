@@ -181,3 +181,17 @@ def test_a_batch_without_rows_says_so_when_it_should_be_cut(own):
     done = own(like("Plain", shared + OUT_OF_MEMORY))("hardware.micro_batch=4", status=1)
     assert "hardware.micro_batch has no effect" in done.err
     assert "Lower loader.batch_size: this batch cannot be cut" in done.err
+
+
+def test_frozen_batch_norm_does_not_keep_a_batch_from_being_cut(own):
+    frozen = """
+        def build_model(self):
+            from torchvision.ops import FrozenBatchNorm2d
+            norm = FrozenBatchNorm2d(6)
+            return zoo.mlp(nn.Unflatten(1, (6, 1, 1)), norm, nn.Flatten())
+        def forward(self, model, inputs):
+            if model.training and len(inputs) > 1:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return model(inputs)
+    """
+    assert "so now 1 at a time" in own(like("Plain", frozen))().err

@@ -46,6 +46,8 @@ class MicroBatches:
         modules = nn.ModuleList([model, *modules_of(task).values()]).modules()
         # Scripted and third-party BatchNorm layers have other classes, but the same buffers.
         norms = [module for module in modules if hasattr(module, "running_mean")]
+        # Each detection library has a FrozenBatchNorm of its own, which ignores the training mode.
+        norms = [norm for norm in norms if "FrozenBatchNorm" not in type(norm).__name__]
         self.norms = [norm for norm in norms if not isinstance(norm, _PER_SAMPLE)]
 
     def uses_batch_statistics(self) -> bool:
