@@ -109,3 +109,16 @@ def test_make_targets_pass_users_text_on_as_text():
     make(project, "clean")
     assert files_in(project / "runs") == before and (project / run / "report.html").exists()
     assert not list((project / "engine").rglob("__pycache__")) and not list(project.glob("[xy]"))
+
+
+def test_a_projects_suite_takes_parts_of_configs_a_gan_and_a_fit_of_its_own():
+    generate(".", "tasks=starter").check_returncode()
+    project = Path("my_project")
+    (project / "configs/big.yaml").write_text("model: {hidden: 256}")
+    (project / "configs/mylong.yaml").write_text("task: mylong")
+    long = "from engine import Task\nclass Long(Task):\n    def fit(self, run): raise SystemExit"
+    (project / "tasks/mylong.py").write_text(long)
+    make(project, "task", "NAME=mygan", "FROM=gan")
+    chosen = "-k 'big or mygan or mylong' -p no:cacheprovider"
+    done = make(project, "test", PYTEST_ADDOPTS=chosen, PYTEST_DEBUG_TEMPROOT=os.getcwd())
+    assert "3 passed, 2 skipped" in done.stdout

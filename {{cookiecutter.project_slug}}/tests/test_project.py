@@ -7,7 +7,7 @@ import torch
 
 from engine import SupervisedTask, isolated
 from engine.cli import train
-from engine.config.layers import read_layers
+from engine.config.layers import merge, read_layers
 from engine.config.load import parse
 from engine.config.project import PROJECT, task_names
 from engine.sweep.search.plan import Plan
@@ -24,6 +24,8 @@ def train_py(*arguments):
 @pytest.mark.parametrize("path", CONFIGS, ids=str)
 def test_every_config_validates(path):
     layers, _ = read_layers(path)
+    if "task" not in merge(layers, []).children:
+        pytest.skip(f"{path} is only a part of a config")
     stacks = [layers]
     if path.parent.name == "sweeps":
         plan = Plan.from_arguments(layers, [])
@@ -43,13 +45,16 @@ def test_every_task_trains_and_resumes_exactly(name, tmp_path):
     data = getattr(getattr(task.config, "data", None), "path", None)
     if data and not (Path(data).is_file() and Path(data).stat().st_size <= 2**20):
         pytest.skip(f"the data.path of {path} is no file of up to 1 MiB")
+    if not isinstance(task, SupervisedTask) and name != "tabular":  # Add yours, if it is quick.
+        pytest.skip(f"the {name} task has its own fit, which no key cuts short")
     first = ["-c", path, "--run-dir", tmp_path / "parts", "hardware.device=cpu"]
     if isinstance(task, SupervisedTask):
         first += ["train={epochs: 1, steps_per_epoch: 3, eval_every_epochs: 1}"]
         first += ["schedule.name=constant"]  # A decay could not be extended.
     train_py(*first)
     metrics = json.loads((tmp_path / "parts/run.json").read_text())["metrics"]
-    assert math.isfinite(metrics[task.config.select.metric])
+    metric = task.config.select.metric
+    assert math.isfinite(metrics[metric if metric in metrics else "train/loss"])  # as in a GAN
     if isinstance(task, SupervisedTask):
         train_py("--resume", tmp_path / "parts", "train.epochs=2")
         train_py("-c", tmp_path / "parts/config.yaml", "--run-dir", tmp_path / "whole")
