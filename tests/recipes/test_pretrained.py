@@ -209,6 +209,59 @@ def test_lora_without_a_chat_template_and_with_frozen_weights_in_bfloat16(hub):
         task_of("lora", f"model.name={task.config.model.name}", key).load_data()
 
 
+def test_lora_generates_greedily_up_to_the_end_of_its_context(hub):
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(hub("distilbert/distilgpt2"))
+    plain = GPT2LMHeadModel(GPT2Config(n_positions=12, n_embd=4, n_layer=1, n_head=1)).eval()
+    plain.generation_config.update(repetition_penalty=9.0, no_repeat_ngram_size=1)
+    plain.save_pretrained("tiny"), tokenizer.save_pretrained("tiny")
+
+    def greedy(text):
+        tokens = start = tokenizer.encode(f"{text}\n")
+        while len(tokens) <= 12 and len(tokens) < len(start) + 6:
+            tokens = [*tokens, int(plain(torch.tensor([tokens])).logits[0, -1].argmax())]
+        return tokenizer.decode(tokens[len(start) :])
+
+    task, texts = task_of("lora", "model.name=tiny", "data.max_new_tokens=6"), ["a", "a " * 8 + "a"]
+    model = task.build_model().eval()
+    assert task.generate(model, texts) == list(map(greedy, texts))
+    with pytest.raises(InputError, match="longer than the 12 tokens"):
+        task.generate(model, ["a " * 20])
+
+
+def test_seq2seq_drops_a_summarisers_settings_and_warns_of_line_breaks(hub, caplog):
+    from transformers import AutoTokenizer, GenerationConfig, T5Config, T5ForConditionalGeneration
+
+    size = T5Config(d_model=4, d_kv=4, d_ff=4, num_layers=1, num_heads=1, decoder_start_token_id=0)
+    stored = T5ForConditionalGeneration(size)
+    stored.generation_config.update(min_length=56, num_beams=4, length_penalty=2.0)
+    stored.save_pretrained("tiny"), AutoTokenizer.from_pretrained(hub(T5)).save_pretrained("tiny")
+    pairs = write_pairs("pairs.jsonl", [*TRAIN, ("Two lines", "one\ntwo")])
+    task = task_of("seq2seq", "model.name=tiny", pairs)
+    task.load_data()
+    assert "1 output(s), such as 'one\\ntwo'" in caplog.text
+    task.build_model().save_pretrained("exported")
+    settings = GenerationConfig.from_pretrained("exported")
+    assert not settings.min_length and (settings.num_beams, settings.eos_token_id) == (1, 1)
+
+
+def test_a_decoder_classifies_a_text_alike_alone_and_padded(hub):
+    task = task_of("text_classifier", f"model.name={hub('distilbert/distilgpt2')}")
+    task.load_data()
+    model, samples = task.build_model().eval(), [("Fine.", 0), ("It was a dull book.", 1)]
+    alone, padded = (task.forward(model, task.collate(samples[:n])[0])[0] for n in (1, 2))
+    torch.testing.assert_close(alone, padded, rtol=0, atol=1e-4)
+
+
+def test_the_indentation_of_code_in_jsonl_is_kept():
+    rows = [{"input": f"def f{n}():\n", "output": f"    return {n}\n"} for n in range(20)]
+    write_rows("code.jsonl", [*rows, {"input": "a", "output": " "}])
+    pairs = sum(pairs_in("code.jsonl").values(), [])
+    assert sorted(pairs) == sorted(tuple(row.values()) for row in rows)
+
+
 def pairs_in(path, **keys):
     from recipes._pairs import PairData, load_pairs
 

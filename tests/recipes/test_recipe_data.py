@@ -1,5 +1,6 @@
 """What the recipes make of people's files, and of none."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -138,3 +139,95 @@ def test_a_renumbered_graph_is_a_copy(monkeypatch):
     monkeypatch.setattr(recipe, "made_up_graphs", lambda: graphs + renumbered)
     seen = [{graph.number for graph in each} for each in load("graph_classification").values()]
     assert sum(map(len, seen)) == 200 and min(map(len, seen)) >= 18
+
+
+def write_images(*names):
+    for number, name in enumerate(names):
+        (path := Path("photos", name)).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), number).save(path, "PNG")
+
+
+CATS_AND_DOGS = [f"{kind}/{n}.png" for kind in ("cat", "dog") for n in range(15)]
+
+
+@pytest.mark.parametrize(
+    ("start", "others"),
+    [
+        ("train/", []),
+        ("train/", ["test/1.png", "test/2.png"]),
+        ("", ["cat/._0.png", ".ipynb_checkpoints/0.png"]),
+    ],
+)
+def test_only_the_folders_of_classes_are_classes(start, others):
+    write_images(*(start + name for name in CATS_AND_DOGS), *others)
+    task = task_of("finetune", "data.path=photos")
+    assert sum(map(len, task.load_data().values())) == 30 and task.info["classes"] == ["cat", "dog"]
+
+
+def test_a_class_may_be_called_train_but_not_be_the_only_one():
+    write_images(*(f"train/steam/{n}.png" for n in range(15)))
+    with pytest.raises(InputError, match="two or more classes"):
+        load("finetune", "data.path=photos")
+    write_images(*CATS_AND_DOGS)
+    (task := task_of("finetune", "data.path=photos")).load_data()
+    assert task.info["classes"] == ["cat", "dog", "train"]
+
+
+def test_an_image_of_16_bits_is_not_clipped_to_white():
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save("x.png")
+    with pytest.raises(InputError, match="more than 8 bits"):
+        list(task_of("finetune").read_inputs(["x.png"]))
+
+
+def test_a_vision_transformer_takes_another_size(monkeypatch):
+    import timm
+
+    create = timm.create_model  # The weights are not needed for this.
+    monkeypatch.setattr(timm, "create_model", lambda n, pretrained, **more: create(n, **more))
+    task = task_of("finetune", "model.name=vit_tiny_patch16_224", "data.size=32")
+    task.info["classes"] = ["cat", "dog"]
+    assert task.build_model()(torch.zeros(1, 3, 32, 32)).shape == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["finetune", "graph_classification", "text_classifier", "vae"])
+def test_the_split_follows_data_seed(name):
+    def held_out(*keys):
+        val = load(name, *keys)["val"]
+        if name == "graph_classification":
+            return [graph.edge_index.tolist() for graph in val]
+        return list(getattr(val, "indices", val))
+
+    def seeded(*keys):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)  # for the made-up data
+        return held_out(*keys)
+
+    assert (
+        seeded() == seeded("seed=1") != seeded("data_seed=1") == seeded("data_seed=null", "seed=1")
+    )
+
+
+def test_a_tables_own_split_of_pixels_is_used():
+    frame = pd.DataFrame(PIXELS).add_prefix("pixel")
+    frame.assign(split=["train"] * 10 + ["val", "test"] * 5).to_csv("t.csv", index=False)
+    rows = {name: list(each.indices) for name, each in load("vae", "data.path=t.csv").items()}
+    assert rows == {"train": [*range(10)], "val": [*range(10, 20, 2)], "test": [*range(11, 20, 2)]}
+    assert len(load("gan", "data.path=t.csv")["train"]) == 10
+
+
+@pytest.mark.parametrize("stored", [["NEGATIVE", "POSITIVE"], ["a", "b", "c"]])
+def test_a_model_with_a_head_gets_the_datas_classes(stored):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    size = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = BertConfig(**size, id2label=dict(enumerate(stored)))
+    BertForSequenceClassification(config).save_pretrained("tiny")
+    task = task_of("text_classifier", "model.name=tiny")
+    task.load_data()
+    model = task.build_model()
+    assert model.config.id2label == {0: "bad", 1: "good"} and model.classifier.out_features == 2
+
+
+def test_the_texts_to_classify_may_be_in_a_table():
+    TEXTS[:2].to_csv("new.csv", index=False)
+    read = task_of("text_classifier").read_inputs(["new.csv", "see new.csv"])
+    assert [text for _, text in read] == [*TEXTS.text[:2], "see new.csv"]

@@ -2,17 +2,18 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import PositiveInt
+from transformers import GenerationConfig
 
 from engine import InputError
 from tasks._files import splits
 from tasks._files.config import CsvFormat, SplitKeys
-from tasks._files.folder import ENDINGS, read_grouped
+from tasks._files.folder import names_a_table, read_grouped
 from tasks._files.spelling import plain
 from tasks._files.table import Table
 
@@ -32,8 +33,10 @@ class PairData(SplitKeys, CsvFormat):
     """Where generation stops; null is twice the longest output of the training set."""
 
     def input_columns(self, table: Table) -> list[str]:
-        names = [self.input] if isinstance(self.input, str) else self.input
-        return [table.find(name, "data.input") for name in names]
+        return [table.find(name, "data.input") for name in self.prose()[:-1]]
+
+    def prose(self) -> list[str]:
+        return [*([self.input] if isinstance(self.input, str) else self.input), self.output]
 
 
 def load_pairs(data: PairData, made_up: Iterable[Pair], seed: int) -> dict[str, list[Pair]]:
@@ -56,7 +59,7 @@ def _read(path: Path, data: PairData) -> tuple[list[Pair], splits.Plan]:
             "both, or data.input=[input] to leave it out."
         )
     pairs = list(zip(_inputs(table, data), table.cells(columns[-1]), strict=True))
-    is_whole = np.array([all(pair) for pair in pairs], bool)
+    is_whole = np.array([all(map(str.strip, pair)) for pair in pairs], bool)
     if not is_whole.any():
         raise InputError(f"{path} has no row with both an input and an output.")
     if not is_whole.all():
@@ -71,7 +74,14 @@ def _read(path: Path, data: PairData) -> tuple[list[Pair], splits.Plan]:
 
 def _inputs(table: Table, data: PairData) -> list[str]:
     rows = zip(*map(table.cells, data.input_columns(table)), strict=True)
-    return ["\n\n".join(filter(None, cells)) for cells in rows]
+    return ["\n\n".join(filter(str.strip, cells)) for cells in rows]
+
+
+def generate_plainly(model: Any, **settings: Any) -> None:
+    """Keep only the special tokens of a model's settings. A minimum length was for other data."""
+    stored = model.generation_config.to_diff_dict()
+    tokens = {name: each for name, each in stored.items() if name.endswith(("_id", "_ids"))}
+    model.generation_config = GenerationConfig(**tokens, **settings)
 
 
 def predictions(
@@ -80,8 +90,7 @@ def predictions(
     """Yield predict.py's rows, `size` at a time. An argument is a text, or a table of inputs."""
     texts = []
     for argument in arguments:
-        is_name = os.path.isfile(argument) or len(argument.split()) == 1
-        is_table = is_name and argument.lower().endswith(ENDINGS)
+        is_table = names_a_table(argument)
         texts += _inputs(Table(Path(argument), data), data) if is_table else [argument]
     for start in range(0, len(texts), size):
         batch = texts[start : start + size]

@@ -30,6 +30,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from engine import Config, InputError, Section, Select, Step, SupervisedTask
 from recipes._coco import Boxes, CocoData, draw_shapes, load_coco, read_image
+from tasks._files.splits import seed_of
 
 
 class Model(Section):
@@ -69,7 +70,7 @@ class Detection(SupervisedTask):
             draw_shapes()
 
     def load_data(self) -> dict[str, Any]:
-        sets, self.info["classes"] = load_coco(self.config.data, self.config.data_seed or 0)
+        sets, self.info["classes"] = load_coco(self.config.data, seed_of(self.config))
         sides = [min(sample.size) for sample in sets["train"].samples]
         self.info["size"] = min(800, statistics.median_high(sides))
         return sets

@@ -54,6 +54,8 @@ class FinetuneConfig(FilesConfig):
 def open_image(path: str) -> Image.Image:
     try:
         with Image.open(path) as image:
+            if image.mode[0] in "IF":  # Converting would clip its values.
+                raise OSError("it has more than 8 bits in a channel, which the image task reads")
             return ImageOps.exif_transpose(image).convert("RGB")
     except OSError as error:
         raise InputError(f"Cannot read the image {path}: {error}") from None
@@ -70,23 +72,44 @@ def drawn_digits() -> Path:
     return folder
 
 
+class VisibleImages(datasets.ImageFolder):
+    """Leaves out hidden folders and files, such as .ipynb_checkpoints and macOS's ._cat.png."""
+
+    def __init__(self, folder: Path) -> None:
+        def is_image(file: str) -> bool:
+            return datasets.folder.is_image_file(file) and not Path(file).name.startswith(".")
+
+        try:
+            super().__init__(folder, loader=open_image, is_valid_file=is_image)
+        except OSError as error:
+            raise InputError(f"data.path needs a subfolder for each class: {error}") from None
+
+    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
+        names = [name for name in super().find_classes(directory)[0] if not name.startswith(".")]
+        return names, {name: number for number, name in enumerate(names)}
+
+
 def list_images(path: Path, rules: int) -> tuple[Any, splits.Sides | None]:
     """Return the images, and each one's side if the folder is split into train, val and test."""
-    sides = {each: side_of(each.name) for each in sorted(path.glob("*/")) if any(each.glob("*/"))}
+    named = {each: side_of(each.name) for each in sorted(path.glob("[!.]*/"))}
+    sides = {each: side for each, side in named.items() if any(each.glob("[!.]*/"))}
     train = next((folder for folder, side in sides.items() if side == splits.TRAIN), path)
-    if rules == 1 or len([side for side in sides.values() if side is not None]) < 2:
-        train = path  # Alone, "train" may be a class.
-    try:
-        images = datasets.ImageFolder(train, loader=open_image)
-    except OSError as error:
-        raise InputError(f"data.path needs a subfolder for each class: {error}") from None
+    is_split = None not in named.values() or sum(side is not None for side in sides.values()) > 1
+    if rules == 1 or not is_split:
+        train = path  # Beside "car", "train" is a class.
+    images = VisibleImages(train)
+    log.info(f"Classes: {', '.join(images.classes)}")
+    if len(images.classes) < 2:
+        raise InputError(f"data.path: {train} needs a subfolder for each of two or more classes.")
     if train == path:
         return images, None
+    for folder in named.keys() - sides.keys():
+        log.warning(f"{folder} has no subfolders that give its classes, so it is left out.")
     given = [splits.TRAIN] * len(images)
     for folder, side in sides.items():
         if side not in (splits.VAL, splits.TEST):
             continue
-        for file, _ in datasets.ImageFolder(folder).samples:
+        for file, _ in VisibleImages(folder).samples:
             if (name := Path(file).relative_to(folder).parts[0]) not in images.classes:
                 raise InputError(f"{folder} has a class {name}, which {train} lacks.")
             images.samples.append((file, images.class_to_idx[name]))
@@ -113,7 +136,8 @@ class Finetune(SupervisedTask):
         self.info["classes"] = plain.classes
         labels = torch.tensor([label for _, label in plain.samples])
         # Shuffle, sort by class, and deal out in tens, so that each split has every class.
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        seed = splits.seed_of(self.config, data.rules)
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
         order = order[labels[order].argsort(stable=True)]
         turns = np.arange(len(order))
         if data.rules > 1:  # A copy of a file goes where the first one went.
@@ -122,7 +146,7 @@ class Finetune(SupervisedTask):
             turns = np.unique(firsts, return_inverse=True)[1]
         sides = np.array([splits.TRAIN] * 8 + [splits.VAL, splits.TEST])[turns % 10]
         if given is not None:
-            sides = splits.assign(given[order], turns, labels[order].numpy(), 0.1, 0, seed=0)
+            sides = splits.assign(given[order], turns, labels[order].numpy(), 0.1, 0, seed)
         rows = splits.by_side(order.tolist(), sides)
         self.train_labels = labels[rows["train"]]
         return {s: Subset(augmented if s == "train" else plain, each) for s, each in rows.items()}
@@ -132,7 +156,11 @@ class Finetune(SupervisedTask):
         return WeightedRandomSampler(weights.tolist(), num_samples=len(weights))
 
     def build_model(self) -> nn.Module:
-        backbone = timm.create_model(self.config.model.name, pretrained=True, num_classes=0)
+        name, size = self.config.model.name, self.config.data.size
+        weights = timm.get_pretrained_cfg(name)
+        is_resized = weights.fixed_input_size and size != weights.input_size[1]  # as a ViT is
+        options = {"img_size": size} if is_resized else {}
+        backbone = timm.create_model(name, pretrained=True, num_classes=0, **options)
         head = nn.Linear(backbone.head_hidden_size, len(self.info["classes"]))
         return nn.Sequential(OrderedDict(backbone=backbone, head=head))  # names for optim.groups
 

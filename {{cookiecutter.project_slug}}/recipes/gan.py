@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 from engine import Section, Step, SupervisedTask
 from tasks._files.config import FilesConfig
 from tasks._files.pixels import Pixels, read_pixels
+from tasks._files.splits import TRAIN
 
 
 class Model(Section):
@@ -80,10 +81,11 @@ def generator_loss(model: Networks, real: Tensor, _: Any) -> Tensor:
 
 class Gan(SupervisedTask):
     config: GanConfig
-    splittable = True  # No sample's loss depends on the rest of its batch.
+    splittable = True  # Only BatchNorm joins a batch's samples, and the engine sees to that.
 
     def load_data(self) -> dict[str, Any]:
-        images = read_pixels(self.config.data)
+        images, sides = read_pixels(self.config.data)
+        images = images if sides is None else images[sides == TRAIN]
         return {"train": TensorDataset(images, torch.zeros(len(images)))}  # the targets are unused
 
     def build_model(self) -> nn.Module:

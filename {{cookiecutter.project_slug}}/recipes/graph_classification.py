@@ -24,7 +24,7 @@ from torch_geometric.utils import erdos_renyi_graph
 
 from engine import InputError, Section, SupervisedTask
 from tasks._files.config import FilesConfig, Rules
-from tasks._files.splits import first_copies
+from tasks._files.splits import first_copies, seed_of
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def shape_of(graph: Any) -> int:
 
 class GraphClassification(SupervisedTask):
     config: GraphsConfig
-    splittable = True  # No sample's loss depends on the rest of its batch.
+    splittable = True  # Only BatchNorm joins a batch's samples, and the engine sees to that.
 
     def load_data(self) -> dict[str, Any]:
         data = self.config.data
@@ -108,7 +108,8 @@ class GraphClassification(SupervisedTask):
         self.info |= {"features": graphs[0].x.shape[1], "classes": int(labels.max()) + 1}
 
         # Shuffle, sort by class, and deal out in turn, so that the folds have equal classes.
-        order = torch.randperm(len(graphs), generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(seed_of(self.config, data.rules))
+        order = torch.randperm(len(graphs), generator=generator)
         splits: dict[str, list[Any]] = {"train": [], "val": [], "test": []}
         order = order[labels[order].argsort(stable=True)]
         turns = first_copies(shape_of(graphs[index]) for index in order.tolist())

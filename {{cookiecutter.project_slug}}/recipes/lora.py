@@ -10,6 +10,7 @@ It shows a loss on the answer only, checkpoints without the frozen weights, and 
 
 import os
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -21,7 +22,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from engine import Config, InputError, Section, SupervisedTask
-from recipes._pairs import Pair, PairData, load_pairs, predictions
+from recipes._pairs import Pair, PairData, generate_plainly, load_pairs, predictions
+from tasks._files.splits import seed_of
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a fork.
 
@@ -76,21 +78,24 @@ class Lora(SupervisedTask):
         chat = [{"role": "user", "content": text}]
         return list(self.tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids)
 
-    def load_data(self) -> dict[str, Any]:
+    @cached_property
+    def context(self) -> int:
+        """The most tokens that the model takes."""
         sizes = AutoConfig.from_pretrained(self.tokenizer.name_or_path).get_text_config()
-        context = getattr(sizes, "max_position_embeddings", None)
+        return getattr(sizes, "max_position_embeddings", None) or sys.maxsize
 
+    def load_data(self) -> dict[str, Any]:
         def encode(text: str, output: str) -> tuple[Tokens, Tokens]:
             prompt = self.prompt(text)
             answer = self.tokenizer.encode(output, add_special_tokens=False)
-            if context and len(prompt + answer) > context:
+            if len(prompt + answer) > self.context:
                 raise InputError(
                     f"{self.config.data.path}: the row with {text[:60]!r} is longer than the "
-                    f"model's context of {context} tokens. Shorten it, or set another model.name."
+                    f"model's context of {self.context} tokens. Shorten it, or see model.name."
                 )
             return prompt, [*answer, self.tokenizer.eos_token_id]  # So it learns to stop.
 
-        pairs = load_pairs(self.config.data, bookings(), self.config.data_seed or 0)
+        pairs = load_pairs(self.config.data, bookings(), seed_of(self.config))
         sets = {name: [encode(*pair) for pair in part] for name, part in pairs.items()}
         self.info["longest_output"] = max(len(answer) for _, answer in sets["train"])
         return sets
@@ -108,6 +113,7 @@ class Lora(SupervisedTask):
     def build_model(self) -> nn.Module:
         keys = self.config.model
         base = AutoModelForCausalLM.from_pretrained(keys.name, dtype=keys.dtype)
+        generate_plainly(base)
         adapter = LoraConfig(
             task_type="CAUSAL_LM",
             r=keys.rank,
@@ -137,10 +143,17 @@ class Lora(SupervisedTask):
 
     def generate(self, model: Any, texts: list[str]) -> list[str]:
         tokens = self.padded([self.prompt(text) for text in texts])
+        limit = self.config.data.max_new_tokens or 2 * self.info["longest_output"]
+        room = self.context + 1 - tokens["input_ids"].shape[1]
+        if room < limit and texts[1:]:  # A long prompt must not cut the others' answers short.
+            return [self.generate(model, [text])[0] for text in texts]
+        if room < 1:
+            raise InputError(
+                f"{texts[0][:60]!r} is longer than the {self.context} tokens that fit."
+            )
         written = model.generate(
             **{name: each.to(model.device) for name, each in tokens.items()},
-            max_new_tokens=self.config.data.max_new_tokens or 2 * self.info["longest_output"],
-            do_sample=False,
+            max_new_tokens=min(limit, room),
             pad_token_id=self.tokenizer.eos_token_id,
         )
         answers = written[:, tokens["input_ids"].shape[1] :]

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from engine import Config, InputError, Section, Select, SupervisedTask
-from recipes._pairs import Pair, PairData, load_pairs, predictions
+from recipes._pairs import Pair, PairData, generate_plainly, load_pairs, predictions
+from tasks._files.splits import seed_of
 
 log = logging.getLogger(__name__)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a fork.
@@ -71,14 +72,16 @@ class Seq2Seq(SupervisedTask):
             raise InputError(f"model.name: cannot load {name}. {error}") from None
 
     def load_data(self) -> dict[str, Any]:
-        sets = load_pairs(self.config.data, dates(), self.config.data_seed or 0)
+        sets = load_pairs(self.config.data, dates(), seed_of(self.config))
         outputs = [output for _, output in sets["train"]]
         rows = self.tokenizer(text_target=outputs, verbose=False).input_ids
         self.info["longest_output"] = max(map(len, rows))
-        if lost := [n for n, row in enumerate(rows) if self.tokenizer.unk_token_id in row]:
+        spelt = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        pairs = zip(outputs, spelt, strict=True)
+        if lost := [output for output, again in pairs if output.strip() != again.strip()]:
             log.warning(
                 f"The tokenizer lacks characters of {len(lost):,} output(s), such as "
-                f"{outputs[lost[0]][:80]!r}, so the model cannot write them. See model.name."
+                f"{lost[0][:80]!r}, so the model cannot write them. See model.name."
             )
         return sets
 
@@ -98,7 +101,7 @@ class Seq2Seq(SupervisedTask):
         model = AutoModelForSeq2SeqLM.from_pretrained(keys.name, dtype="float32")
         limit = self.config.data.max_new_tokens or 2 * self.info["longest_output"]
         # An export keeps these, so it generates as predict.py does.
-        model.generation_config.update(max_new_tokens=limit, num_beams=keys.beams)
+        generate_plainly(model, max_new_tokens=limit, num_beams=keys.beams)
         return model
 
     def forward(self, model: nn.Module, inputs: dict[str, Tensor]) -> Any:
@@ -120,7 +123,8 @@ class Seq2Seq(SupervisedTask):
 
     def summarize(self, values: Mapping[str, list[str]]) -> dict[str, float]:
         written, wanted = values["written"], values["wanted"]
-        exact = sum(one == other for one, other in zip(written, wanted, strict=True)) / len(wanted)
+        pairs = zip(written, wanted, strict=True)
+        exact = sum(one.strip() == other.strip() for one, other in pairs) / len(wanted)
         return {"chrf": sacrebleu.corpus_chrf(written, [wanted]).score, "exact": exact}
 
     def predict(self, model: nn.Module, inputs: Sequence[str]) -> Iterator[dict[str, str]]:

@@ -27,9 +27,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from engine import InputError, Section, Select, SupervisedTask
 from tasks._files import splits
 from tasks._files.config import CsvFormat, FilesConfig, SplitKeys
-from tasks._files.folder import read_grouped
+from tasks._files.folder import names_a_table, read_grouped
 from tasks._files.labels import read_classes
 from tasks._files.spelling import appearance, plain
+from tasks._files.table import Table
 
 log = logging.getLogger(__name__)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive a fork
@@ -71,7 +72,7 @@ def read_texts(path: Path, data: Data) -> tuple[list[str], list[str], splits.Pla
     """Return the texts, their labels, and what the table says about its split."""
     table = read_grouped(path, data, data.label)
     text, label = table.find(data.text, "data.text"), table.find(data.label, "data.label")
-    if data.rules == 1:  # A stored run took each label as it was written.
+    if data.rules == 1:  # These take each label as it is written.
         labels = [appearance(cell, rules=1) for cell in table.cells(label)]
     else:
         pairs = zip(table.cells(text), read_classes(table, label), strict=True)
@@ -91,7 +92,9 @@ class TextClassifier(SupervisedTask):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.config.model.name)
+        tokenizer = AutoTokenizer.from_pretrained(self.config.model.name)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # GPT-2 has none.
+        return tokenizer
 
     def prepare(self) -> None:
         self.tokenizer("")  # downloads it once, before there are ranks and workers
@@ -105,7 +108,7 @@ class TextClassifier(SupervisedTask):
         log.info(f"Classes: {dict(Counter(labels))}")  # A typo shows here.
         self.info["classes"] = classes.tolist()
         samples = list(zip(texts, codes.tolist(), strict=True))
-        if data.rules == 1:  # A stored run keeps the split that it had.
+        if data.rules == 1:  # These split at random.
             order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
             samples, tenth = [samples[row] for row in order.tolist()], len(samples) // 10
             val, test, train = samples[:tenth], samples[tenth : 2 * tenth], samples[2 * tenth :]
@@ -114,7 +117,7 @@ class TextClassifier(SupervisedTask):
         if are_categories := (distinct := len(set(copies))) < min(splits.FEW, len(texts) / 5):
             log.warning(f"The {distinct} different texts are categories, and lie on every side.")
         units = splits.joined(plan.subjects, None if are_categories else copies)
-        sides = splits.assign(plan.given, units, codes, 0.1, 0.1, seed=0)
+        sides = splits.assign(plan.given, units, codes, 0.1, 0.1, splits.seed_of(self.config))
         return splits.by_side(samples, sides)
 
     def collate(self, samples: list[tuple[str, int]]) -> tuple[Any, Tensor]:
@@ -123,12 +126,17 @@ class TextClassifier(SupervisedTask):
         tokens = self.tokenizer(list(texts), padding=True, return_tensors="pt", **options)
         return dict(tokens), torch.tensor(labels)
 
-    def build_model(self) -> nn.Module:
-        name, labels = self.config.model.name, len(self.info["classes"])
-        # A model may be stored in bfloat16, in which small updates would round away.
-        model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
-            name, num_labels=labels, dtype=torch.float32
+    def build_model(self) -> Any:
+        names = dict(enumerate(self.info["classes"]))
+        model: Any = AutoModelForSequenceClassification.from_pretrained(
+            self.config.model.name,
+            id2label=names,  # An export keeps these.
+            label2id={name: number for number, name in names.items()},
+            ignore_mismatched_sizes=True,  # It may come with a head for other classes.
+            dtype=torch.float32,  # In bfloat16, small updates would round away.
         )
+        if model.config.pad_token_id is None:
+            model.config.pad_token_id = self.tokenizer.pad_token_id
         return model
 
     def forward(self, model: nn.Module, inputs: dict[str, Tensor]) -> Any:
@@ -141,7 +149,13 @@ class TextClassifier(SupervisedTask):
         return {"accuracy": outputs.argmax(1) == targets}
 
     def read_inputs(self, inputs: Sequence[str]) -> Iterator[tuple[str, str]]:
-        return ((text, text) for text in inputs)
+        data = self.config.data
+        for argument in inputs:
+            texts = [argument]
+            if names_a_table(argument):
+                table = Table(Path(argument), data, data.text)
+                texts = table.cells(table.find(data.text, "data.text"))
+            yield from ((text, text) for text in texts)
 
     def describe(self, output: Tensor) -> dict[str, Any]:
         probability, label = output.softmax(0).max(0)

@@ -16,9 +16,10 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.utils.data import TensorDataset, random_split
+from torch.utils.data import Subset, TensorDataset, random_split
 
 from engine import Section, Select, SupervisedTask
+from tasks._files import splits
 from tasks._files.config import FilesConfig
 from tasks._files.pixels import Pixels, read_pixels
 
@@ -62,14 +63,24 @@ class Vae(SupervisedTask):
     splittable = True  # No sample's loss depends on the rest of its batch.
 
     def load_data(self) -> dict[str, Any]:
-        images = read_pixels(self.config.data)
-        if self.config.data.rules > 1:  # A copy of a training image would flatter the test.
-            _, first = np.unique(images.numpy(), axis=0, return_index=True)
-            images = images[np.sort(first)]
-        fixed = torch.Generator().manual_seed(0)  # the same split for every seed
-        train, val, test = random_split(TensorDataset(images, images), [0.8, 0.1, 0.1], fixed)
-        self.examples = images[list(val.indices[:18])]
-        return {"train": train, "val": val, "test": test}
+        data = self.config.data
+        images, given = read_pixels(data)
+        seed = splits.seed_of(self.config, data.rules)
+        # A copy of a training image would flatter the test.
+        _, first, copies = np.unique(images.numpy(), axis=0, return_index=True, return_inverse=True)
+        if given is None:
+            kept = np.sort(first) if data.rules > 1 else np.arange(len(images))
+            generator = torch.Generator().manual_seed(seed)
+            parts = random_split(TensorDataset(images[kept]), [0.8, 0.1, 0.1], generator)
+            rows = {
+                name: kept[list(part.indices)].tolist()
+                for name, part in zip(splits.NAMES, parts, strict=True)
+            }
+        else:
+            sides = splits.assign(given, copies.ravel(), None, 0.1, 0, seed)
+            rows = splits.by_side(range(len(images)), sides)
+        self.examples = images[rows["val"][:18]]
+        return {name: Subset(TensorDataset(images, images), each) for name, each in rows.items()}
 
     def build_model(self) -> nn.Module:
         return Autoencoder(self.config.model)

@@ -33,6 +33,10 @@ class CsvFormat(Rules):
     keep_totals: bool = False
     """Keep the rows that hold the sums of other rows."""
 
+    def prose(self) -> list[str]:
+        """Return the columns whose outer spaces count, where the file's format is sure of them."""
+        return []
+
     @field_validator("encoding")
     @classmethod
     def _is_encoding(cls, name: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """A folder as one table: its files are parts of the table, or groups such as AAPL and MSFT."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,12 @@ def files_of(path: Path) -> list[Path]:
     if files := list(filter(_is_table, _visible(path))):
         return files
     raise InputError(f"The folder {path} holds no file that ends in {', '.join(ENDINGS)}.")
+
+
+def names_a_table(argument: str) -> bool:
+    """Tell a table's name from a text, among the inputs of predict.py."""
+    is_name = os.path.isfile(argument) or len(argument.split()) == 1
+    return is_name and argument.lower().endswith(ENDINGS)
 
 
 def has_groups(path: Path, format: CsvFormat) -> bool:

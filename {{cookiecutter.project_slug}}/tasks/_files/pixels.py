@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from engine import InputError
+from tasks._files import roles, splits
 from tasks._files.cache import cached
 from tasks._files.config import CsvFormat
 from tasks._files.table import CODE, Table
@@ -31,14 +32,16 @@ def drawn_digit(number: int) -> Image.Image:
     return image.rotate(rng.uniform(-25, 25), Image.Resampling.BILINEAR)
 
 
-def read_pixels(data: Pixels) -> Tensor:
-    """Return [images, 1, 28, 28], from 0 to 1."""
+def read_pixels(data: Pixels) -> tuple[Tensor, splits.Sides | None]:
+    """Return [images, 1, 28, 28], from 0 to 1, and their sides if a column gives the split."""
+    sides = None
     if not (path := data.path):
         log.info("data.path is not set, so the images are 1,000 drawn digits.")
         rows = torch.from_numpy(np.array([drawn_digit(number) for number in range(1000)]))
     else:
-        rows = cached([path], data.model_dump(), CODE, lambda: _read(path, data))["rows"]
-    return rows.view(-1, 1, 28, 28) / 255
+        found = cached([path], data.model_dump(), CODE, lambda: _read(path, data))
+        rows, sides = found["rows"], found["sides"].numpy() if "sides" in found else None
+    return rows.view(-1, 1, 28, 28) / 255, sides
 
 
 def _read(path: Path, data: Pixels) -> dict[str, Any]:
@@ -48,7 +51,10 @@ def _read(path: Path, data: Pixels) -> dict[str, Any]:
         return not (data.header or is_header)
 
     table = Table(path, data, is_data=is_data)
-    columns = [name for name in table.columns if name not in ("id", "label", "class", "target")]
+    words = [name for name in table.columns if data.rules > 1 and not table.is_numeric(name)]
+    marking = [name for name in words if roles.gives_sides(table, name)]
+    others = ("id", "label", "class", "target", *marking)
+    columns = [name for name in table.columns if name not in others]
     if len(columns) < 784 or not len(table):
         raise InputError(f"data.path: {path} must hold rows of 784 pixels. It has {len(columns)}.")
     if len(columns) == 785 and data.rules > 1:  # The label is at the end that is 0 less often.
@@ -57,4 +63,5 @@ def _read(path: Path, data: Pixels) -> dict[str, Any]:
     rows = np.stack([table.numbers(name).astype(np.float32) for name in columns[:784]], axis=1)
     if len(wrong := np.argwhere(~((rows >= 0) & (rows <= 255)))):
         raise table.error(wrong[0, 0], columns[wrong[0, 1]], "is not a pixel from 0 to 255")
-    return {"rows": torch.from_numpy(rows)}
+    sides = {"sides": torch.from_numpy(splits.read_sides(table, marking[0]))} if marking else {}
+    return {"rows": torch.from_numpy(rows)} | sides

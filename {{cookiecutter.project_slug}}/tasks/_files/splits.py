@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from engine import InputError
+from engine import Config, InputError
 from tasks._files import roles
 from tasks._files.config import SplitKeys
 from tasks._files.numbers import MISSING
@@ -31,6 +31,11 @@ class Plan(NamedTuple):
     given: Sides | None
     subjects: Units | None
     columns: set[str]  # These are no features.
+
+
+def seed_of(config: Config, rules: int = 2) -> int:
+    """Return the seed for a split, as `data_seed` gives it. The first `rules` have a fixed one."""
+    return 0 if rules == 1 else config.seed if config.data_seed is None else config.data_seed
 
 
 def read_plan(

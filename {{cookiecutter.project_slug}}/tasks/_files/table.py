@@ -98,10 +98,11 @@ class Table:
         parts: list[list[str]] = [[] for _ in header]
         lines = []
         checked = self._checked(rows, header)
+        prose = {at for at in named if is_exact and named[at] in map(plain, format.prose())}
         while chunk := list(itertools.islice(checked, CHUNK_ROWS)):
             lines.append(np.array([line for line, _ in chunk]))
-            for part, some in zip(parts, zip(*(c for _, c in chunk), strict=True), strict=True):
-                part.append("\0" + "\0".join(map(str.strip, some)))
+            for at, some in enumerate(zip(*(cells for _, cells in chunk), strict=True)):
+                parts[at].append("\0" + "\0".join(some if at in prose else map(str.strip, some)))
         self.lines = np.concatenate(lines or [np.empty(0, np.int64)])
         """For each row, its line in the file: the row number that a spreadsheet shows."""
         self._joined = {name: "".join(parts[at]) for at, name in named.items()}
@@ -247,7 +248,7 @@ class Table:
         return [spelt[cell] for cell in cells]
 
     def cells(self, column: str) -> list[str]:
-        """Return the cells exactly as written, but for the spaces around them. This suits prose."""
+        """Return the cells exactly as written, but for the spaces around them. See `prose`."""
         return self._joined[column].split("\0")[1:]
 
     def labels(self, column: str) -> list[str]:
