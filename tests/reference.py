@@ -1,6 +1,7 @@
 """Writes the config reference from the config classes: `make generated`."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import get_args, get_origin
 
@@ -23,17 +24,21 @@ def rows(section, prefix=""):
             continue
         if not variants:
             yield prefix + name, field.default, field.description
-        found = {}
+        found, others = {}, defaultdict(str)
         for variant in variants:
             for key, value, text in rows(variant, f"{prefix}{name}."):
                 found.setdefault(key, (value, text, []))[2].append(variant)
+                if value != found[key][0] and key != f"{prefix}{name}.name":
+                    others[key] += (
+                        f" With `{names_of(variant)[0]}`, the default is {default(value)}."
+                    )
         for key, (value, text, owners) in found.items():
             names = ", ".join(f"`{each}`" for owner in owners for each in names_of(owner))
             if key == f"{prefix}{name}.name" and names:
                 text = f"One of {names}."
             elif len(owners) < len(variants):
                 text = f"With {names}. {text}"
-            yield key, value, text
+            yield key, value, text + others[key]
 
 
 def default(value):

@@ -96,7 +96,7 @@ class Adam(Optim):
 class Sgd(Optim):
     name: Literal["sgd"] = "sgd"
     momentum: BelowOne = 0.0
-    """0.9 is usual. This and the next keys have the defaults of torch's class."""
+    """0.9 is usual."""
     nesterov: bool = False
     """Nesterov momentum."""
 
@@ -226,7 +226,7 @@ class Train(Section):
     skip_nonfinite: NonNegativeInt = 0
     """Skip and count up to so many steps in a row whose loss or gradient is not finite."""
     keep_eval_modes: bool = False
-    """A part that build_model leaves in evaluation mode stays there, even if it learns."""
+    """A part that build_model leaves in evaluation mode stays there, even if it is trainable."""
     deterministic: bool = False
     """Use only repeatable GPU kernels. An exact resume on a GPU needs it."""
 

@@ -66,7 +66,7 @@ def _help(config: ScriptConfig, snapshot: Snapshot) -> str:
             if child.exit_status is None:
                 raise InputError(
                     f"{shlex.join(command.words())} --help has not ended in {HELP_SECONDS} s, so "
-                    "it is unknown how to pass true and false. In args, write [] for a bare flag, "
-                    "null for none, or a value in quotes, as 'False'."
+                    "it is unknown how to pass true and false. In args, write a value in quotes, "
+                    "as 'False', or null for no flag. With style flags, [] is a bare flag."
                 )
         return output.read_text(errors="replace")
