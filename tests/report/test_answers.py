@@ -136,6 +136,7 @@ def test_points_that_still_run_are_not_beaten():
     with live(SWEEP, running=[18, 19, 21]):
         best, progress, _, lead = answers_of(SWEEP)
     assert best.startswith("So far trial 0") and "lost" not in best and "of trial 2 " in lead
+    assert "trial 20 has 0.1 so far" in best
     assert progress.startswith("No. None of the 8 points after trial 0")
 
 

@@ -1,7 +1,10 @@
 import itertools
 import json
+import os
+import random
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -14,7 +17,7 @@ from scipy import stats
 from browser import chromium, draw_all, opened, visited
 from engine.cli import compare
 from engine.report.page import write_report
-from harness import results
+from harness import results, until
 from made_up_folders import edit, live, write_run, write_sweep, write_wide_sweep
 
 SWEEP = Path("sweep")
@@ -271,7 +274,8 @@ def test_a_filtered_sweep_is_ranked_anew_and_any_test_metric_is_hidden(visit):
     with visit(write_report(SWEEP)) as page:
         assert column(page, "mean of its point") == ["1.500 ± 2.121"] * 2 + ["2.000 ± 0.000"] * 2
     with visit("part.html") as page:
-        assert column(page, "name") == ["trial 2", "trial 0"]
+        assert column(page, "name") == ["trial 0", "trial 2"]  # by their means over both seeds
+        assert column(page, "mean of its point") == ["1.500 ± 2.121", "2.000 ± 0.000"]
         assert "Accuracy/Test" not in page.inner_text("body")
 
 
@@ -280,6 +284,9 @@ def test_the_mean_of_a_point_sorts_as_a_number(visit, seeded):
         for expected in ([9.5, 10.5, 100.5], [100.5, 10.5, 9.5]):
             page.get_by_role("button", name="mean of its point").click()
             assert [float(x.split()[0]) for x in column(page, "mean of its point")][::2] == expected
+
+
+NO_OR = 'takes one value. All conditions must hold, so there is no "or".'
 
 
 def test_a_filter_is_taken_as_it_is_typed_or_says_what_is_wrong(visit, seeded):
@@ -292,6 +299,10 @@ def test_a_filter_is_taken_as_it_is_typed_or_says_what_is_wrong(visit, seeded):
         "model.act = leaky relu seed != 0": ([5], ""),
         "relu val/loss ≤ 10": ([0, 4, 5], ""),
         "trial 3": ([3], ""),
+        "LR < 0.05": ([2, 3, 4, 5], ""),
+        "gelu completed": ([2, 3], ""),
+        "seed != 0,1": (everything, f"seed {NO_OR}"),
+        "lr = 0.1 or lr = 0.01": ([2, 3], f"lr {NO_OR}"),
         "lrr < 1": (everything, "There is no column lrr."),
         "optim.lr < small": (everything, "small is not a number."),
         "optim.lr <": (everything, "optim.lr < needs a value."),
@@ -354,7 +365,9 @@ def test_the_answers_and_the_table_name_one_winner_over_seeds(visit):
     compare.main(["-o", "runs.html"])
     with visit("runs.html") as page:
         assert answer(page, "best").startswith("steady-0, with val/loss 2.100 ± 0.100 over 3 runs")
-        assert answer(page, "lead").startswith("Cannot tell. It is ahead of lucky-0 by 1.07")
+        assert answer(page, "lead").startswith(
+            "Cannot tell. It is ahead of the setting of lucky-0 by 1.07"
+        )
         best = page.locator("#table tr.best td:first-child").all_text_contents()
         assert best == ["steady-0", "steady-1", "steady-2"]
 
@@ -572,3 +585,65 @@ def test_a_winner_outside_the_space_is_drawn(visit, own):
         drawn = plot(page, re.compile("^x")).evaluate("plot => plot.layout.xaxis")
     low, high = (10**end if drawn["type"] == "log" else end for end in drawn["range"])
     assert low < min(own, 1e-3) and max(own, 1) < high
+
+
+def test_keys_are_seldom_named_for_scores_that_are_noise(visit):
+    space, named = {f"k{n}": "interval(0, 1)" for n in range(7)}, 0
+    for seed in range(8):
+        draw = random.Random(seed).random
+        trials = [({key: draw() for key in space}, draw()) for _ in range(30)]
+        with visit(write_report(write_sweep(Path(str(seed)), space, trials))) as page:
+            named += "explains" in answer(page, "keys matter")
+    assert named <= 1
+
+
+def test_one_diverged_trial_does_not_flatten_the_others(visit):
+    trials = [({"x": n / 20}, 0.3 + n / 40 if n else 25.0) for n in range(20)]
+    with visit(write_report(write_sweep(SWEEP, {"x": "interval(0, 1)"}, trials))) as page:
+        assert plot(page, re.compile("^x")).evaluate("plot => plot.layout.yaxis.type") == "log"
+
+
+def test_a_forecast_has_one_point_for_each_date_and_a_curve_does_not_pose_as_the_score(visit):
+    write_run("run", metrics={"val/loss": 0.5})
+    Path("run/metrics.jsonl").write_text('{"step": 1, "val/loss": 0.75}\n')
+    rows = [
+        f"{day},{day},{day + ahead},{day + ahead},{ahead},0"
+        for day in (1, 2, 3)
+        for ahead in (1, 2, 3)
+    ]
+    header = "row,time,forecast_for,truth,prediction,baseline"
+    Path("run/out_of_fold.csv").write_text("\n".join([header, *rows]))
+    with visit(write_report(Path("run"))) as page:
+        lines = plot(page, "latest forecast").evaluate("p => p.data.map((x) => [x.name, x.y])")
+        mark = plot(page, "val/loss").locator(".annotation-text").text_content()
+    assert dict(lines)["truth"] == [2, 3, 4, 5, 6] and dict(lines)["prediction"] == [1, 1, 1, 2, 3]
+    assert mark == "best logged: 0.75 at step 1"
+
+
+def test_a_failed_run_beside_means_gives_no_axis_and_its_error_stays_out_of_a_paper(visit):
+    for number, (x, seed) in enumerate(itertools.product((1, 2), (0, 1))):
+        write_run(f"runs/{number}", {"model.x": x, "seed": seed}, {"val/loss": x + seed / (x + 3)})
+    write_run("runs/bad", {"model.x": 3, "seed": 1})
+    edit(Path("runs/bad/run.json"), status="failed", error="It has broken")
+    compare.main(["--average", "-o", "runs.html"])
+    with visit("runs.html") as page:
+        titles = page.locator("figcaption span").all_text_contents()
+        assert "model.x" in titles and "seed" not in titles
+        assert "ahead of the setting of " in answer(page, "lead")
+        assert "It has broken" in column(page, "error")
+        with page.expect_download() as saving:
+            page.get_by_role("button", name="LaTeX").click()
+        latex = Path(saving.value.path()).read_text()
+    assert "failed" in latex and "broken" not in latex
+
+
+def test_the_page_of_a_sweep_that_was_stopped_is_not_live(cli, gated, visit):
+    sweep = cli.start_sweep("gated", SWEEP, "gate=0,1", "sweep.parallel=1")
+    until(Path("waiting-0").exists)
+    with visit(write_report(SWEEP)) as page:
+        assert "updates itself" in page.text_content("#summary")
+    os.kill(sweep.pid, signal.SIGINT)
+    sweep.wait(130)
+    with visit(SWEEP / "report.html") as page:
+        summary = page.text_content("#summary")
+    assert "It was interrupted" in summary and "updates itself" not in summary

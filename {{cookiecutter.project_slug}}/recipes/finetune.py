@@ -72,7 +72,7 @@ def drawn_digits() -> Path:
     return folder
 
 
-class VisibleImages(datasets.ImageFolder):
+class VisibleImages(datasets.ImageFolder):  # type: ignore[misc]
     """Leaves out hidden folders and files, such as .ipynb_checkpoints and macOS's ._cat.png."""
 
     def __init__(self, folder: Path) -> None:

@@ -38,6 +38,8 @@ def about(
     rivals = [each for each in alike if each.path not in unfinished]
     if (other := min([best, *rivals], key=lambda entry: entry.loss)) is not best:
         answer += f"\n{other.name} has {_score(other)}, but ranks lower since it has lost a trial."
+    if (other := min([best, *alike], key=lambda x: x.loss)) not in [best, *rivals]:
+        answer += f"\n{other.name} has {_score(other)} so far, and its point has more to run."
     yield "Which is the best?", answer
     if sweep and sweep.idle_keys:
         idle = f"No trial's curve depends on {listed(sweep.idle_keys)}."

@@ -4,7 +4,7 @@ import base64
 import csv
 import json
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -110,14 +110,18 @@ def _predictions(path: Path) -> Iterator[Exhibit]:
         shares = [(_unguarded(name), gains[name]) for name in groups[:MAX_BARS] if name in gains]
         title = f"Gain over the baseline in {split} MAE, the worst of {len(gains):,} groups first"
         yield {"kind": "gains", "title": title, "test": is_test, "shares": shares}
-    series = {group: deque[dict[str, str]](maxlen=MAX_ROWS) for group in groups[:MAX_SERIES]}
-    for row in _rows(path):
-        if (group := row.get("group", "")) in series:
-            series[group].append(row)
-    for group, rows in series.items():
+    series = {group: dict[object, dict[str, str]]() for group in groups[:MAX_SERIES]}
+    for number, row in enumerate(_rows(path)):
+        if (kept := series.get(row.get("group", ""))) is not None:
+            kept[row.get("forecast_for", number)] = row  # A date keeps its latest forecast.
+            if len(kept) > MAX_ROWS:
+                del kept[next(iter(kept))]
+    for group, kept in series.items():
+        rows = list(kept.values())
         axis = next(name for name in ("forecast_for", "time", "row") if name in rows[0])
         lines = {x: [_number(row[x]) for row in rows] for x in _LINES}
         title = f"The last {len(rows)} {split} rows" + (f" of {_unguarded(group)}" if group else "")
+        title += ", each with its latest forecast" if axis == "forecast_for" else ""
         about = {"kind": "series", "title": title, "test": is_test, "axis": axis}
         yield about | {"x": [row[axis] for row in rows], "lines": lines}
 

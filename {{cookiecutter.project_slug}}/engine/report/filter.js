@@ -13,7 +13,7 @@ function endingColumn(text, columns) {
   const starts = [0, ...[...text.matchAll(/[\s,;&]+(?=\S)/g)].map((gap) => gap.index + gap[0].length)];
   const splits = starts.map((at) => ({ before: text.slice(0, at), name: unquoted(text.slice(at).trim()) }));
   const ways = [(full, name) => full === name, (full, name) => full.toLowerCase() === name.toLowerCase(),
-    (full, name) => full.endsWith(`.${name}`) || full.endsWith(`/${name}`)];
+    (full, name) => [..."./"].some((mark) => full.toLowerCase().endsWith(mark + name.toLowerCase()))];
   for (const fits of ways) {
     for (const split of splits) {
       const found = columns.filter((column) => fits(column.name, split.name));
@@ -32,6 +32,10 @@ function condition({ name, found, relation, wanted }, group) {
   if (found.length > 1) return `${name} may mean ${found.map((each) => each.name).join(" or ")}.`;
   if (isHidden(column)) return `Switch on the test scores to filter by ${column.name}.`;
   if (wanted === "") return `${name} ${relation} needs a value.`;
+  const isSeveral = /,|\||(^|\s)or(\s|$)/i.test(wanted) && !wanted.includes("*");
+  if (isSeveral && !group.rows.some((row) => squeezed(row.cells[column.index]) === squeezed(wanted))) {
+    return `${name} takes one value. All conditions must hold, so there is no "or".`;
+  }
   if (relation in ORDERINGS) {
     if (Number.isNaN(limit)) return `${wanted} is not a number.`;
     if (column.isText) return `${column.name} holds no numbers.`;
@@ -62,7 +66,8 @@ function filtered(group, text) {
   if (problems.length && group.rows.some(holding(text.trim()))) { // It is a text that has such a sign in it.
     return [group.rows.filter(holding(text.trim())), []];
   }
-  const checks = [[holding(words), `the text "${words}"`],
+  const texts = group.rows.some(holding(words)) ? [words] : words.split(/\s+/);
+  const checks = [...texts.map((each) => [holding(each), `the text "${each}"`]),
     ...terms.map(({ name, relation, wanted }, n) => [tests[n], `${name} ${relation} ${wanted}`])]
     .filter(([test]) => typeof test !== "string");
   const rows = group.rows.filter((row) => checks.every(([test]) => test(row)));

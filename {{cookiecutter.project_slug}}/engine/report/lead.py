@@ -23,10 +23,11 @@ def in_words(best: Entry, others: Sequence[Entry], is_sweep: bool) -> str:
     if not others:
         return "There is no other setting to compare it with."
     second, lead = others[0], others[0].loss - best.loss
+    rival = second.name if is_sweep or not second.members[1:] else f"the setting of {second.name}"
     if math.isclose(second.loss, best.loss):
-        return f"No. It ties with {second.name}.{advice}"
+        return f"No. It ties with {rival}.{advice}"
     side = "ahead of" if lead > 0 else "behind"
-    found = f"It is {side} {second.name} by {measured(abs(lead), 3)}"
+    found = f"It is {side} {rival} by {measured(abs(lead), 3)}"
     margin, method = _margin(best.members, second.members)
     if not method:
         fix = "Set sweep.confirm_seeds=3" if is_sweep else "Run them with other seeds"

@@ -76,7 +76,8 @@ function curveSection(group, rows) {
   };
   const options = units.map((value) => element("option", { value, selected: value === unit }, UNITS[value]));
   const note = element("label", {}, "Against ", element("select", { id: "unit", onchange }, ...options),
-    lacking(unit) ? ` Left out, for having no ${UNITS[unit]}: ${lacking(unit)} of ${firsts.length} runs.` : "");
+    lacking(unit) ? ` Left out, for having no ${UNITS[unit]}: ${lacking(unit)} of ${firsts.length} runs.` : "",
+    group.columns.some(({ name }) => name === "count") ? " A mean has the curves of the run that it is named after." : "");
   const figures = names.sort((a, b) => place(a) - place(b))
     .map((name) => figure(name, () => curvePlot(group, rows, name, unit, report.isRun), { height: report.isRun ? 230 : 340 }));
   return section("Learning curves", note, figures, report.isRun ? "small" : "large");

@@ -7,7 +7,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from html import escape
 from pathlib import Path
 from string import Template
@@ -22,11 +22,13 @@ from engine.storage.folders import is_sweep
 _SCRIPTS = ("plots.js", "figures.js", "filter.js", "table.js", "page.js")
 
 
-def write_report(path: Path) -> Path:
-    """Write report.html into a run's or a sweep's folder."""
+def write_report(path: Path, is_stopping: bool = False) -> Path:
+    """Write report.html into a run's or a sweep's folder. A sweep may say that it is stopping."""
     name = path.resolve().name
     if is_sweep(path):
         sweep = reading.read_sweep(path, name)
+        if is_stopping:
+            sweep = replace(sweep, about=replace(sweep.about, status="interrupted"))
         html = render(sweep.trials, sweep, views.Options(is_live=sweep.about.status == "running"))
     else:
         html = render([reading.read_run(path, name)], None, views.Options())

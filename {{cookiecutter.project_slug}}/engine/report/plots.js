@@ -9,6 +9,7 @@ const DARK = { paper: "#14181d", text: "#e1e6eb", grid: "#272d35", grey: "#4a535
   shades: ["#cfe6ff", "#58a6ff", "#3572b5", "#2a4a6e", "#2b343f"] };
 let ink = LIGHT; // the theme of the plot that is being made
 const UNITS = { epoch: "epochs", step: "steps", seconds: "time" };
+const NOTABLE = 0.05; // A key with a smaller share of the differences in rank is not named.
 const MANY = 400; // a browser slows down with more markers than this in each plot
 
 // plotly reads tags and entities in any text, so users' text goes through here.
@@ -62,11 +63,13 @@ function markers(group, all, x, y, keys) {
 // A few diverged scores would flatten all others, so a loss that spans decades gets a log axis.
 function scoreAxis(name, values) {
   const sorted = values.filter((value) => value !== null).sort((a, b) => a - b);
-  const isLog = sorted[0] > 0 && sorted.at(-1) > 100 * sorted[0];
+  const span = sorted.at(-1) / sorted[0], hasOutlier = sorted.at(-1) > 10 * sorted[sorted.length >> 1];
+  const isLog = sorted[0] > 0 && (span > 100 || hasOutlier);
   if (sorted[0] && sorted[0] === sorted.at(-1)) { // plotly would show a constant rate of 0.001 from -1 to 1.
     return axis(name, { range: [0, 2 * sorted[0]].sort((a, b) => a - b) });
   }
-  return axis(name, isLog ? { type: "log", dtick: sorted.at(-1) > 1e7 * sorted[0] ? null : 1 } : {});
+  const ticks = span > 100 ? { dtick: span > 1e7 ? null : 1 } : { dtick: "D2", tickformat: "~g" };
+  return axis(name, isLog ? { type: "log", ...ticks } : {});
 }
 
 function progressPlot(group, rows) {
@@ -116,26 +119,30 @@ function binned(rows, key) {
 
 // Each key's share of the variance of the ranks, less the share that chance would give it. The
 // strongest key's effect is taken out before the next is measured, since an adaptive search makes
-// all keys move together.
-function importances(group, shown) {
+// all keys move together. With `shuffles` of what is left, each key also gets its p-value.
+function importances(group, shown, shuffles = 0) {
   const rows = pointsOf(shown).sort((a, b) => a.standing - b.standing);
   const ties = new Map(); // tied rows share their mean rank
   rows.forEach((row, n) => ties.set(row.standing, [ties.get(row.standing)?.[0] ?? n, n]));
   const left = rows.map((row) => ties.get(row.standing)).map(([a, b]) => (a + b + 1 - rows.length) / 2);
   const squares = () => left.reduce((sum, x) => sum + x * x, 0), total = squares();
-  const mean = (bin) => bin.reduce((sum, n) => sum + left[n], 0) / bin.length;
+  const mean = (bin, values = left) => bin.reduce((sum, n) => sum + values[n], 0) / bin.length;
   let keys = keysOf(group).filter((key) => !key.isRepeat)
     .map((key) => ({ name: key.name, bins: binned(rows, key), share: 0 }))
     .filter((key) => key.bins.length > 1 && key.bins.length < rows.length);
   const found = [];
   for (let freedom = rows.length - 1; total && keys.length; keys = keys.slice(1)) {
-    for (const key of keys) {
-      const between = key.bins.reduce((sum, bin) => sum + bin.length * mean(bin) ** 2, 0);
-      const used = key.bins.length - 1, chance = used * (squares() - between) / (freedom - used);
-      key.share = freedom > used ? Math.max(0, (between - chance) / total) : 0;
-    }
+    const remaining = squares();
+    const shareOf = ({ bins }, values) => {
+      const between = bins.reduce((sum, bin) => sum + bin.length * mean(bin, values) ** 2, 0);
+      const used = bins.length - 1, chance = used * (remaining - between) / (freedom - used);
+      return freedom > used ? Math.max(0, (between - chance) / total) : 0;
+    };
+    for (const key of keys) key.share = shareOf(key, left);
     const [first] = keys.sort((a, b) => b.share - a.share);
-    found.push([first.name, first.share]);
+    const asLarge = [...shuffled(left, first.share >= NOTABLE ? shuffles : 0)]
+      .filter((values) => keys.some((key) => shareOf(key, values) >= first.share - 1e-9));
+    found.push([first.name, first.share, asLarge.length / shuffles]);
     freedom -= first.bins.length - 1;
     for (const [bin, effect] of first.bins.map((bin) => [bin, mean(bin)])) {
       for (const n of bin) left[n] -= effect;
@@ -144,18 +151,30 @@ function importances(group, shown) {
   return found.sort((a, b) => b[1] - a[1]);
 }
 
+// Yields so many orders of the values, the same ones each time (Fisher-Yates, with Lehmer's generator).
+function* shuffled(values, times) {
+  for (let state = 1; times--;) {
+    const order = [...values];
+    for (let n = order.length - 1; n > 0; n--) {
+      const other = (state = state * 48271 % 2147483647) % (n + 1);
+      [order[n], order[other]] = [order[other], order[n]];
+    }
+    yield order;
+  }
+}
+
 function importanceInWords(group) {
-  const shares = importances(group, group.rows), count = pointsOf(group.rows).length;
+  const shares = importances(group, group.rows, 200), count = pointsOf(group.rows).length;
   const keys = keysOf(group).filter((key) => !key.isRepeat);
   if (!count || !keys.length) return null;
   if (keys.length === 1) return `Only ${keys[0].name} varies.`;
   if (!shares.length) return "Too few points have a score to tell.";
-  const [first, ...others] = shares.filter(([, share]) => share >= 0.05)
-    .map(([name, share]) => [name, `${Math.round(100 * share)}%`]);
-  const doubt = count < 3 * shares.length + 5 ? ` With only ${count} scores, that is a weak guess.` : "";
-  if (!first) return `None stands out from chance.${doubt}`;
-  const rest = others.map(([name, share]) => `, ${name} another ${share}`).join("");
-  return `${first[0]} explains ${first[1]} of the differences in rank${rest}.${doubt}`;
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const [[name, share, p], ...others] = shares.filter(([, share], n) => !n || share >= NOTABLE);
+  if (share < NOTABLE) return "None stands out from chance.";
+  if (p > 0.05) return `Cannot tell. ${name} leads with ${percent(share)} of the differences in rank, but with ${count} scores, chance can do that.`;
+  const rest = others.filter(([, , p]) => p <= 0.05).map(([name, share]) => `, ${name} another ${percent(share)}`);
+  return `${name} explains ${percent(share)} of the differences in rank${rest.join("")}.`;
 }
 
 function barPlot(shares, title) {
@@ -173,9 +192,10 @@ function ruler(group, column, scale = column.scale) {
   const filled = group.searched.filter((row) => row.cells[column.index] !== "");
   if (scale.type === "category") {
     const names = [...new Set(filled.map((row) => row.cells[column.index]))].sort(byText);
+    const winning = filled.filter((row) => row.wins).slice(0, 1).map((row) => row.cells[column.index]);
     const place = (name) => (names.indexOf(name) + 0.5) / names.length;
     return { names, at: (row) => (row.cells[column.index] === "" ? null : place(row.cells[column.index])),
-      ticks: names.length > 12 ? [] : names.map((name) => [place(name), name]) };
+      ticks: (names.length > 12 ? winning : names).map((name) => [place(name), name]) };
   }
   const warp = scale.type === "log" ? Math.log : (x) => x;
   const place = (x) => (scale.low === scale.high ? 0.5
@@ -200,7 +220,8 @@ function keyPlot(group, shown, key) {
   const { type, low, high } = key.scale, [a, b] = type === "log" ? [low, high].map(Math.log10) : [low, high];
   const room = (b - a) / 16 || 1, isRound = type === "log" && b - a >= 1;
   const ticks = marks ? { tickvals: marks.map(([x]) => x), ticktext: marks.map(([, text]) => text) }
-    : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: a < -4 ? "~e" : "~g" } : {};
+    : isRound ? { dtick: b - a > 2 ? Math.ceil((b - a) / 5) : "D2", tickformat: a < -4 ? "~e" : "~g" }
+      : type === "log" ? { tickformat: ".3~g", nticks: 5 } : {};
   const value = (row) => (names ? names.indexOf(row.cells[key.index]) : row.numbers[key.index]);
   const scores = scoreAxis(group.metric, rows.map(scoreOf));
   if (sidewaysNames(group, key)) {
@@ -264,19 +285,20 @@ function curvePlot(group, shown, name, unit, isRun) {
   const traces = [trace(rest.filter(isDot), { ...grey, mode: "markers" }),
     trace(rest.filter((row) => !isDot(row)), grey), ...best.reverse()];
   const yaxis = scoreAxis(name, traces.flatMap((each) => each.y));
-  const annotations = name === group.metric && rows.length ? bestMark(rows[0].curves[name], group.sign, unit, size, yaxis) : [];
+  const annotations = name === group.metric && rows.length ? bestMark(rows[0].curves[name], scoreOf(rows[0]), group.sign, unit, size, yaxis) : [];
   const xaxis = unit === "seconds" ? axis(`${title} of training`) : axis(title, last <= 8 ? { dtick: 1 } : {});
   return [traces, { showlegend: !isRun, annotations, xaxis, yaxis }];
 }
 
 // Labels a curve's best point. The label goes beyond it, where the curve never comes.
-function bestMark(curve, sign, unit, size, yaxis) {
+function bestMark(curve, score, sign, unit, size, yaxis) {
   const at = curve.y.indexOf(sign * Math.min(...curve.y.filter((y) => y !== null).map((y) => sign * y)));
   if (at < 0) return [];
   const y = curve.y[at], counted = curve.epoch && unit !== "step" ? "epoch" : "step";
   const isLate = curve[unit][at] > (curve[unit][0] + curve[unit].at(-1)) / 2;
+  const isScore = score === null || Math.abs(y - score) <= 1e-4 * Math.abs(y); // A task may end with another.
   return [{ x: curve[unit][at] / size, y: yaxis.type === "log" ? Math.log10(y) : y,
-    text: `best: ${Number(y.toPrecision(4))} at ${counted} ${curve[counted][at]}`, bgcolor: `${ink.paper}e6`,
+    text: `best${isScore ? "" : " logged"}: ${Number(y.toPrecision(4))} at ${counted} ${curve[counted][at]}`, bgcolor: `${ink.paper}e6`,
     ax: isLate ? -12 : 12, ay: 16 * sign, xanchor: isLate ? "right" : "left", arrowcolor: ink.text, arrowwidth: 1, arrowhead: 6 }];
 }
 

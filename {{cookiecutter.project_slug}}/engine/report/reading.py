@@ -44,7 +44,12 @@ class Sweep:
     idle_keys: list[str]
 
     def ranked(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Return the mean of each point among these trials, in the sweep's own order of merit."""
+        """Return the mean of each point among these trials, in the sweep's own order of merit.
+
+        A mean is of all the point's trials, also of those that a filter has left out.
+        """
+        points = {entry.point for entry in entries}
+        entries = [entry for entry in self.trials if entry.point in points]
         by_number = {entry.trial.number: entry for entry in entries if entry.trial}
         trials = (entry.trial for entry in entries if entry.trial)
         means = []
@@ -57,8 +62,8 @@ class Sweep:
         """Return the trials that have lost to none yet, since their point has more to run."""
         if self.about.status not in _TO_RUN:
             return set()
-        ended = Counter(entry.point for entry in entries if entry.status not in _TO_RUN)
-        fresh = max(Counter(x.point for x in entries if x.confirms).values(), default=0)
+        ended = Counter(entry.point for entry in self.trials if entry.status not in _TO_RUN)
+        fresh = max(Counter(x.point for x in self.trials if x.confirms).values(), default=0)
         return {x.path for x in entries if ended[x.point] < (fresh if x.confirms else self.repeats)}
 
 

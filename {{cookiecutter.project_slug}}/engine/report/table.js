@@ -65,6 +65,8 @@ function drawTable() {
 
 // The two files are like those that formats.py writes.
 
+const NOT_FOR_A_PAPER = ["folder", "tags", "error", "peak_memory_mb"];
+
 function asCsv(columns, rows) {
   const quoted = (text) => (/[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text);
   // An apostrophe keeps a spreadsheet from running a text as a formula.
@@ -91,6 +93,8 @@ function asLatex(columns, rows) {
 }
 
 function saveTable(suffix, format) {
-  const text = format(listedColumns(), inOrder(state.rows));
+  const isForAPaper = format === asLatex && !report.options.columns.length;
+  const columns = listedColumns().filter(({ name }) => !(isForAPaper && NOT_FOR_A_PAPER.includes(name)));
+  const text = format(columns, inOrder(state.rows));
   download("table", suffix, URL.createObjectURL(new Blob([text])));
 }

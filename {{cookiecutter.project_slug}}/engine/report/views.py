@@ -123,7 +123,9 @@ def _table(
     repeats = {key for each in ranking if each.members[1:] for key in _keys(each.members)}
     columns: list[Json] = [{"name": name} for name in names]
     searched = [entry for entry in entries if not entry.confirms]
-    for key in set(keys) & set(_keys(searched)):
+    # A failed run keeps its seed, which the means beside it lack.
+    plotted = [entry for entry in searched if entry.path in standings] or searched
+    for key in set(keys) & set(_keys(searched)) & {key for each in plotted for key in each.config}:
         is_repeat = is_repetition(key) or (key in repeats and bool(sweep))
         columns[names.index(key)] |= {"scale": _scale(searched, key, sweep), "isRepeat": is_repeat}
     return {"metric": select.metric, "sign": entries[0].sign, "columns": columns, "rows": rows}

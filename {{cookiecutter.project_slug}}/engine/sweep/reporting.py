@@ -29,13 +29,26 @@ class Reporter:
             self.due = now + max(LATER_SECONDS, 20 * (now - self.started))
             self.child = self.child if self.child.exit_status is None else None
         elif now >= self.due:
-            nowhere = Path(os.devnull), Path(os.devnull)  # The last page shows any error.
-            self.child = self.launcher.start(entry_points.WRITE_REPORT, self.path, output=nowhere)
+            self._begin(is_stopping=False)
             self.started = now
 
-    def finish(self) -> None:
-        while self.child and self.child.exit_status is None:  # Its page must not come last.
+    def _begin(self, is_stopping: bool) -> None:
+        target, nowhere = entry_points.WRITE_REPORT, Path(os.devnull)  # `finish` shows any error.
+        self.child = self.launcher.start(target, self.path, is_stopping, output=(nowhere, nowhere))
+
+    def _wait(self) -> None:
+        while self.child and self.child.exit_status is None:
             self.launcher.wait(0.05)
+
+    def stop(self) -> None:
+        """Replace a page that says that the sweep is running."""
+        self._wait()
+        if (self.path / "report.html").exists():
+            self._begin(is_stopping=True)
+            self._wait()
+
+    def finish(self) -> None:
+        self._wait()  # An earlier page must not come last.
         try:
             call(self.launcher, entry_points.WRITE_REPORT, self.path)
         except Exception as error:  # the results stand without it

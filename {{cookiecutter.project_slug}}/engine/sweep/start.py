@@ -107,6 +107,7 @@ def sweep(
             log.info(f"Stopped: {Interrupted(stop.requested())}. Continue with: {resume}")
             if any(trial.status in SCORED for trial in driver.trials.values()):
                 log.info(f"Or end it with what it has: {resume} --finish")
+            reporter.stop()
             stop.check()
         folder.update(ended=driver.is_late() or len(driver.settled()) == driver.total)
         reporter.finish()
