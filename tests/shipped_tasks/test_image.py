@@ -320,3 +320,18 @@ def test_cifar_is_fetched_once_and_a_failed_download_says_what_to_do(monkeypatch
     Path("mirror.tar.gz").unlink()
     splits, classes = load_public(data)
     assert classes == ["cat", "dog"] and splits["test"][0][0][:, 0, 0].tolist() == [1, 2, 3]
+
+
+def test_a_vits_weights_load_under_their_published_names_as_in_torchvision():
+    from torchvision.models import VisionTransformer
+
+    from tasks.image.models import _load_what_fits
+
+    published, theirs, ours = (VisionTransformer(8, 4, 2, 1, 4, 8) for _ in range(3))
+    weights = {
+        name.replace("mlp.0", "mlp.linear_1").replace("mlp.3", "mlp.linear_2"): value
+        for name, value in published.state_dict().items()
+    }
+    theirs.load_state_dict(weights)
+    _load_what_fits(ours, dict(weights))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -95,9 +95,11 @@ def torchvision_model(name: str, side: int, classes: int, pretrained: bool) -> n
 def _load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
     """This leaves the new classes' layer as it was initialised."""
     own = model.state_dict()
-    # DenseNet's files have older names: "norm.1" for "norm1".
+    # The files have older names: DenseNet's "norm.1" for "norm1", and ViT's "linear_1" for "0".
     for old in [key for key in weights if ".denselayer" in key]:
         weights[old.replace(".1.", "1.").replace(".2.", "2.")] = weights.pop(old)
+    for old in [key for key in weights if ".mlp.linear_" in key]:
+        weights[old.replace("linear_1", "0").replace("linear_2", "3")] = weights.pop(old)
     own.update({k: v for k, v in weights.items() if k in own and v.shape == own[k].shape})
     model.load_state_dict(own)
 
