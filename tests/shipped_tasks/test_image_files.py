@@ -319,3 +319,25 @@ def test_a_cache_that_is_cut_short_or_cannot_be_written_does_no_harm(data_cache,
     data_cache.touch()
     assert_same(pixels(), plain)
     assert "Cannot write the cache" in caplog.text
+
+
+def test_a_tiff_is_not_read_in_part():
+    page, preview = Image.new("I;16", (8, 8), 9), Image.new("I;16", (4, 4))
+    page.save("previewed.tif", save_all=True, append_images=[preview])
+    page.save("stack.tif", save_all=True, append_images=[page])
+    assert files.check_image(Path("previewed.tif"), 2) == files.check_image(Path("stack.tif"), 1)
+    with pytest.raises(InputError, match="stack.tif: it has several pages"):
+        files.check_image(Path("stack.tif"), 2)
+
+
+def test_a_tiff_with_planes_of_16_bits_is_not_read_as_noise():
+    tags = {256: [2], 257: [2], 258: [16] * 3, 262: [2], 273: [8, 16, 24], 277: [3], 278: [2]}
+    tags |= {279: [8] * 3, 284: [2]}
+    body, entries = struct.pack("<12H", *[10_000] * 12), b""
+    for tag, values in tags.items():
+        place, body = 8 + len(body), body + struct.pack(f"<{len(values)}H", *values)
+        entries += struct.pack("<HHII", tag, 3, len(values), place if values[1:] else values[0])
+    header = b"II*\0" + struct.pack("<I", 8 + len(body))
+    Path("a.tif").write_bytes(header + body + struct.pack("<H", len(tags)) + entries + bytes(4))
+    with pytest.raises(InputError, match="separate planes"):
+        files.check_image(Path("a.tif"), 2)

@@ -106,3 +106,14 @@ def test_folders_for_train_and_test_split_the_images_of_a_labels_file():
     names = write("train/{n}.png", PHOTOS[:40]) + write("test/{n}.png", PHOTOS[40:60])
     found = listing(labels=LABELS.assign(file=names))
     assert {name for name, _ in found.splits["test"]} == {*names[40:]}
+
+
+@pytest.mark.parametrize("pattern", ["{}/", "{}_images/", "images/{}/"])
+@pytest.mark.parametrize("keys", [[], ["data.subject=patient"]])
+def test_folders_give_the_split_of_a_labels_file_and_validation_follows_its_subjects(pattern, keys):
+    names = write(pattern.format("train") + "{n}.png", PHOTOS[:40])
+    names += write(pattern.format("test") + "{n}.png", PHOTOS[40:60])
+    found = listing(*keys, labels=LABELS.assign(file=names, patient=ROWS // 4))
+    assert {name for name, _ in found.splits["test"]} == {*names[40:]}
+    train, val = ({n // 4 for n in numbers(found)[side]} for side in ("train", "val"))
+    assert val and not train & val

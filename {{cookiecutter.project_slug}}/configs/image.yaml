@@ -18,7 +18,7 @@ loader:
   batch_size: 64 # over all devices together
 optim:
   name: adam # or any class of torch.optim, such as adamw or sgd
-  lr: 3e-3
+  lr: 3e-3 # about 1e-4 for a pretrained model
   weight_decay: 0 # for adamw too, unlike torch's 0.01
   l2: 0 # the explicit penalty l2 * sum(w^2); see docs/l2.md
 schedule:

@@ -1,5 +1,6 @@
 """Splits that do not leak: the file's own sides are used, and rows that belong together stay so."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -44,17 +45,19 @@ def read_plan(
     ignored: Collection[str | None] = (),
     is_timed: bool = False,
     time_advice: str = "",
+    elsewhere: Sides | None = None,
 ) -> Plan:
     """Return what a table says about its split, or stop if a random one would leak unasked.
 
     The `ignored` columns are not looked at. `is_timed` says that the caller splits by time, and
-    `time_advice` tells the user how to ask for that, with {} for the column.
+    `time_advice` tells the user how to ask for that, with {} for the column. A split from
+    `elsewhere`, such as the files' folders, holds unless the table or `data.split` gives another.
     """
     if table.format.rules == 1 and not (data.split or data.subject):
         return Plan(None, None, set())
     columns = [column for column in table.columns if column not in ignored]
     marking = [column for column in columns if roles.gives_sides(table, column)]
-    given = None
+    given = None if data.split else elsewhere
     if data.split and data.split != "random":
         marking.append(table.find(data.split, "data.split"))
         given = read_sides(table, marking[-1])
@@ -64,6 +67,8 @@ def read_plan(
     subjects = _subjects(table, subject, given) if subject else None
     if given is None and not (data.split or subject or is_timed):
         _refuse_a_random_split(table, columns, time_advice)
+    if given is not None and VAL not in given and not (subject or is_timed):
+        subjects = _subjects_kept_apart(table, columns, given)
     counters = [c for c in columns if c != subject and roles.counts_rows(table, c)]
     if counters:
         table.summary += f" {', '.join(counters)} only counts the rows, so it is no feature."
@@ -110,6 +115,19 @@ def _subjects(table: Table, column: str, given: Sides | None) -> Units:
             problem = "is on two sides of the file's split. Set data.split=random, or unset "
             raise table.error(astray[0], column, problem + "data.subject")
     return subjects
+
+
+def _subjects_kept_apart(table: Table, columns: list[str], given: Sides) -> Units | None:
+    """Find repeating ids that a given split keeps on one side, as its validation then must too."""
+    for column in columns if TEST in given else ():
+        if roles.has_repeating_ids(table, column):
+            with contextlib.suppress(InputError):
+                subjects = _subjects(table, column, given)
+                table.warn(
+                    f"{table.path}: validation keeps each {column} on one side, as the test does."
+                )
+                return subjects
+    return None
 
 
 def _refuse_a_random_split(table: Table, columns: list[str], time_advice: str) -> None:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,12 +39,12 @@ class ImageCache:
 
     def check(self) -> tuple[list[str], list[files.Depth]]:
         """Name the files that are no whole images. Return their hashes, and the 16-bit levels."""
-        path = self._path("checked", ".json")
+        path = self._path(("checked", self.data.rules), ".json")
         try:
             found = json.loads(path.read_bytes())
         except (OSError, ValueError):
             log.info(f"Checking {len(self.names):,} images.")
-            found = list(self._each(files.check_image, self.names))
+            found = list(self._each(partial(files.check_image, rules=self.data.rules), self.names))
             self._write(path, [json.dumps(found).encode()], size=50 * len(found))
         return [digest for digest, _ in found], [files.Depth(*each) for _, each in found if each]
 

@@ -75,9 +75,11 @@ class Depth(NamedTuple):
     darkest: int
 
 
-def check_image(path: Path) -> tuple[str, Depth | None]:
+def check_image(path: Path, rules: int) -> tuple[str, Depth | None]:
     """Raise unless the file is whole. Return a hash of its pixels, and its levels if it is deep."""
     with opened(path) as file:
+        if file.format == "TIFF" and rules > 1:
+            _refuse_stacks(file)
         file.draft(None, (64, 64))
         deep = _deep_pixels(path, file)
         pixels = np.asarray(ImageOps.exif_transpose(file).convert("RGBA")) if deep is None else deep
@@ -88,6 +90,19 @@ def check_image(path: Path) -> tuple[str, Depth | None]:
     pairs = np.minimum(values[:, 1:], values[:, :-1]) if values.shape[1] > 1 else values
     depth = Depth(deep.ndim == 2, int(values.max()), int(pairs.max()), int(values.min()))
     return digest.hexdigest(), depth
+
+
+def _refuse_stacks(file: Any) -> None:
+    """Refuse a TIFF of which Pillow would read only a part, or read noise."""
+    bits, is_planar = file.tag_v2.get(258, (1,)), file.tag_v2.get(284) == 2
+    if is_planar and len(bits) > 1 and bits[0] > 8:
+        raise ValueError("its 16-bit channels lie in separate planes; save them interleaved")
+    if file.is_animated:
+        first = file.size
+        file.seek(1)
+        if file.size == first:  # A smaller page is only a preview.
+            raise ValueError("it has several pages; save one, or make them its colour channels")
+        file.seek(0)
 
 
 def _deep_pixels(path: Path, file: Any) -> NDArray[np.uint16] | None:

@@ -13,14 +13,7 @@ from tasks.image.cache import ImageCache
 from tasks.image.config import Folder
 from tasks.image.files import Depth, entries, files_under, is_image
 from tasks.image.masks import find_masks
-from tasks.image.splits import split_images
-
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-FILLERS = "(data|sets?|images?|imgs?|photos?|files?|split|folder|dir)"  # as in training_set
+from tasks.image.splits import SPLIT_NAMES, split_and_rest, split_images
 
 Labelled = list[tuple[str, int]]  # paths from data.path, with their labels
 ByClass = dict[str, list[str]]
@@ -120,7 +113,7 @@ def _split_roots(root: Path, notes: list[str]) -> dict[str, Path]:
 
 def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
     """Find train, training_set and seg_train, but leave train_station and test_tube alone."""
-    parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
+    parsed = {folder: found for folder in folders if (found := split_and_rest(folder.name))}
     exact = {f: SPLIT_NAMES[f.name.lower()] for f in folders if f.name.lower() in SPLIT_NAMES}
     named, kinds = dict(exact), Counter(parsed.values())
     all_are = len(parsed) == len(folders) and all(map(_folders, folders))
@@ -131,13 +124,6 @@ def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
         if split not in exact.values() and (is_one_of_several or is_plain):
             named[folder] = split
     return named
-
-
-def _split_and_rest(name: str) -> tuple[str, str] | None:
-    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    words = [word for each in words if (word := re.sub(f"{FILLERS}+$", "", each))]
-    split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
-    return (split, " ".join(word for word in words if word not in SPLIT_NAMES)) if split else None
 
 
 def _inside_its_double(folder: Path) -> Path:
@@ -180,7 +166,7 @@ def _may_be_splits(folders: list[Path]) -> bool:
     """Tell whether would-be classes hold the same folders, or hold splits, or are named as one."""
     inner = Counter(each.name.lower() for folder in folders for each in _folders(folder))
     del inner["images"], inner["masks"]
-    parsed = {folder: found for folder in folders if (found := _split_and_rest(folder.name))}
+    parsed = {folder: found for folder in folders if (found := split_and_rest(folder.name))}
     vehicle = "train" if len(folders) > 3 else None
     named = [f for f, (_, rest) in parsed.items() if _folders(f) or not rest and f.name != vehicle]
     return bool(named) or any(count > 1 or name in SPLIT_NAMES for name, count in inner.items())

@@ -1,5 +1,6 @@
 """Reading the images' classes from a table with a row for each file."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -16,6 +17,7 @@ from tasks._files.table import Table
 from tasks.image.config import Folder
 from tasks.image.files import files_under, is_image
 from tasks.image.masks import find_masks
+from tasks.image.splits import split_and_rest
 
 
 class Images:
@@ -75,11 +77,9 @@ def read_labels(data: Folder, path: Path, notes: list[str]) -> Labels:
             f"{path}, column {targets[0]}: its {count:,} different value(s) for {len(rows):,} "
             "images cannot be classes. Set data.target to the column that has them."
         )
-    tops = {name: roles.side_of(name.partition("/")[0]) for name in rows}
-    in_folders = {*tops.values()} - {splits.VAL, splits.TEST} == {splits.TRAIN} != {*tops.values()}
-    in_folders &= data.rules > 1 and not (data.split or data.subject)
-    plan = splits.read_plan(table, data, [column, *targets], is_timed=in_folders)
-    sides = {name: tops[name] or 0 if in_folders else splits.TRAIN for name in rows}
+    in_folders = _sides_of_folders(rows, len(table)) if data.rules > 1 else None
+    plan = splits.read_plan(table, data, [column, *targets], elsewhere=in_folders)
+    sides = dict.fromkeys(rows, splits.TRAIN)
     if plan.given is not None:
         sides = {name: plan.given[row] for name, row in rows.items()}
     files: dict[str, dict[str, list[str]]] = {"train": {}}
@@ -91,7 +91,20 @@ def read_labels(data: Folder, path: Path, notes: list[str]) -> Labels:
     counts[f"images in {data.path} without a class"] = len({*images.names} - images.masks - {*rows})
     notes += [f"{path}: {count:,} {what} are left out." for what, count in counts.items() if count]
     subjects = {} if plan.subjects is None else {n: plan.subjects[row] for n, row in rows.items()}
-    return Labels(files, in_folders or plan.given is not None, subjects)
+    return Labels(files, plan.given is not None, subjects)
+
+
+def _sides_of_folders(rows: dict[str, int], count: int) -> splits.Sides | None:
+    """Return each row's side, if the files lie in folders such as train_images and test_images."""
+    shared = os.path.commonprefix(list(rows)).rfind("/") + 1
+    tops = {row: name[shared:].rpartition("/")[0].partition("/")[0] for name, row in rows.items()}
+    named = {top: (split_and_rest(top) or [None])[0] for top in set(tops.values())}
+    found = set(named.values())
+    if None in found or "train" not in found or len(found) < 2:
+        return None
+    sides = np.full(count, splits.UNUSED, np.int8)
+    sides[list(tops)] = [splits.NAMES.index(named[top]) for top in tops.values()]
+    return sides
 
 
 def _row_of_each_file(

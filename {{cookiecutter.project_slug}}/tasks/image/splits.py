@@ -1,6 +1,7 @@
 """Holding images out for validation and test."""
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,6 +11,21 @@ from numpy.typing import NDArray
 
 from engine import InputError
 from tasks.image.config import Data
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+FILLERS = "(data|sets?|images?|imgs?|photos?|files?|split|folder|dir)"  # as in training_set
+
+
+def split_and_rest(name: str) -> tuple[str, str] | None:
+    """Return the split that a folder's name gives, if any, and the name's other words."""
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [word for each in words if (word := re.sub(f"{FILLERS}+$", "", each))]
+    split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+    return (split, " ".join(word for word in words if word not in SPLIT_NAMES)) if split else None
 
 
 def split_images(
