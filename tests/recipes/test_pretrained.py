@@ -406,3 +406,17 @@ def test_a_detector_of_torchvision_keeps_its_weights_and_gets_a_new_head(monkeyp
     assert torch.equal(model.roi_heads.box_head.fc7.weight, stored["roi_heads.box_head.fc7.weight"])
     assert model.roi_heads.box_predictor.cls_score.out_features == 4
     assert sum(model([image], [target]).values()).isfinite()
+
+
+def test_a_detector_finds_as_many_boxes_as_its_data_has_and_needs_a_free_size(hub):
+    def crowded(coco):
+        coco["annotations"] += [coco["annotations"][0] | {"id": 100 + n} for n in range(149)]
+
+    hub(RESNET)
+    write_coco("train/boxes.json", range(4), crowded), write_coco("val/boxes.json", [4, 5])
+    data = "data={path: train/boxes.json, val: val/boxes.json}"
+    (task := task_of("detection", data)).load_data()
+    assert task.build_model().roi_heads.detections_per_img == 300
+    (task := task_of("detection", data, "model.name=vit_tiny_patch16_224")).load_data()
+    with pytest.raises(InputError, match="one size only"):
+        task.build_model()

@@ -154,8 +154,8 @@ CATS_AND_DOGS = [f"{kind}/{n}.png" for kind in ("cat", "dog") for n in range(15)
     ("start", "others"),
     [
         ("train/", []),
-        ("train/", ["test/1.png", "test/2.png"]),
-        ("", ["cat/._0.png", ".ipynb_checkpoints/0.png"]),
+        ("train/", ["test/1.png", "samples/2.png"]),
+        ("", ["cat/._0.png", ".ipynb_checkpoints/0.png", "cat/.ipynb_checkpoints/0.png"]),
     ],
 )
 def test_only_the_folders_of_classes_are_classes(start, others):
@@ -231,3 +231,11 @@ def test_the_texts_to_classify_may_be_in_a_table():
     TEXTS[:2].to_csv("new.csv", index=False)
     read = task_of("text_classifier").read_inputs(["new.csv", "see new.csv"])
     assert [text for _, text in read] == [*TEXTS.text[:2], "see new.csv"]
+
+
+def test_the_first_rules_take_the_images_that_they_took():
+    write_images(*CATS_AND_DOGS, ".hidden/0.png")
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save("photos/cat/deep.png")
+    task = task_of("finetune", "data={path: photos, rules: 1, size: 8}")
+    assert len([sample for each in task.load_data().values() for sample in each]) == 32
+    assert task.info["classes"] == [".hidden", "cat", "dog"]

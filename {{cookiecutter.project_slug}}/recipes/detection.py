@@ -53,6 +53,8 @@ class Pyramid(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
+        if timm.get_pretrained_cfg(name).fixed_input_size:
+            raise InputError(f"model.name: {name} takes one size only. Try convnext_tiny.")
         body = timm.create_model(name, True, features_only=True, out_indices=(-3, -2, -1))
         self.body = timm.layers.freeze_batch_norm_2d(body)  # A detector's batches are small.
         widths = body.feature_info.channels()
@@ -73,6 +75,7 @@ class Detection(SupervisedTask):
         sets, self.info["classes"] = load_coco(self.config.data, seed_of(self.config))
         sides = [min(sample.size) for sample in sets["train"].samples]
         self.info["size"] = min(800, statistics.median_high(sides))
+        self.info["most_boxes"] = max(len(each.boxes) for each in sets["train"].samples)
         return sets
 
     def collate(self, samples: list[tuple[Tensor, Boxes]]) -> tuple[list[Tensor], list[Boxes]]:
@@ -82,8 +85,12 @@ class Detection(SupervisedTask):
         name, size = self.config.model.name, self.config.model.size or self.info["size"]
         labels = 1 + len(self.info["classes"])  # Label 0 is the background.
         sizes = {"min_size": size, "max_size": size * 5 // 3}
+        most = max(100, 2 * self.info["most_boxes"])  # torchvision's 100 are too few for a crowd.
+        sizes |= {"box_detections_per_img": most, "rpn_pre_nms_top_n_test": 10 * most}
         if name in models.list_models(include="fasterrcnn_*"):
-            model = models.get_model(name, weights="DEFAULT", **sizes)
+            model = models.get_model(
+                name, weights="DEFAULT", rpn_post_nms_top_n_test=10 * most, **sizes
+            )
             width = model.roi_heads.box_predictor.cls_score.in_features
             model.roi_heads.box_predictor = FastRCNNPredictor(width, labels)
         elif timm.is_model(name):
@@ -95,7 +102,7 @@ class Detection(SupervisedTask):
                 image_mean=backbone.body.pretrained_cfg["mean"],  # It was trained with these.
                 image_std=backbone.body.pretrained_cfg["std"],
                 rpn_anchor_generator=AnchorGenerator(sides, [[0.5, 1, 2]] * len(sides)),
-                rpn_post_nms_top_n_test=300,
+                rpn_post_nms_top_n_test=3 * most,
                 box_batch_size_per_image=128,
                 **sizes,
             )

@@ -13,6 +13,7 @@ import hashlib
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,10 @@ class FinetuneConfig(FilesConfig):
     select: Select = Select(metric="val/balanced_accuracy")
 
 
-def open_image(path: str) -> Image.Image:
+def open_image(path: str, rules: int) -> Image.Image:
     try:
         with Image.open(path) as image:
-            if image.mode[0] in "IF":  # Converting would clip its values.
+            if image.mode[0] in "IF" and rules > 1:  # Converting would clip its values.
                 raise OSError("it has more than 8 bits in a channel, which the image task reads")
             return ImageOps.exif_transpose(image).convert("RGB")
     except OSError as error:
@@ -72,21 +73,21 @@ def drawn_digits() -> Path:
     return folder
 
 
-class VisibleImages(datasets.ImageFolder):  # type: ignore[misc]
-    """Leaves out hidden folders and files, such as .ipynb_checkpoints and macOS's ._cat.png."""
-
-    def __init__(self, folder: Path) -> None:
-        def is_image(file: str) -> bool:
-            return datasets.folder.is_image_file(file) and not Path(file).name.startswith(".")
-
-        try:
-            super().__init__(folder, loader=open_image, is_valid_file=is_image)
-        except OSError as error:
-            raise InputError(f"data.path needs a subfolder for each class: {error}") from None
-
-    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
-        names = [name for name in super().find_classes(directory)[0] if not name.startswith(".")]
-        return names, {name: number for number, name in enumerate(names)}
+def by_class(folder: Path, rules: int) -> Any:
+    """Return the images, without hidden ones such as ._cat.png or those in .ipynb_checkpoints."""
+    loader = partial(open_image, rules=rules)
+    try:
+        images = datasets.ImageFolder(folder, loader=loader, allow_empty=rules > 1)
+    except OSError as error:
+        raise InputError(f"data.path needs a subfolder for each class: {error}") from None
+    if rules > 1:
+        parts = {file: Path(file).relative_to(folder).parts for file, _ in images.samples}
+        shown = {file: each[0] for file, each in parts.items() if "." not in {x[0] for x in each}}
+        images.classes = sorted(set(shown.values()))
+        images.class_to_idx = {name: number for number, name in enumerate(images.classes)}
+        images.samples = [(file, images.class_to_idx[name]) for file, name in shown.items()]
+        images.imgs, images.targets = images.samples, [label for _, label in images.samples]
+    return images
 
 
 def list_images(path: Path, rules: int) -> tuple[Any, splits.Sides | None]:
@@ -94,12 +95,11 @@ def list_images(path: Path, rules: int) -> tuple[Any, splits.Sides | None]:
     named = {each: side_of(each.name) for each in sorted(path.glob("[!.]*/"))}
     sides = {each: side for each, side in named.items() if any(each.glob("[!.]*/"))}
     train = next((folder for folder, side in sides.items() if side == splits.TRAIN), path)
-    is_split = None not in named.values() or sum(side is not None for side in sides.values()) > 1
-    if rules == 1 or not is_split:
+    if rules == 1 or set(named.values()) == {splits.TRAIN, None}:
         train = path  # Beside "car", "train" is a class.
-    images = VisibleImages(train)
+    images = by_class(train, rules)
     log.info(f"Classes: {', '.join(images.classes)}")
-    if len(images.classes) < 2:
+    if len(images.classes) < 2 and rules > 1:
         raise InputError(f"data.path: {train} needs a subfolder for each of two or more classes.")
     if train == path:
         return images, None
@@ -109,7 +109,7 @@ def list_images(path: Path, rules: int) -> tuple[Any, splits.Sides | None]:
     for folder, side in sides.items():
         if side not in (splits.VAL, splits.TEST):
             continue
-        for file, _ in VisibleImages(folder).samples:
+        for file, _ in by_class(folder, rules).samples:
             if (name := Path(file).relative_to(folder).parts[0]) not in images.classes:
                 raise InputError(f"{folder} has a class {name}, which {train} lacks.")
             images.samples.append((file, images.class_to_idx[name]))
@@ -176,7 +176,8 @@ class Finetune(SupervisedTask):
         return {"accuracy": right.mean().item(), "balanced_accuracy": recalls.mean().item()}
 
     def read_inputs(self, inputs: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        return ((path, self.transform(False)(open_image(path))) for path in inputs)
+        rules = self.config.data.rules
+        return ((path, self.transform(False)(open_image(path, rules))) for path in inputs)
 
     def describe(self, output: Tensor) -> dict[str, Any]:
         return {"prediction": self.info["classes"][output.argmax()]}
