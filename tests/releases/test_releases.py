@@ -215,3 +215,23 @@ def test_the_releases_saved_code_scores_as_it_did(cli, copies, name):
     (run,) = copies(f"{name}-finished", "today")
     found = cli.run("evaluate.py", run, "--saved-code").result
     assert found == pytest.approx({key: record(run)["metrics"][key] for key in found}, rel=1e-4)
+
+
+def test_a_sweep_keeps_a_text_as_the_release_has_read_it(cli, projects):
+    task = """
+from engine import Config, Task
+class Prompted(Config):
+    prompt: str = ""
+class Length(Task):
+    config: Prompted
+    def fit(self, run): return {"val/loss": len(self.config.prompt)}
+"""
+    config = "task: length\nsweep: {trials: 1, space: {seed: [0, 1]}}\n"
+    Path("length.yaml").write_text(config + "prompt: |-\n  Add.\n  ### Response:\n")
+    for kind in ("updated", "released"):
+        (projects[kind] / "tasks" / "length.py").write_text(task)
+    cli.project = projects["released"]
+    cli.run("sweep.py", "-c", "length.yaml", "--sweep-dir", "sweep")
+    cli.project = projects["updated"]
+    resume(cli, Path("sweep"), "sweep.trials=2")
+    assert [float(row["val/loss"]) for row in results(Path("sweep"))] == [len("Add.")] * 2

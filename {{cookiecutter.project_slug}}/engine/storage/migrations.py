@@ -4,6 +4,7 @@ All other code knows only today's keys. The files stay as they are until their n
 """
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,14 @@ def of_sweep(record: Record, folder: Path) -> Record:
     # These come first, so that any value of the user's wins.
     kept = [_kept(f"{key}={text}") for key, text in BEFORE_VERSION_2.items()]
     kept.append(_kept("format_version=2"))  # By this a task knows a config that was stored.
-    new = {"format_version": 2, "layers": [*kept, *record["layers"]], "resumes": []}
+    new = {"format_version": 2, "layers": [*kept, *map(_as_read, record["layers"])], "resumes": []}
     return record | new | {"eval_batch_size": None, "init_checksums": {}}
+
+
+def _as_read(layer: Record) -> Record:
+    """Version 1 took a line that begins with # for a comment, even in a text of several lines."""
+    text = re.sub(r"(?m)^[ \t]+#", "#", layer["text"])
+    return layer | {"text": text} if layer.get("is_file") else layer
 
 
 def _kept(text: str) -> Record:
