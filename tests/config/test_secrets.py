@@ -84,7 +84,8 @@ def test_a_prediction_that_equals_a_supposed_secret_stays_whole(cli, own):
 
 
 def test_a_run_does_not_hold_the_secret_of_another_config(cli, gated):
-    (cli.project / "configs/other.yaml").write_text(f"task: script\nargs:\n  hf_token: {SECRET}")
+    for name in ("configs/other.yaml", "recipes/mine.yaml", "mine.yml"):
+        (cli.project / name).write_text(f"args:\n  hf_token: {SECRET}")
     cli.train("toy", "run")
     assert Path("run/code/configs/starter.yaml").exists()
     assert not [path for path, content in contents("run").items() if SECRET.encode() in content]

@@ -6,7 +6,6 @@ import re
 import shutil
 from pathlib import Path
 
-from engine.config import secrets
 from engine.errors import InputError, listed
 from engine.storage import files, signatures
 from engine.storage.sources import CODE, RESOURCES, SETTINGS, Sources
@@ -66,18 +65,11 @@ def save(folder: Path, sources: Sources) -> Path:
         shutil.rmtree(partial, ignore_errors=True)
         for parent in sorted({os.path.dirname(name) for name in sources}):
             (partial / parent).mkdir(parents=bool(parent), exist_ok=True)
-        for name in sources.keys() - _private_configs(sources):
-            (partial / name).write_bytes(sources[name])
+        for name, content in sources.items():
+            (partial / name).write_bytes(content)
         (partial / _SIGNATURE).write_bytes(signatures.sign(executed(sources)))
         partial.rename(copy)
     return copy
-
-
-def _private_configs(sources: Sources) -> set[str]:
-    """Return the configs with a secret, which may be another run's. A run has its own elsewhere."""
-    configs = {name for name in sources if name.startswith("configs/")} - resources(sources).keys()
-    texts = {name: sources[name].decode(errors="replace") for name in configs}
-    return {name for name, text in texts.items() if any(secrets.found_in(text))}
 
 
 def executed(sources: Sources) -> Sources:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from engine.config import secrets
 from engine.config.project import PROJECT
 from engine.errors import listed
 from engine.hardware.budget import MB
@@ -47,7 +48,13 @@ def current_sources() -> Sources:
             f"The saved code lacks {listed(left_out)}: the limits are {FILE_LIMIT // MB} MiB for a "
             f"file and {TOTAL_LIMIT // MB} MiB in all. Put what is not your code in .gitignore."
         )
-    return sources
+    return {name: content for name, content in sources.items() if not _is_private(name, content)}
+
+
+def _is_private(name: str, content: bytes) -> bool:
+    """Tell a config with a secret, which may be another run's. A run saves its own anyway."""
+    is_config = name.endswith((".yaml", ".yml"))
+    return is_config and any(secrets.found_in(content.decode(errors="replace")))
 
 
 class _Walk:
