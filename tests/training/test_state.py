@@ -112,8 +112,8 @@ def test_no_prediction_is_made_with_half_of_the_tasks_state(cli, own, is_data_fi
         def read_inputs(self, inputs): return [(text, torch.zeros(4)) for text in inputs]
         def describe(self, output): return {{"by": self.shift.by}}
     """)()
-    done = cli.run("predict.py", RUN, "x", status=2 * is_data_first)
-    assert "task.shift" in done.err if is_data_first else done.out.split()[1] == "x,7"
+    done = cli.run("predict.py", RUN, "x")
+    assert done.out.split()[1] == "x,7" and ("Loading the data" in done.err) == is_data_first
 
 
 @pytest.mark.parametrize("keeps_it", [False, True])

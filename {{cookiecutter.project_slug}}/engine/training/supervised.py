@@ -1,5 +1,6 @@
 """`SupervisedTask`, which joins the hooks of task/supervised.py to the loop."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from engine.errors import InputError, listed
+from engine.errors import listed
 from engine.task.base import Run
 from engine.task.supervised import SupervisedHooks
 from engine.training import evaluation, loop, prediction
 from engine.training.checkpoints import checkpoint
 from engine.training.checkpoints.attributes import Attributes, restore_task
+from engine.training.data import seeding
+from engine.training.data.datasets import Datasets
 from engine.training.data.micro_batches import InferenceBatches
 from engine.training.devices.choosing import Placement
 from engine.training.devices.precision import tf32
@@ -22,6 +25,8 @@ from engine.training.model import device_of, rebuild
 from engine.training.optim import optimizers
 from engine.training.optim.groups import Groups
 from engine.training.run import TrainingRun, progress_in, silent_run
+
+log = logging.getLogger(__name__)
 
 
 class SupervisedTask(SupervisedHooks):
@@ -74,13 +79,14 @@ class SupervisedTask(SupervisedHooks):
         attributes = Attributes(self, model)
         try:
             restore_task(self, attributes, self._saved)
-        except AttributeError as error:  # It may want to tell its data sets, which are not loaded.
+        except AttributeError:  # It may want to tell its data sets, which are not loaded.
             if lost := attributes.lost(self._saved["attributes"]):
-                raise InputError(
-                    f"tasks/{self.config.task}: load_state_dict() has failed before it restored "
-                    f"{listed(lost)}: {error}. A trained model is loaded without its data, so "
-                    "guard what concerns the data with hasattr, and add --new-code."
-                ) from None
+                log.info(f"Loading the data, which load_state_dict() may need for {listed(lost)}.")
+                info, self.info = self.info, {}
+                with seeding.preserved():
+                    Datasets(self)
+                self.info = info
+                restore_task(self, Attributes(self, model), self._saved)
 
     def evaluate(self, model: nn.Module, split: str) -> Mapping[str, float]:
         """Score a model from `load_model` on a split of the data that it was trained with."""

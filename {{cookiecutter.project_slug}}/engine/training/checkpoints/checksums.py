@@ -145,8 +145,8 @@ def _array_checksum(array: Any, places: int) -> int:
             return 0
     elif places == THOROUGH and not isinstance(array, np.memmap):
         most = 2**24
-    elif places == QUICK and array.ndim == 1:  # such as labels, and NumPy counts no writes
-        most = 2**17
+    elif places == QUICK and type(array) is np.ndarray and array.dtype.kind in "biuf":
+        most = 2**17 if array.ndim == 1 else most  # such as labels, since NumPy counts no writes
     for dimension in range(array.ndim):
         step = int(np.prod(array.shape)) // most + 1
         array = array[(slice(None),) * dimension + (slice(None, None, step),)]
