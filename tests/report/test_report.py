@@ -647,3 +647,10 @@ def test_the_page_of_a_sweep_that_was_stopped_is_not_live(cli, gated, visit):
     with visit(SWEEP / "report.html") as page:
         summary = page.text_content("#summary")
     assert "It was interrupted" in summary and "updates itself" not in summary
+
+
+def test_the_page_of_a_sweep_that_has_given_up_is_not_live(cli, visit):
+    keys = ["seed=0,1", "sweep={parallel: 1, give_up_after: 1}"]
+    cli.sweep("toy", SWEEP, *keys, TOY_RAISE_IN="training pass 1", status=1)
+    with visit(SWEEP / "report.html") as page:
+        assert "updates itself" not in page.text_content("#summary")

@@ -47,9 +47,10 @@ class Reporter:
             self._begin(is_stopping=True)
             self._wait()
 
-    def finish(self) -> None:
+    def finish(self, has_ended: bool) -> None:
+        """Write the last page. A sweep that has given up has trials left, and so has not ended."""
         self._wait()  # An earlier page must not come last.
         try:
-            call(self.launcher, entry_points.WRITE_REPORT, self.path)
+            call(self.launcher, entry_points.WRITE_REPORT, self.path, not has_ended)
         except Exception as error:  # the results stand without it
             log.warning(f"The report could not be written; `make report` tries again. {error}")

@@ -109,8 +109,9 @@ def sweep(
                 log.info(f"Or end it with what it has: {resume} --finish")
             reporter.stop()
             stop.check()
-        folder.update(ended=driver.is_late() or len(driver.settled()) == driver.total)
-        reporter.finish()
+        has_ended = driver.is_late() or len(driver.settled()) == driver.total
+        folder.update(ended=has_ended)
+        reporter.finish(has_ended)
         return outcome.result(driver, resume)
 
 
@@ -174,7 +175,8 @@ def _continuing(
     saved = folder.record()
     begun = max((trial.index + 1 for trial in trials), default=0)
     plan = continuing(plan, saved, begun, folder.path)
-    fresh_seeds = len({trial.seed for trial in trials if trial.confirms is not None})
+    seeds = {trial.seed for trial in trials if trial.confirms is not None}
+    fresh_seeds = len(seeds - set(plan.settings.seeds or ()))
     if plan.settings.confirm_seeds < fresh_seeds:
         raise InputError(
             f"{folder.path} has confirmed points on {fresh_seeds} fresh seed(s), and none with "
