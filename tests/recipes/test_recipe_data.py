@@ -173,6 +173,12 @@ def test_a_class_may_be_called_train_but_not_be_the_only_one():
     assert task.info["classes"] == ["cat", "dog", "train"]
 
 
+def test_a_class_without_a_readable_image_is_named():
+    write_images(*CATS_AND_DOGS, "bird/0.heic")
+    with pytest.raises(InputError, match="bird holds no image"):
+        load("finetune", "data.path=photos")
+
+
 def test_an_image_of_16_bits_is_not_clipped_to_white():
     Image.fromarray(np.full((8, 8), 4000, np.uint16)).save("x.png")
     with pytest.raises(InputError, match="more than 8 bits"):

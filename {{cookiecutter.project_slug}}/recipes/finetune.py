@@ -83,7 +83,9 @@ def by_class(folder: Path, rules: int) -> Any:
     if rules > 1:
         parts = {file: Path(file).relative_to(folder).parts for file, _ in images.samples}
         shown = {file: each[0] for file, each in parts.items() if "." not in {x[0] for x in each}}
-        images.classes = sorted(set(shown.values()))
+        images.classes = [name for name in images.classes if not name.startswith(".")]
+        if empty := set(images.classes) - set(shown.values()):
+            raise InputError(f"data.path: {folder / min(empty)} holds no image of a known format.")
         images.class_to_idx = {name: number for number, name in enumerate(images.classes)}
         images.samples = [(file, images.class_to_idx[name]) for file, name in shown.items()]
         images.imgs, images.targets = images.samples, [label for _, label in images.samples]
