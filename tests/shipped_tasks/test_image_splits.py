@@ -117,3 +117,9 @@ def test_folders_give_the_split_of_a_labels_file_and_validation_follows_its_subj
     assert {name for name, _ in found.splits["test"]} == {*names[40:]}
     train, val = ({n // 4 for n in numbers(found)[side]} for side in ("train", "val"))
     assert val and not train & val
+
+
+def test_folders_that_only_have_train_or_test_in_their_names_give_no_split():
+    names = write("train_station/{n}.png", PHOTOS[:40]) + write("test_tube/{n}.png", PHOTOS[40:60])
+    found = listing(labels=LABELS.assign(file=names))
+    assert [len(found.splits[side]) for side in ("train", "val", "test")] == [48, 6, 6]

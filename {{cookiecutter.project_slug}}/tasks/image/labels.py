@@ -98,9 +98,10 @@ def _sides_of_folders(rows: dict[str, int], count: int) -> splits.Sides | None:
     """Return each row's side, if the files lie in folders such as train_images and test_images."""
     shared = os.path.commonprefix(list(rows)).rfind("/") + 1
     tops = {row: name[shared:].rpartition("/")[0].partition("/")[0] for name, row in rows.items()}
-    named = {top: (split_and_rest(top) or [None])[0] for top in set(tops.values())}
-    found = set(named.values())
-    if None in found or "train" not in found or len(found) < 2:
+    parsed = {top: found for top in set(tops.values()) if (found := split_and_rest(top))}
+    named = {top: split for top, (split, _) in parsed.items()}
+    are_alike = len({rest for _, rest in parsed.values()}) == 1  # unlike train_station, test_tube
+    if not are_alike or named.keys() != set(tops.values()) or not {"train"} < set(named.values()):
         return None
     sides = np.full(count, splits.UNUSED, np.int8)
     sides[list(tops)] = [splits.NAMES.index(named[top]) for top in tops.values()]
