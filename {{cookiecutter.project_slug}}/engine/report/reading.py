@@ -2,9 +2,10 @@
 
 import datetime
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,24 @@ class Sweep:
     repeats: int  # the trials of each point of the search
     idle_keys: list[str]
 
+    @cached_property
+    def _by_point(self) -> dict[Hashable, list[Entry]]:
+        found = defaultdict(list)
+        for entry in self.trials:
+            found[entry.point].append(entry)
+        return dict(found)
+
+    @cached_property
+    def _fresh_repeats(self) -> int:
+        return max((len(each) for each in self._by_point.values() if each[0].confirms), default=0)
+
     def ranked(self, entries: Sequence[Entry]) -> list[Entry]:
         """Return the mean of each point among these trials, in the sweep's own order of merit.
 
         A mean is of all the point's trials, also of those that a filter has left out.
         """
         points = {entry.point for entry in entries}
-        entries = [entry for entry in self.trials if entry.point in points]
+        entries = [entry for point in points for entry in self._by_point.get(point, ())]
         by_number = {entry.trial.number: entry for entry in entries if entry.trial}
         trials = (entry.trial for entry in entries if entry.trial)
         means = []
@@ -62,9 +74,11 @@ class Sweep:
         """Return the trials that have lost to none yet, since their point has more to run."""
         if self.about.status not in _TO_RUN:
             return set()
-        ended = Counter(entry.point for entry in self.trials if entry.status not in _TO_RUN)
-        fresh = max(Counter(x.point for x in self.trials if x.confirms).values(), default=0)
-        return {x.path for x in entries if ended[x.point] < (fresh if x.confirms else self.repeats)}
+        return {entry.path for entry in entries if self._has_more_to_run(entry)}
+
+    def _has_more_to_run(self, entry: Entry) -> bool:
+        ended = sum(each.status not in _TO_RUN for each in self._by_point.get(entry.point, ()))
+        return ended < (self._fresh_repeats if entry.confirms else self.repeats)
 
 
 def find(places: Sequence[Path]) -> dict[Path, str]:
