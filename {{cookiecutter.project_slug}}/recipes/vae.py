@@ -65,13 +65,14 @@ class Vae(SupervisedTask):
     def load_data(self) -> dict[str, Any]:
         data = self.config.data
         images, given = read_pixels(data)
+        whole = TensorDataset(images, images)
         seed = splits.seed_of(self.config, data.rules)
         # A copy of a training image would flatter the test.
         _, first, copies = np.unique(images.numpy(), axis=0, return_index=True, return_inverse=True)
         if given is None:
             kept = np.sort(first) if data.rules > 1 else np.arange(len(images))
             generator = torch.Generator().manual_seed(seed)
-            parts = random_split(TensorDataset(images[kept]), [0.8, 0.1, 0.1], generator)
+            parts = random_split(Subset(whole, kept.tolist()), [0.8, 0.1, 0.1], generator)
             rows = {
                 name: kept[list(part.indices)].tolist()
                 for name, part in zip(splits.NAMES, parts, strict=True)
@@ -80,7 +81,7 @@ class Vae(SupervisedTask):
             sides = splits.assign(given, copies.ravel(), None, 0.1, 0, seed)
             rows = splits.by_side(range(len(images)), sides)
         self.examples = images[rows["val"][:18]]
-        return {name: Subset(TensorDataset(images, images), each) for name, each in rows.items()}
+        return {name: Subset(whole, each) for name, each in rows.items()}
 
     def build_model(self) -> nn.Module:
         return Autoencoder(self.config.model)

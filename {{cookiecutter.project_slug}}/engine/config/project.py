@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _VARIABLE = "ENGINE_PROJECT"
 CODE = Path(__file__).resolve().parents[2]  # the project, or a copy that a run or a sweep has saved
 PROJECT = Path(json.loads(os.environ.get(_VARIABLE, "{}")).get(str(CODE), CODE))
+STANDARD_LIBRARY = Path(os.__file__).parent  # With conda, it may lie inside the project.
 
 
 def environment_for(code: Path) -> dict[str, str]:

@@ -38,8 +38,9 @@ def found_in(data: Any, key: str = "") -> Iterator[str]:
     elif isinstance(data, str) and is_secret(key):
         yield from [] if _is_count(key, data) else [data]
     elif isinstance(data, str):
-        pairs = _PAIR.findall(data)
-        yield from (text for name, text in pairs if is_secret(name) and not _is_count(name, text))
+        for name, text in _PAIR.findall(data):
+            if is_secret(name):
+                yield from found_in(text, name)
         yield from _URL_PASSWORD.findall(data)
         if " -" in data:
             yield from found_in(data.split())

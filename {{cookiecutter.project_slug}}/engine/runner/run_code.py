@@ -26,7 +26,6 @@ from engine.storage.sources import Sources, current_sources
 log = logging.getLogger(__name__)
 
 Choice = Literal["saved", "new"] | None
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)  # A conda environment may lie in the project.
 
 
 class RunCode:
@@ -163,7 +162,7 @@ def _project_modules() -> dict[str, ModuleType]:
         about = getattr(module, "__dict__", {})
         is_ours = name.partition(".")[0] in ("engine", "__main__", "__mp_main__")
         place = str(about.get("__file__") or next(iter(_namespace_folders(about)), ""))
-        is_library = place.startswith(_STANDARD_LIBRARY) or "site-packages" in place
+        is_library = place.startswith(str(project.STANDARD_LIBRARY)) or "site-packages" in place
         if place.startswith(inside) and not (is_ours or is_library):
             found[name] = module
     return found

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-from engine.config.project import PROJECT
+from engine.config.project import PROJECT, STANDARD_LIBRARY
 from engine.script.command import Command, named_file, path_of
 from engine.script.config import ScriptConfig
 from engine.script.program import hides
@@ -19,7 +19,6 @@ CODE = (*sources.CODE, ".bash", ".jl", ".lua", ".m", ".r", ".R")
 SETTINGS = (*sources.SETTINGS, ".args", ".conf", ".gin", ".jsonnet", ".libsonnet")
 MAX_DATA, MAX_ENTRIES = 1000, 20_000  # entries below a folder without code, and entries in all
 _TOP_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
-_STANDARD_LIBRARY = Path(os.__file__).parent
 _NOT_THE_PROGRAMS = ("wandb", "mlruns", "mlflow.db", "node_modules")
 
 
@@ -42,7 +41,7 @@ def named_files(config: ScriptConfig) -> list[Path]:
         path
         for path in paths
         if path.name.endswith((*CODE, *SETTINGS, ".json")) and os.path.isfile(path)
-        if "site-packages" not in path.parts and not path.is_relative_to(_STANDARD_LIBRARY)
+        if "site-packages" not in path.parts and not path.is_relative_to(STANDARD_LIBRARY)
     ]
 
 

@@ -33,9 +33,10 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Give a path to write, which replaces `path` after the block, once it is on the disk."""
-    partial = Path(path).with_name(f".{Path(path).name}.{uuid.uuid4().hex[:12]}.partial")
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
     try:
-        with writing(Path(path)):
+        with writing(path):
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())

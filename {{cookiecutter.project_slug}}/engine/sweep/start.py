@@ -137,10 +137,7 @@ def _preload(plan: Plan, copy: Path) -> list[str]:
 def scripts_of(plan: Plan) -> list[ScriptConfig]:
     """With `task: script`, return a config for each choice in the space, and each group."""
     first = next(plan.grid.corners())
-    others = [
-        plan.whole(plan.locate(n), first) for n in range(len(plan.groups) * len(plan.repeats))
-    ]
-    points = [*islice(plan.corners(), 100), *others[1:]]
+    points = [*islice(plan.corners(), 100), *(plan.whole(at, first) for at in plan.other_places())]
     stacks = ([*plan.base, *plan.overrides(point)] for point in points)
     return sweeping.configs_of(plan.config.task, stacks)
 

@@ -239,9 +239,12 @@ class Plan:
         found = [(first.group, self.whole(first, point)) for point in points]
         if found[0][1] != (began_with := self.updated(self.first_point)):
             found.insert(0, (first.group, began_with))
-        others = map(self.locate, range(1, len(self.groups) * len(self.repeats)))
-        others_once = (place for place in others if place.seed == first.seed)  # One seed will do.
-        return found + [(place.group, self.whole(place, points[0])) for place in others_once]
+        return found + [(at.group, self.whole(at, points[0])) for at in self.other_places()]
+
+    def other_places(self) -> list[Place]:
+        """Return a place in each group and fold but the first. One seed will do."""
+        first, *others = map(self.locate, range(len(self.groups) * len(self.repeats)))
+        return [place for place in others if place.seed == first.seed]
 
     def overrides(self, point: Point, seed: int | None = None) -> list[Layer]:
         layers = [replace(self.sources[key], text=f"{key}={text}") for key, text in point.items()]
